@@ -1,0 +1,84 @@
+"""What every E-step offers. The M-step, the search and all inference use nothing else.
+
+Parameters come as `x`, flat and on their own scale, one row for each start.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, Self
+
+import numpy as np
+
+from pymc_em.structure.terms import Term
+
+
+class Share(Protocol):
+    """A part of Q."""
+
+    def take(self, starts: np.ndarray) -> Self: ...
+
+    def add_to(self, value: np.ndarray, slope: np.ndarray, x: np.ndarray) -> None:
+        """Add this part at `x` to `value`, and its gradient to `slope`."""
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """The outcome of an E-step, for each start."""
+
+    log_likelihood: np.ndarray
+    shares: Sequence[Share]
+
+    def q(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The expected complete-data log-likelihood and its gradient, at `x` (..., start, P).
+
+        At the E-step's own point, the gradient is the score of the marginal likelihood.
+        """
+        value, slope = np.zeros(x.shape[:-1]), np.zeros(x.shape)
+        for share in self.shares:
+            share.add_to(value, slope, x)
+        return value, slope
+
+    def take(self, starts: np.ndarray) -> "Expectation":
+        return Expectation(self.log_likelihood[starts], [s.take(starts) for s in self.shares])
+
+
+@dataclass(frozen=True)
+class TermFit:
+    """How the nodes of a data term share and fit its rows."""
+
+    term: Term
+    weights: np.ndarray
+    """(node, row): probabilities, without the frequency weights."""
+    elements: np.ndarray
+    """(..., node, row): the log-probability of each of a row's draws."""
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The latents given the data, at one point. Sites are flat, on the first axis."""
+
+    unit_log_likelihood: np.ndarray
+    probabilities: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each label, (site, state)."""
+    summaries: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
+    """For each latent, what else to report by its suffix: "mode", "filtered", "mean", "sd"."""
+    fits: Sequence[TermFit] = ()
+    label_entropy: float = 0.0
+
+
+class EStep(Protocol):
+    """Sums or integrates the latents out."""
+
+    description: str
+
+    def expect(self, x: np.ndarray, hard: bool = False) -> Expectation:
+        """The E-step at `x` (start, P). With `hard`, each unit goes wholly to its best state."""
+
+    def seeded(self, x: np.ndarray, probabilities: Mapping[str, np.ndarray]) -> Expectation:
+        """An E-step that takes the labels' probabilities (start, site, state) as given.
+
+        A label that is left out is uniform. States that the data rule out at `x` get no weight.
+        """
+
+    def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
+        """Everything about the latents at one point `x` (P,)."""

@@ -1,0 +1,141 @@
+"""Run a PyTensor graph as straight-line NumPy, with no compiler to wait for."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph import Apply, Constant, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.shape import Shape
+
+from pymc_em.graphs.numpy_ops import absorbing, implement_node
+
+
+class Function:
+    """A callable graph whose inputs may carry leading batch axes, which broadcast.
+
+    An output has only the batch axes of the inputs that it depends on.
+    """
+
+    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]):
+        self.inputs, self.outputs = list(inputs), list(outputs)
+
+    def __call__(self, *values: Any) -> list[np.ndarray]:
+        with np.errstate(all="ignore"):
+            return self._plain(*values)
+
+    def absorbing(self, *values: Any) -> list[np.ndarray]:
+        """Evaluate with zero times infinity taken as zero."""
+        with np.errstate(all="ignore"):
+            return self._absorbing(*values)
+
+    def __reduce__(self) -> tuple:
+        return Function, (self.inputs, self.outputs)
+
+    @cached_property
+    def _program(self) -> "_Program":
+        return _Program(self.inputs, self.outputs)
+
+    @cached_property
+    def _plain(self) -> Callable[..., list[np.ndarray]]:
+        return self._program.build(implement_node)
+
+    @cached_property
+    def _absorbing(self) -> Callable[..., list[np.ndarray]]:
+        return self._program.build(lambda node: absorbing(node) or implement_node(node))
+
+
+def gradient(output: Variable, weights: Variable, wrt: Sequence[Variable]) -> list[Variable]:
+    """PyTensor's gradient of ``sum(weights * output)``."""
+    return pt.grad(
+        None,
+        list(wrt),
+        known_grads={output: weights},
+        disconnected_inputs="ignore",
+        return_disconnected="zero",
+    )
+
+
+class _Program:
+    """The steps of a graph, with constants folded and repeated work merged."""
+
+    def __init__(self, inputs: list[Variable], outputs: list[Variable]):
+        self.arguments = [f"a{position}" for position in range(len(inputs))]
+        self.constants: dict[str, Any] = {}
+        self.steps: list[tuple[Apply, list[str], list[str]]] = []
+        self._known: dict[Any, list[str]] = {}
+        self._unfilled: dict[str, str] = {}
+        with np.errstate(all="ignore"):
+            self.results = self._trace(outputs, dict(zip(inputs, self.arguments)))
+
+    def _constant(self, value: Any) -> str:
+        small = isinstance(value, np.ndarray | np.generic) and value.size <= 64
+        if small and value.dtype == np.float32:
+            value = value.astype(float)
+        key = (value.dtype, value.shape, value.tobytes()) if small else id(value)
+        name = self._known.setdefault(key, [f"c{len(self.constants)}"])[0]
+        self.constants.setdefault(name, value)
+        return name
+
+    def _trace(self, outputs: Sequence[Variable], names: dict[Variable, str]) -> list[str]:
+        def name(variable: Variable) -> str:
+            if variable not in names:
+                if not isinstance(variable, Constant):
+                    raise ValueError(f"{variable} is not among the function's inputs")
+                names[variable] = self._constant(variable.data)
+            return names[variable]
+
+        for node in list(toposort(outputs, blockers=list(names))):
+            names.update(zip(node.outputs, self._step(node, [name(v) for v in node.inputs])))
+        return [name(variable) for variable in outputs]
+
+    def _step(self, node: Apply, arguments: list[str]) -> list[str]:
+        op = node.op
+        if isinstance(op, OpFromGraph):
+            return self._trace(op.inner_outputs, dict(zip(op.inner_inputs, arguments)))
+        if isinstance(op, Shape) and None not in node.inputs[0].type.shape:
+            return [self._constant(np.array(node.inputs[0].type.shape, "int64"))]
+        if isinstance(op, Elemwise):
+            arguments = self._without_fills(node, arguments)
+        key = (op, *arguments)
+        if key not in self._known:
+            if all(argument in self.constants for argument in arguments):
+                values = implement_node(node)(*(self.constants[a] for a in arguments))
+                values = [values] if len(node.outputs) == 1 else values
+                self._known[key] = [self._constant(value) for value in values]
+            else:
+                results = [f"v{len(self.steps)}_{i}" for i in range(len(node.outputs))]
+                self.steps.append((node, arguments, results))
+                self._known[key] = results
+                if isinstance(op, Elemwise) and isinstance(op.scalar_op, ps.Second):
+                    self._unfilled[results[0]] = arguments[1]
+        return self._known[key]
+
+    def _without_fills(self, node: Apply, arguments: list[str]) -> list[str]:
+        """Gradients broadcast their zeros and ones; skip that where another input has the shape."""
+        pattern = node.outputs[0].type.broadcastable
+        shaped = any(
+            variable.type.broadcastable == pattern and argument not in self._unfilled
+            for variable, argument in zip(node.inputs, arguments)
+        )
+        return [self._unfilled.get(a, a) for a in arguments] if shaped else arguments
+
+    def build(self, implement: Callable[[Apply], Callable]) -> Callable[..., list[np.ndarray]]:
+        namespace, needed = dict(self.constants), set(self.results)
+        lines = [f"return [{', '.join(self.results)}]"]
+        for position, (node, arguments, results) in reversed(list(enumerate(self.steps))):
+            if needed.isdisjoint(results):
+                continue
+            if last_used := sorted({a for a in arguments if a[0] == "v"} - needed):
+                lines.append(f"del {', '.join(last_used)}")
+            needed.update(arguments)
+            namespace[f"f{position}"] = implement(node)
+            lines.append(f"{', '.join(results)} = f{position}({', '.join(arguments)})")
+        lines.append(f"def run({', '.join(self.arguments)}):")
+        exec("\n    ".join(reversed(lines)), namespace)
+        return namespace["run"]

@@ -1,0 +1,439 @@
+"""NumPy forms of PyTensor operations that accept any leading batch axes.
+
+An array may have more axes than its variable. The extra ones lead and broadcast, so one call
+evaluates many parameter points. `implement` returns a function of the node's inputs; an operation
+without a rule here runs through PyTensor, once per batch entry.
+"""
+
+import math
+import operator
+import threading
+from collections.abc import Callable
+from functools import reduce, singledispatch
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.scalar as ps
+import scipy.special
+from pytensor.graph import Apply, Op
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor import basic, subtensor
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+
+Implementation = Callable[..., Any]
+UNCOMPILED = pytensor.compile.Mode(linker="py", optimizer=None)
+READS = (subtensor.Subtensor, subtensor.AdvancedSubtensor)
+WRITES = (subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor)
+
+
+def rank(variable: Any) -> int:
+    """The number of axes of a variable; 0 for one that is not a tensor."""
+    return getattr(variable.type, "ndim", 0)
+
+
+def batch_shape(value: Any, ndim: int) -> tuple[int, ...]:
+    """The leading axes that `value` has beyond its variable's `ndim`."""
+    shape = getattr(value, "shape", ())
+    return shape[: len(shape) - ndim]
+
+
+def numpy_index(op: Op, indices: Any) -> tuple:
+    """The index that a subtensor operation applies, given the values of its index inputs."""
+    return tuple(subtensor.unflatten_index_variables(list(indices), op.idx_list))
+
+
+def _core_shape(value: Any, ndim: int) -> tuple[int, ...]:
+    return np.shape(value)[np.ndim(value) - ndim :]
+
+
+def _lift(value: Any, ndim: int, to: int) -> np.ndarray:
+    """Insert axes after the batch axes, as broadcasting would before the first."""
+    return np.reshape(value, batch_shape(value, ndim) + (1,) * (to - ndim) + _core_shape(value, ndim))
+
+
+def _share_batch(values: Any, ndim: int) -> list[np.ndarray]:
+    batch = np.broadcast_shapes(*(batch_shape(value, ndim) for value in values))
+    return [
+        v if batch_shape(v, ndim) == batch else np.broadcast_to(v, batch + _core_shape(v, ndim))
+        for v in values
+    ]
+
+
+def _looped(node: Apply, single: Implementation) -> Implementation:
+    """Apply `single`, which takes no batch axes, to each batch entry in turn."""
+    ranks = [rank(variable) for variable in node.inputs]
+
+    def run(*values: Any) -> Any:
+        batch = np.broadcast_shapes(*map(batch_shape, values, ranks))
+        if not batch:
+            return single(*values)
+        full = [
+            np.broadcast_to(v, batch + _core_shape(v, r)) if batch_shape(v, r) else None
+            for v, r in zip(values, ranks)
+        ]
+        results = [
+            single(*(v if f is None else f[at] for v, f in zip(values, full)))
+            for at in np.ndindex(batch)
+        ]
+        if len(node.outputs) == 1:
+            return np.reshape(results, batch + np.shape(results[0]))
+        return [np.reshape(part, batch + np.shape(part[0])) for part in zip(*results)]
+
+    return run
+
+
+def _through_pytensor(node: Apply) -> Implementation:
+    inputs = [variable.type() for variable in node.inputs]
+    outputs = Apply(node.op, inputs, [variable.type() for variable in node.outputs]).outputs
+    with pytensor.config.change_flags(cxx=""):
+        function = pytensor.function(
+            inputs,
+            outputs[0] if len(outputs) == 1 else outputs,
+            mode=UNCOMPILED,
+            on_unused_input="ignore",
+            allow_input_downcast=True,
+        )
+    # A compiled function keeps its storage between calls, so threads must take turns.
+    lock = threading.Lock()
+
+    def run(*values: Any) -> Any:
+        with lock:
+            return function(*values)
+
+    return _looped(node, run)
+
+
+@singledispatch
+def implement(op: Op, node: Apply) -> Implementation:
+    """The NumPy function for one node of a graph."""
+    return _through_pytensor(node)
+
+
+def _log1mexp(x: np.ndarray) -> np.ndarray:
+    return np.where(x < -math.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
+
+
+def _second(like: Any, value: Any) -> np.ndarray:
+    return np.broadcast_arrays(like, value)[1]
+
+
+SCALAR_FUNCTIONS: dict[str, Implementation] = {
+    "Add": lambda *terms: reduce(np.add, terms),
+    "Mul": lambda *factors: reduce(np.multiply, factors),
+    "Clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    "Identity": lambda x: x,
+    "Log1mexp": _log1mexp,
+    "Second": _second,
+    "Sigmoid": scipy.special.expit,
+    "Softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+    "TriGamma": lambda x: scipy.special.zeta(2, x),
+    "PolyGamma": scipy.special.polygamma,
+}
+
+
+@implement.register
+def _elemwise(op: Elemwise, node: Apply) -> Implementation:
+    scalar_op, name = op.scalar_op, type(op.scalar_op).__name__
+    if isinstance(scalar_op, ps.Cast):
+        dtype = node.outputs[0].dtype.replace("float32", "float64")
+        return lambda x: np.asarray(x, dtype)
+    if len(node.inputs) == 2 and name in ("Add", "Mul"):
+        return np.add if name == "Add" else np.multiply
+    if name in SCALAR_FUNCTIONS:
+        return SCALAR_FUNCTIONS[name]
+    if spec := getattr(scalar_op, "nfunc_spec", None):
+        module, _, function = spec[0].rpartition(".")
+        return getattr(scipy.special if module.startswith("scipy") else np, function)
+    if isinstance(scalar_op, ps.ScalarLoop):
+        return _through_pytensor(node)
+    return np.vectorize(scalar_op.impl, otypes=[output.dtype for output in node.outputs])
+
+
+@implement.register
+def _scalar(op: ps.ScalarOp, node: Apply) -> Implementation:
+    return _elemwise(Elemwise(op), node)
+
+
+@implement.register
+def _dimshuffle(op: DimShuffle, node: Apply) -> Implementation:
+    ndim, order = node.inputs[0].ndim, op.new_order
+    kept = [axis for axis in order if axis != "x"]
+    drop = (..., *(slice(None) if axis in kept else 0 for axis in range(ndim)))
+    add = (..., *(None if axis == "x" else slice(None) for axis in order))
+    if kept == list(range(ndim)):
+        return lambda x: np.asarray(x)[add]
+    permutation = [sorted(kept).index(axis) - len(kept) for axis in kept]
+
+    def run(x: np.ndarray) -> np.ndarray:
+        x = np.asarray(x)[drop]
+        return x.transpose(*range(x.ndim - len(kept)), *permutation)[add]
+
+    return run
+
+
+REDUCTIONS = {
+    "Add": np.add,
+    "Mul": np.multiply,
+    "Maximum": np.maximum,
+    "Minimum": np.minimum,
+    "AND": np.logical_and,
+    "OR": np.logical_or,
+}
+
+
+@implement.register
+def _reduce(op: CAReduce, node: Apply) -> Implementation:
+    ufunc, ndim = REDUCTIONS.get(type(op.scalar_op).__name__), node.inputs[0].ndim
+    if ufunc is None:
+        return _through_pytensor(node)
+    axes = tuple(axis - ndim for axis in (range(ndim) if op.axis is None else op.axis))
+    return lambda x: ufunc.reduce(x, axes)
+
+
+@implement.register
+def _check(op: CheckAndRaise, node: Apply) -> Implementation:
+    """A failed check makes the value -inf, as PyMC compiles it."""
+    pad = (..., *[None] * rank(node.outputs[0]))
+    return lambda x, *tests: np.where(np.asarray(reduce(np.logical_and, tests))[pad], x, -np.inf)
+
+
+@implement.register(SpecifyShape)
+@implement.register(basic.ScalarFromTensor)
+@implement.register(basic.TensorFromScalar)
+@implement.register(pytensor.compile.ViewOp)
+def _identity(op: Op, node: Apply) -> Implementation:
+    return lambda x, *_: x
+
+
+@implement.register
+def _shape(op: Shape, node: Apply) -> Implementation:
+    ndim = node.inputs[0].ndim
+    return lambda x: np.array(_core_shape(x, ndim), "int64")
+
+
+@implement.register
+def _length(op: Shape_i, node: Apply) -> Implementation:
+    axis = op.i - node.inputs[0].ndim
+    return lambda x: np.int64(x.shape[axis])
+
+
+@implement.register
+def _reshape(op: Reshape, node: Apply) -> Implementation:
+    ndim = node.inputs[0].ndim
+    return lambda x, shape: np.reshape(x, (*batch_shape(x, ndim), *shape))
+
+
+@implement.register
+def _alloc(op: basic.Alloc, node: Apply) -> Implementation:
+    ndim = node.inputs[0].ndim
+    return lambda x, *shape: np.broadcast_to(
+        _lift(x, ndim, len(shape)), (*batch_shape(x, ndim), *map(int, shape))
+    )
+
+
+@implement.register
+def _empty(op: basic.AllocEmpty, node: Apply) -> Implementation:
+    return lambda *shape: np.broadcast_to(np.zeros((), op.dtype), tuple(map(int, shape)))
+
+
+@implement.register
+def _arange(op: basic.ARange, node: Apply) -> Implementation:
+    return _looped(node, lambda *limits: np.arange(*map(np.ndarray.item, map(np.array, limits))))
+
+
+@implement.register
+def _eye(op: basic.Eye, node: Apply) -> Implementation:
+    return lambda n, m, k: np.eye(int(n), int(m), int(k))
+
+
+@implement.register
+def _nonzero(op: basic.Nonzero, node: Apply) -> Implementation:
+    return _looped(node, np.flatnonzero if len(node.outputs) == 1 else np.nonzero)
+
+
+@implement.register
+def _vector(op: basic.MakeVector, node: Apply) -> Implementation:
+    return lambda *items: np.stack(np.broadcast_arrays(*items), -1) if items else np.empty(0, int)
+
+
+@implement.register
+def _join(op: basic.Join, node: Apply) -> Implementation:
+    ndim = node.outputs[0].ndim
+    return lambda *parts: np.concatenate(_share_batch(parts, ndim), op.axis % ndim - ndim)
+
+
+@implement.register
+def _split(op: basic.Split, node: Apply) -> Implementation:
+    ndim = node.inputs[0].ndim
+    if len(node.outputs) == 1:
+        return lambda x, sizes: x
+    return lambda x, sizes: np.split(x, np.cumsum(sizes[:-1]), op.axis % ndim - ndim)
+
+
+@implement.register
+def _cumulate(op: CumOp, node: Apply) -> Implementation:
+    ndim, function = node.inputs[0].ndim, np.cumsum if op.mode == "add" else np.cumprod
+    return lambda x: function(x, op.axis % ndim - ndim)
+
+
+@implement.register
+def _diagonal(op: basic.ExtractDiag, node: Apply) -> Implementation:
+    ndim = node.inputs[0].ndim
+    return lambda x: np.diagonal(x, op.offset, op.axis1 - ndim, op.axis2 - ndim)
+
+
+def _positions(shape: tuple[int, ...], index: tuple) -> np.ndarray:
+    return np.arange(math.prod(shape)).reshape(shape)[index]
+
+
+@implement.register(subtensor.Subtensor)
+@implement.register(subtensor.AdvancedSubtensor)
+def _read(op: Op, node: Apply) -> Implementation:
+    ndim, ranks = node.inputs[0].ndim, [rank(index) for index in node.inputs[1:]]
+    one_by_one = _looped(node, lambda x, *indices: np.asarray(x)[numpy_index(op, indices)])
+    basic_index = isinstance(op, subtensor.Subtensor)
+
+    def run(x: np.ndarray, *indices: Any) -> np.ndarray:
+        if any(map(batch_shape, indices, ranks)):
+            return one_by_one(x, *indices)
+        batch, index = batch_shape(x, ndim), numpy_index(op, indices)
+        if basic_index or not batch:
+            return x[(slice(None),) * len(batch) + index]
+        return x.reshape(*batch, -1).take(_positions(x.shape[len(batch) :], index), -1)
+
+    return run
+
+
+@implement.register(subtensor.IncSubtensor)
+@implement.register(subtensor.AdvancedIncSubtensor)
+def _write(op: Op, node: Apply) -> Implementation:
+    ndim, y_ndim, *ranks = map(rank, node.inputs)
+    dtype = node.outputs[0].dtype.replace("float32", "float64")
+
+    def run(x: np.ndarray, y: np.ndarray, *indices: Any) -> np.ndarray:
+        if any(map(batch_shape, indices, ranks)):
+            return _looped(node, run)(x, y, *indices)
+        batch = np.broadcast_shapes(batch_shape(x, ndim), batch_shape(y, y_ndim))
+        shape = _core_shape(x, ndim)
+        where = _positions(shape, numpy_index(op, indices))
+        y = _lift(y, y_ndim, where.ndim)
+        out = np.empty(batch + shape, dtype)
+        out[...] = x
+        flat = out.reshape(*batch, -1)
+        if op.set_instead_of_inc:
+            flat[..., where] = y
+        elif getattr(op, "ignore_duplicates", True):
+            flat[..., where] += y
+        else:
+            offsets = np.arange(0, out.size, flat.shape[-1]).reshape(batch + (1,) * where.ndim)
+            where, y = np.broadcast_arrays(where + offsets, y)
+            out += np.bincount(where.ravel(), y.ravel(), out.size).reshape(out.shape).astype(dtype)
+        return out
+
+    return run
+
+
+def _cholesky(matrix: np.ndarray) -> np.ndarray:
+    """The lower factors, with NaN for a matrix that is not positive definite."""
+    try:
+        return np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        if matrix.ndim == 2:
+            return np.full(matrix.shape, np.nan)
+        return np.stack([_cholesky(entry) for entry in matrix])
+
+
+def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Solve for a matrix on the right, with NaN where the system is singular."""
+    singular = ~(np.linalg.slogdet(matrix)[1] > -np.inf)[..., None, None]
+    solution = np.linalg.solve(np.where(singular, np.eye(matrix.shape[-1]), matrix), right)
+    return np.where(singular, np.nan, solution)
+
+
+def _solve_triangular(op: Op, matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    # An upper triangle needs no pivoting, so the general solver keeps full accuracy on it.
+    flip = slice(None, None, -1 if op.lower else 1)
+    upper = np.triu(matrix[..., flip, flip])
+    if op.unit_diagonal:
+        upper = np.triu(upper, 1) + np.eye(upper.shape[-1])
+    return _solve(upper, right[..., flip, :])[..., flip, :]
+
+
+def _with_vector(op: Op, solver: Implementation) -> Implementation:
+    return solver if op.b_ndim == 2 else lambda a, b: solver(a, b[..., None])[..., 0]
+
+
+def _matrix_function(op: Op) -> Implementation | None:
+    """Linear algebra, which NumPy already applies over leading axes."""
+    match type(op).__name__:
+        case "Dot":
+            return operator.matmul
+        case "Cholesky":
+            return _cholesky if op.lower else lambda x: _cholesky(x.mT).mT
+        case "SolveTriangular":
+            return _with_vector(op, lambda a, b: _solve_triangular(op, a, b))
+        case "Solve":
+            return _with_vector(op, _solve)
+        case "MatrixInverse":
+            return lambda x: _solve(x, np.eye(x.shape[-1]))
+        case "Det":
+            return np.linalg.det
+        case "SLogDet":
+            return np.linalg.slogdet
+        case "AllocDiag" if (op.offset, op.axis1, op.axis2) == (0, 0, 1):
+            return lambda x: np.where(np.eye(x.shape[-1], dtype=bool), x[..., None], 0)
+    return None
+
+
+@implement.register
+def _blockwise(op: Blockwise, node: Apply) -> Implementation:
+    if function := _matrix_function(op.core_op):
+        return function
+    core = op._create_dummy_core_node(node.inputs)
+    run, batch_ndim = implement_node(core), op.batch_ndim(node)
+    ranks = [rank(variable) for variable in core.inputs]
+
+    def broadcast(*values: np.ndarray) -> Any:
+        # Settings such as sizes arrive padded with axes of length one; the core wants them bare.
+        bare = [
+            v.reshape(_core_shape(v, r)) if batch_shape(v, r) == (1,) * batch_ndim else v
+            for v, r in zip(map(np.asarray, values), ranks)
+        ]
+        results = run(*bare)
+        padded = [
+            np.reshape(r, (1,) * (out.ndim - np.ndim(r)) + np.shape(r))
+            for r, out in zip([results] if len(node.outputs) == 1 else results, node.outputs)
+        ]
+        return padded[0] if len(padded) == 1 else padded
+
+    return broadcast
+
+
+def implement_node(node: Apply) -> Implementation:
+    """The NumPy function of a node's inputs."""
+    square = all(rank(variable) <= 2 for variable in node.outputs)
+    if square and not isinstance(node.op, Elemwise) and (function := _matrix_function(node.op)):
+        return function
+    return implement(node.op, node)
+
+
+def absorbing(node: Apply) -> Implementation | None:
+    """A form of `node` in which zero times anything is zero, if it is a product.
+
+    A state of weight zero may have an infinite derivative. It must add nothing to a gradient.
+    """
+    op = getattr(node.op, "scalar_op", None) or getattr(node.op, "core_op", node.op)
+    if isinstance(op, ps.Mul):
+        return lambda *factors: reduce(
+            lambda a, b: np.where((a == 0) | (b == 0), 0, a * b), factors
+        )
+    if isinstance(op, ps.TrueDiv):
+        return lambda a, b: np.where(a == 0, 0, a / b)
+    if isinstance(op, Dot):
+        return lambda a, b: np.nan_to_num(a) @ np.nan_to_num(b)
+    return None

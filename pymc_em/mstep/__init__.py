@@ -1,0 +1,1 @@
+"""Raise Q. Every update is read off its gradient, so no distribution is known by name."""

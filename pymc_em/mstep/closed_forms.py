@@ -1,0 +1,151 @@
+"""Updates that reach the maximum in one step, where Q has the form that they assume.
+
+Each moves its `coordinates`. It may first ask for the gradient at a few nudged points, and from
+that it solves for the sufficient statistics. With a prior of another form the step is still a good
+one, and the M-step repeats it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit
+
+from pymc_em.mstep.surrogate import Height
+from pymc_em.structure.space import Scale, Space
+
+NUDGE = 0.1
+SMALLEST_RATIO = 1e-10
+"""Rounding hides a greater change than this in one step."""
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Q = sum of n log w over a simplex, so w is proportional to n."""
+
+    coordinates: np.ndarray
+    space: Space
+    description = "normalised counts"
+
+    def nudge(self, u: np.ndarray) -> np.ndarray:
+        return np.zeros_like(u[..., self.coordinates])
+
+    def step(self, u: np.ndarray, here: Height, nudged: np.ndarray) -> np.ndarray:
+        simplex = self.space.where[Scale.SIMPLEX]
+        counts = np.maximum(here.counts, 0)
+        top = self.space.simplex_total(counts, np.maximum)
+        step = np.where(top > 0, np.log(counts / top + 1e-300) - u[:, simplex], 0)
+        return step[:, np.searchsorted(simplex, self.coordinates)]
+
+
+@dataclass(frozen=True)
+class Odds:
+    """Q = a log p + b log(1 - p), so the odds are a / b."""
+
+    coordinates: np.ndarray
+    description = "ratio of counts"
+
+    def nudge(self, u: np.ndarray) -> np.ndarray:
+        return np.where(u[..., self.coordinates] > 0, -1.0, 1.0)
+
+    def solve(self, logit: np.ndarray, slope: np.ndarray, moved: np.ndarray, slope_moved: np.ndarray) -> tuple:
+        p, q, p_moved, q_moved = expit(logit), expit(-logit), expit(moved), expit(-moved)
+        determinant = q * p_moved - p * q_moved
+        a, b = slope * p_moved - slope_moved * p, slope * q_moved - slope_moved * q
+        return a / determinant, b / determinant
+
+    def step(self, u: np.ndarray, here: Height, nudged: np.ndarray) -> np.ndarray:
+        logit, slope = u[:, self.coordinates], here.gradient[:, self.coordinates]
+        a, b = self.solve(logit, slope, logit + self.nudge(u), nudged[:, self.coordinates])
+        step = np.log(np.maximum(a, 1e-300)) - np.log(np.maximum(b, 1e-300)) - logit
+        return np.where((a > 0) | (b > 0), step, np.sign(slope))
+
+    def predict(self, u: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """The gradient at a third point, from that at the first two."""
+        a, b = self.solve(u[0], slopes[0], u[1], slopes[1])
+        return a * expit(-u[2]) - b * expit(u[2])
+
+
+def _root(slope: np.ndarray, slope_nudged: np.ndarray, power: int) -> tuple[np.ndarray, np.ndarray]:
+    """Solve gradient = sign(power) (a - b t) for a and b, where t = 1 before the nudge."""
+    b = np.sign(power) * (slope - slope_nudged) / np.expm1(power * NUDGE)
+    return np.sign(power) * slope + b, b
+
+
+@dataclass(frozen=True)
+class Power:
+    """Q = (a log t - b t) / |power| for t = x^power, so t = a / b: a rate, or a scale."""
+
+    coordinates: np.ndarray
+    power: int
+
+    @property
+    def description(self) -> str:
+        return "weighted rate" if self.power > 0 else "weighted spread"
+
+    def nudge(self, u: np.ndarray) -> np.ndarray:
+        return np.full_like(u[..., self.coordinates], NUDGE)
+
+    def step(self, u: np.ndarray, here: Height, nudged: np.ndarray) -> np.ndarray:
+        slope = here.gradient[:, self.coordinates]
+        a, b = _root(slope, nudged[:, self.coordinates], self.power)
+        floor = SMALLEST_RATIO * np.abs(slope) + 1e-300
+        return (np.log(np.maximum(a, floor)) - np.log(np.maximum(b, floor))) / self.power
+
+    def predict(self, u: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        t = np.expm1(self.power * (u - u[0]))
+        return slopes[0] + (slopes[1] - slopes[0]) * t[2] / t[1]
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Q = -n log det L - tr(S / LL') / 2 for a Cholesky factor L, so LL' = S / n."""
+
+    triangles: np.ndarray
+    description = "weighted covariance"
+
+    @property
+    def coordinates(self) -> np.ndarray:
+        return self.triangles.ravel()
+
+    @property
+    def _entries(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.tril_indices(int(np.sqrt(2 * self.triangles.shape[1])))
+
+    def _matrix(self, entries: np.ndarray) -> np.ndarray:
+        rows, columns = self._entries
+        matrix = np.zeros((*entries.shape[:-1], rows[-1] + 1, rows[-1] + 1))
+        matrix[..., rows, columns] = entries
+        return matrix
+
+    def nudge(self, u: np.ndarray) -> np.ndarray:
+        """Scale each factor up."""
+        shift = np.where(np.equal(*self._entries), NUDGE, np.expm1(NUDGE) * u[..., self.triangles])
+        return shift.reshape(*u.shape[:-1], -1)
+
+    def excess(self, entries: np.ndarray, slope: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """L, and the scatter in L's own coordinates less n times the identity."""
+        diagonal = np.equal(*self._entries)
+        size = np.exp(np.where(diagonal, entries, 0))
+        factor = self._matrix(np.where(diagonal, size, entries))
+        lower = np.tril(factor.mT @ self._matrix(slope / size))
+        return factor, lower + np.tril(lower, -1).mT
+
+    def step(self, u: np.ndarray, here: Height, nudged: np.ndarray) -> np.ndarray:
+        entries = u[:, self.triangles]
+        moved = entries + self.nudge(u).reshape(entries.shape)
+        factor, excess = self.excess(entries, here.gradient[:, self.triangles])
+        slope, slope_moved = (
+            np.einsum("...ii", matrix) / factor.shape[-1]
+            for matrix in (excess, self.excess(moved, nudged[:, self.triangles])[1])
+        )
+        count = np.maximum(_root(slope, slope_moved, -2)[0], SMALLEST_RATIO * np.abs(slope))
+        ratio = np.nan_to_num(excess / count[..., None, None], posinf=0, neginf=0)
+        values, vectors = np.linalg.eigh(ratio)
+        values = np.maximum(1 + values, SMALLEST_RATIO * np.maximum(1, values[..., -1:] / 1e4))
+        root = np.linalg.qr((vectors * np.sqrt(values)[..., None, :]).mT, mode="r").mT
+        new = (factor @ root * np.sign(np.einsum("...ii->...i", root))[..., None, :])[..., *self._entries]
+        new = np.where(np.equal(*self._entries), np.log(np.abs(new)), new)
+        return (new - entries).reshape(len(u), -1)
+
+
+ClosedForm = Counts | Odds | Power | Scatter

@@ -1,0 +1,134 @@
+"""Choose an update for each parameter, by probing the form of Q's gradient.
+
+A wrong choice could only slow the fit: every step is checked to raise Q, and a fit only ends
+where the gradient vanishes.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_em.mstep.closed_forms import ClosedForm, Counts, Odds, Power, Scatter
+from pymc_em.mstep.newton import FIXED_NUDGE, Newton
+from pymc_em.mstep.surrogate import Surrogate
+from pymc_em.structure.space import Scale
+from pymc_em.structure.units import components
+
+WIDEST_BLOCK = 300
+MOST_PROBES = 3000
+_BATCH = 64
+
+
+class Prober:
+    """Evaluates one start's surrogate near a point."""
+
+    def __init__(self, surrogate: Surrogate, u: np.ndarray):
+        self.surrogate, self.likelihood = surrogate, replace(surrogate, prior=None)
+        self.space, rng = surrogate.space, np.random.default_rng(0)
+        plain = self.space.scale == Scale.IDENTITY
+        self.shift = rng.uniform(0.5, 1, len(u)) * np.where(plain, 1e-3 * np.abs(u) + 1e-6, 0.3)
+        self.u = np.where(plain | (self.space.scale == Scale.OTHER), u + self.shift, u)
+        bounded = np.isin(self.space.scale, (Scale.LOGIT, Scale.SIMPLEX))
+        self.u[bounded] = np.clip(u[bounded], -3, 3) + self.shift[bounded]
+
+    def moved(self, groups: list[np.ndarray], times: float = 1) -> np.ndarray:
+        points = np.repeat(self.u[None, None], len(groups), 0)
+        for point, group in zip(points, groups):
+            point[0, group] += times * self.shift[group]
+        return points
+
+    def reach(self, groups: list[np.ndarray]) -> np.ndarray:
+        """(group, coordinate): whether moving the group changes that coordinate's gradient."""
+        reached = [np.empty((0, len(self.u)), bool)]
+        for start in range(0, len(groups), _BATCH):
+            points = self.moved([np.empty(0, int), *groups[start : start + _BATCH]])
+            slopes = self.surrogate(points).gradient[:, 0]
+            reached.append(slopes[1:] != slopes[0])
+        return np.concatenate(reached)
+
+    def lonely(self, coordinates: np.ndarray) -> np.ndarray:
+        """Whether Q links each coordinate to none of the others: any two differ in some bit."""
+        numbers = np.arange(len(coordinates))
+        bits = [numbers >> bit & 1 == 1 for bit in range((len(coordinates) - 1).bit_length())]
+        halves = np.array([*bits, *(~bit for bit in bits)], bool).reshape(-1, len(coordinates))
+        reached = self.reach([coordinates[half] for half in halves])[:, coordinates]
+        return ~(reached & ~halves).any(0)
+
+    def scalar_form(self, coordinates: np.ndarray) -> Odds | Power | None:
+        points = np.concatenate([self.moved([coordinates], times) for times in (0, 1, -2)])
+        slopes = self.likelihood(points).gradient[:, 0, coordinates]
+        forms: list[Odds | Power] = [Power(coordinates, power) for power in (1, -2, -1, 2)]
+        if self.space.scale[coordinates[0]] == Scale.LOGIT:
+            forms = [Odds(coordinates)]
+        errors = [np.abs(f.predict(points[:, 0, coordinates], slopes) - slopes[2]) for f in forms]
+        best = int(np.argmin([error.max() for error in errors]))
+        exact = slopes.any() and (errors[best] <= 1e-6 * np.abs(slopes).max(0)).all()
+        return forms[best] if exact and self.lonely(coordinates).all() else None
+
+    def counts_form(self, coordinates: np.ndarray) -> Counts | None:
+        counts = self.surrogate(self.moved([np.empty(0, int), np.arange(len(self.u))])).counts
+        counts = counts[:, 0, np.searchsorted(self.space.where[Scale.SIMPLEX], coordinates)]
+        exact = np.allclose(*counts, rtol=1e-7, atol=1e-9 * np.abs(counts).max())
+        return Counts(coordinates, self.space) if exact else None
+
+    def scatter_form(self, triangles: np.ndarray) -> Scatter | None:
+        form, points = Scatter(triangles), np.repeat(self.u[None, None], 3, 0)
+        for before, after in zip(points, points[1:]):
+            after[:] = before
+            after[:, form.coordinates] += form.nudge(before)
+        slopes = self.likelihood(points).gradient
+        excess = form.excess(points[..., triangles], slopes[..., triangles])[1]
+        first, second = np.diff(excess, axis=0)
+        error = np.abs(second - first * np.exp(-2 * form.nudge(self.u[None])[0, 0]))
+        return form if error.max() <= 1e-6 * np.abs(excess).max() else None
+
+
+def choose_updates(
+    surrogate: Surrogate, u: np.ndarray, triangles: list[np.ndarray]
+) -> tuple[Newton | None, list[list[ClosedForm]]]:
+    """The Newton update, and the closed forms in stages. The first stage runs beside Newton's."""
+    prober, space = Prober(surrogate, u), surrogate.space
+    forms: list[ClosedForm] = [form for t in triangles if (form := prober.scatter_form(t))]
+    left = np.ones(space.size, bool)
+    for form in forms:
+        left[form.coordinates] = False
+    for block in space.blocks.values():
+        for scale in (Scale.SIMPLEX, Scale.LOGIT, Scale.LOG):
+            own = block.start + np.flatnonzero(left[block] & (space.scale[block] == scale))
+            find = prober.counts_form if scale == Scale.SIMPLEX else prober.scalar_form
+            if own.size and (found := find(own)):
+                forms.append(found)
+                left[own] = False
+    curved = np.flatnonzero(left & (space.scale != Scale.IDENTITY))
+    *reach, with_curved = prober.reach([*(form.coordinates for form in forms), curved])
+    for form in forms:  # A rate and its shape move far better together than in turn.
+        if isinstance(form, Power | Odds) and with_curved[form.coordinates].any():
+            left[form.coordinates] = True
+    stages: list[list[ClosedForm]] = [[]]
+    claimed = [left.copy()]
+    for form, reached in zip(forms, reach):
+        stage = next((i for i, taken in enumerate(claimed) if not (reached & taken).any()), None)
+        if stage is None:
+            stages.append([])
+            claimed.append(np.zeros(space.size, bool))
+        stages[-1 if stage is None else stage].append(form)
+        claimed[-1 if stage is None else stage][form.coordinates] = True
+    return _newton(prober, np.flatnonzero(left)) if left.any() else None, stages
+
+
+def _newton(prober: Prober, coordinates: np.ndarray) -> Newton:
+    lonely = prober.lonely(coordinates)
+    linked = coordinates[~lonely]
+    groups = np.zeros(len(linked), int)
+    if 0 < len(linked) <= MOST_PROBES:
+        groups = components(len(linked), [np.nonzero(prober.reach(list(linked[:, None]))[:, linked])])  # type: ignore[list-item]
+    by_width: dict[int, list] = {1: list(coordinates[lonely, None])} if lonely.any() else {}
+    for group in np.unique(groups):
+        members = linked[groups == group]
+        for piece in np.array_split(members, -(-len(members) // WIDEST_BLOCK)):
+            by_width.setdefault(len(piece), []).append(piece)
+    has_units = np.zeros(len(prober.u), bool)
+    has_units[coordinates] = np.isin(prober.space.scale[coordinates], (Scale.IDENTITY, Scale.OTHER))
+    blocks = tuple(np.array(pieces) for pieces in by_width.values())
+    newton = Newton(blocks, has_units, np.full(len(prober.u), FIXED_NUDGE))
+    return newton.tuned(prober.surrogate, prober.u[None])

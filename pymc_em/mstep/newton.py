@@ -1,0 +1,89 @@
+"""Newton's step on PyTensor's gradient, for the coordinates that have no closed form.
+
+They fall into blocks that Q does not link, such as one for each component. One evaluation nudges
+a coordinate of every block, so a Hessian costs as many evaluations as the largest block is wide.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_em.mstep.surrogate import Height, Surrogate
+
+TARGET_NUDGE = 1e-2
+"""In standard errors: small against the curvature's change, and large against rounding."""
+FIXED_NUDGE = 1e-5
+LONGEST_STEP = 3.0
+"""For a logarithm or a logit, where Q is far from quadratic."""
+
+
+@dataclass(frozen=True)
+class Newton:
+    """`blocks` holds arrays (block, member) of coordinates, one array for each width."""
+
+    blocks: tuple[np.ndarray, ...]
+    has_units: np.ndarray
+    """Whether each coordinate of `u` is on the data's scale, so that its nudge must adapt."""
+    nudges: np.ndarray
+    description = "Newton's method"
+
+    @property
+    def coordinates(self) -> np.ndarray:
+        return np.concatenate([block.ravel() for block in self.blocks])
+
+    def hessians(
+        self, surrogate: Surrogate, u: np.ndarray, slope: np.ndarray, nudges: np.ndarray, tries: int
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        """Minus the Hessians (start, block, member, member), and the nudges that suited them."""
+        least = 1e-13 * np.abs(u)
+        nudges = (u + np.maximum(nudges, least)) - u
+        points = np.repeat(u[None], max(block.shape[1] for block in self.blocks), 0)
+        for block in self.blocks:
+            points[np.arange(block.shape[1]), :, block] += nudges.T[block]
+        change = slope - surrogate(points).gradient
+        hessians, curvature = [], np.zeros_like(u)
+        for block in self.blocks:
+            columns = np.moveaxis(change[: block.shape[1]][:, :, block], 0, -1)
+            hessians.append(columns / nudges[:, block][:, :, None])
+            curvature[:, block] = np.abs(np.einsum("...ii->...i", hessians[-1]))
+        size = np.nan_to_num(nudges * np.sqrt(curvature), nan=np.inf)
+        unsuited = ((size > 1) & (nudges > 2 * least)) | ((size < 1e-6) & (np.abs(slope) > 1e-30))
+        unsuited &= self.has_units
+        scaled = nudges * np.clip(TARGET_NUDGE / size, 1e-4, 1e4)
+        suited = np.where(self.has_units & ((size > 0) | unsuited), scaled, nudges)
+        again = np.flatnonzero(unsuited.any(1) & np.isfinite(slope).all(1))
+        if tries > 1 and again.size:
+            redone, suited[again] = self.hessians(
+                surrogate.take(again), u[again], slope[again], suited[again], tries - 1
+            )
+            for hessian, better in zip(hessians, redone):
+                hessian[again] = better
+        return hessians, suited
+
+    def tuned(self, surrogate: Surrogate, u: np.ndarray) -> "Newton":
+        """This update with nudges that suit the neighbourhood of one point."""
+        nudges = self.hessians(surrogate, u, surrogate(u).gradient, self.nudges, 8)[1]
+        return replace(self, nudges=nudges[0])
+
+    def step(self, surrogate: Surrogate, u: np.ndarray, here: Height) -> np.ndarray:
+        """The step for every coordinate of `u`; zero outside the blocks."""
+        step = np.zeros_like(u)
+        hessians = self.hessians(surrogate, u, here.gradient, self.nudges, 4)[0]
+        for block, hessian in zip(self.blocks, hessians):
+            move = _solve(hessian, here.gradient[:, block])
+            longest = np.abs(np.where(self.has_units[block], 0, move)).max(-1, keepdims=True)
+            step[:, block] = move / np.maximum(longest / LONGEST_STEP, 1)
+        return step
+
+
+def _solve(hessian: np.ndarray, slope: np.ndarray) -> np.ndarray:
+    """Newton's step with every curvature taken as downward, so that it always points uphill."""
+    diagonal = np.abs(np.einsum("...ii->...i", hessian))
+    unit = np.where(diagonal > 1e-300, diagonal, np.inf) ** -0.5
+    slope = np.nan_to_num(slope * unit, posinf=0, neginf=0)
+    if hessian.shape[-1] == 1:
+        return slope * unit
+    scaled = (hessian + hessian.mT) / 2 * unit[..., None] * unit[..., None, :]
+    values, vectors = np.linalg.eigh(np.nan_to_num(scaled, posinf=0, neginf=0))
+    along = (slope[..., None, :] @ vectors).mT / np.maximum(np.abs(values), 1e-10)[..., None]
+    return (vectors @ along)[..., 0] * unit

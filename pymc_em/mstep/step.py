@@ -1,0 +1,98 @@
+"""The M-step: apply the updates in stages, and never let Q fall."""
+
+import numpy as np
+
+from pymc_em.mstep.closed_forms import ClosedForm, Counts
+from pymc_em.mstep.forms import choose_updates
+from pymc_em.mstep.surrogate import Height, Surrogate
+
+MOST_SWEEPS = 200
+NEGLIGIBLE = 1e-9
+"""A gain so small that rounding in Q may hide it; the gradient is trusted instead."""
+SHORTER = (np.array([0.5, 0.2, 0.05]), 10.0 ** -np.arange(2, 15, 1.5))
+
+
+class MStep:
+    """The updates that suit one problem, chosen at the point `u` of a one-start surrogate."""
+
+    def __init__(self, surrogate: Surrogate, u: np.ndarray, triangles: list[np.ndarray]):
+        self.space = surrogate.space
+        self.newton, self.stages = choose_updates(surrogate, u, triangles)
+
+    def describe(self) -> dict[str, str]:
+        """The update of each parameter, in words."""
+        updates = [*filter(None, [self.newton]), *(form for stage in self.stages for form in stage)]
+        return {
+            name: " and ".join(
+                update.description
+                for update in updates
+                if ((update.coordinates >= block.start) & (update.coordinates < block.stop)).any()
+            )
+            for name, block in self.space.blocks.items()
+        }
+
+    def sweep(self, surrogate: Surrogate, u: np.ndarray, here: Height) -> tuple[np.ndarray, Height]:
+        """Apply each update once. `here` is the surrogate at `u`."""
+        for number, forms in enumerate(self.stages):
+            newton = self.newton if number == 0 else None
+            step = newton.step(surrogate, u, here) if newton else np.zeros_like(u)
+            _closed_steps(forms, surrogate, u, here, step)
+            step = self.space.bounded(u + np.nan_to_num(step, posinf=0, neginf=0)) - u
+            if step.any():
+                u, here = _advance(surrogate, u, here, step)
+        return u, here
+
+    def maximise(self, surrogate: Surrogate, u: np.ndarray, precision: float = 1e-11) -> np.ndarray:
+        """Sweep until less than about `precision` nats are left."""
+        result, active, here = u.copy(), np.arange(len(u)), surrogate(u)
+        for _ in range(MOST_SWEEPS):
+            moved, there = self.sweep(surrogate, u, here)
+            result[active] = moved
+            left = np.abs(there.gradient * (moved - u)).sum(-1)
+            gain = there.value - here.value
+            going = (left > precision) & ((gain > 0) | (left > 1e-3)) | (gain > 1e3 * np.abs(there.value))
+            if not (going := np.flatnonzero(going)).size:
+                break
+            surrogate, active = surrogate.take(going), active[going]
+            u, here = moved[going], there.take(going)
+        return result
+
+
+def _closed_steps(
+    forms: list[ClosedForm], surrogate: Surrogate, u: np.ndarray, here: Height, step: np.ndarray
+) -> None:
+    nudged, slope = u.copy(), here.gradient
+    if not all(isinstance(form, Counts) for form in forms):
+        for form in forms:
+            nudged[:, form.coordinates] += form.nudge(u)
+        slope = surrogate(nudged).gradient
+    for form in forms:
+        step[:, form.coordinates] = form.step(u, here, slope)
+
+
+def _advance(
+    surrogate: Surrogate, u: np.ndarray, here: Height, step: np.ndarray
+) -> tuple[np.ndarray, Height]:
+    """Take the step, or the best of some shorter ones, or none."""
+    moved, there = u + step, surrogate(u + step)
+    promised = np.abs((here.gradient * step).sum(-1))
+    slack = np.where(promised < NEGLIGIBLE + 1e-13 * np.abs(here.value), np.inf, 0)
+    failed = np.flatnonzero(~(_usable(there) > np.fmax(here.value - slack, -np.inf)))
+    for mine, old in zip((moved, *there), (u, *here)):
+        mine[failed] = old[failed]
+    for lengths in SHORTER:
+        failed = failed[np.isfinite(here.value[failed])]
+        if not failed.size:
+            break
+        points = u[failed] + lengths[:, None, None] * step[failed]
+        trial = surrogate.take(failed)(points)
+        best = _usable(trial).argmax(0), np.arange(len(failed))
+        better = _usable(trial)[best] > here.value[failed]
+        for mine, new in zip((moved, *there), (points, *trial)):
+            mine[failed[better]] = new[best][better]
+        failed = failed[~better]
+    return moved, there
+
+
+def _usable(height: Height) -> np.ndarray:
+    return np.where(np.isfinite(height.value + height.gradient.sum(-1)), height.value, -np.inf)

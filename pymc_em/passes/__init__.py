@@ -1,0 +1,1 @@
+"""Go over the rows of a term fast. Nothing here knows PyMC."""

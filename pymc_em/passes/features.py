@@ -1,0 +1,111 @@
+"""Stand a few made-up rows in for all of a term's rows.
+
+If the log-probability is a polynomial in the columns, its values at as many *anchor* rows as it
+has coefficients fix it everywhere. The table is then ``coefficients @ features``, and Q is a
+weighted sum over the anchors alone, so an M-step costs the same for any number of rows.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse
+
+from pymc_em.passes.polynomial import Polynomial, monomials
+from pymc_em.structure.terms import Term
+
+
+@dataclass(frozen=True)
+class Features:
+    """The features of a row are 1, its `cells`, and the listed products of two cells."""
+
+    cells: np.ndarray
+    """Every column's cells, centred and scaled, as (cell, row). Flags stay 0 and 1."""
+    pairs: np.ndarray
+    anchors: tuple[np.ndarray, ...]
+    """The term's columns at the anchor rows."""
+    interpolation: scipy.sparse.csr_array
+    """(feature, anchor): from the values at the anchors to the coefficients."""
+
+    def __len__(self) -> int:
+        return 1 + len(self.cells) + len(self.pairs)
+
+    def of_rows(self, rows: slice = slice(None)) -> np.ndarray:
+        """The features as (feature, row)."""
+        cells = self.cells[:, rows]
+        products = cells[self.pairs[:, 0]] * cells[self.pairs[:, 1]]
+        return np.concatenate([np.ones((1, cells.shape[1])), cells, products])
+
+    def coefficients(self, at_anchors: np.ndarray) -> np.ndarray:
+        return _last_axis(self.interpolation, at_anchors)
+
+    def anchor_weights(self, statistics: np.ndarray) -> np.ndarray:
+        """Weights, of either sign, under which the anchors have these sums of features."""
+        return _last_axis(self.interpolation.T, statistics)
+
+
+def _last_axis(matrix: scipy.sparse.sparray, values: np.ndarray) -> np.ndarray:
+    flat = values.reshape(-1, values.shape[-1])
+    return np.ascontiguousarray((matrix @ flat.T).T).reshape(values.shape)
+
+
+def find_features(term: Term, at_most: float) -> Features | None:
+    """The term's features, if its graph shows that it has some and they are few enough."""
+    polynomial = monomials(term.graph) if term.columns and not term.effects else None
+    if polynomial is None or not all(np.isfinite(column).all() for column in term.columns):
+        return None
+    ends = np.cumsum([0, *(column[..., 0].size for column in term.columns)])
+    ids = [np.arange(a, b).reshape(c.shape[:-1]) for a, b, c in zip(ends, ends[1:], term.columns)]
+    flags = np.concatenate([np.full(i.size, c.dtype == bool) for i, c in zip(ids, term.columns)])
+    pairs = _pairs(polynomial, ids, at_most)
+    if pairs is None:
+        return None
+    pairs = pairs[(pairs[:, 0] != pairs[:, 1]) | ~flags[pairs[:, 0]]]  # A flag is its own square.
+    if 1 + len(flags) + len(pairs) > at_most:
+        return None
+    cells = np.concatenate([column.reshape(-1, term.n_rows) for column in term.columns], dtype=float)
+    centre = np.where(flags, 0, cells.mean(1))[:, None]
+    cells -= centre
+    spread = np.sqrt(np.einsum("ij,ij->i", cells, cells) / term.n_rows)
+    scale = np.where(flags | (spread == 0), 1, spread)[:, None]
+    # A step that is exact in floating point, however far the data lie from zero.
+    scale = np.ldexp(1.0, np.frexp(np.maximum(scale, 4 * np.spacing(np.abs(centre))))[1] - 1)
+    cells /= scale
+    steps, interpolation = _design(len(cells), pairs)
+    points = centre + scale * steps
+    anchors = tuple(
+        points[i].astype(bool if column.dtype == bool else float)
+        for i, column in zip(ids, term.columns)
+    )
+    return Features(cells, pairs, anchors, interpolation)
+
+
+def _pairs(polynomial: Polynomial, ids: list[np.ndarray], at_most: float) -> np.ndarray | None:
+    pairs = [np.empty((0, 2), int)]
+    for monomial in polynomial:
+        if len(monomial.columns) == 2:
+            a, b = (ids[column] for column in monomial.columns)
+            if not monomial.aligned:
+                if a.size * b.size > 2 * at_most:
+                    return None
+                a, b = a.reshape(-1, 1), b.reshape(1, -1)
+            pairs.append(np.stack(np.broadcast_arrays(a, b), -1).reshape(-1, 2))
+    return np.unique(np.sort(np.concatenate(pairs), 1), axis=0)
+
+
+def _design(n_cells: int, pairs: np.ndarray) -> tuple[np.ndarray, scipy.sparse.csr_array]:
+    """Anchors at 0, at a step along each cell, and at a step back or across for each pair."""
+    n_features = 1 + n_cells + len(pairs)
+    steps = np.eye(n_cells, n_features, 1)
+    squared = {a: 1 + n_cells + f for f, (a, b) in enumerate(pairs.tolist()) if a == b}
+    entries: list[tuple[int, int, float]] = [(0, 0, 1)]
+    for cell in range(n_cells):
+        up, back = 1 + cell, squared.get(cell)
+        entries += [(up, up, 0.5), (up, back, -0.5)] if back else [(up, up, 1), (up, 0, -1)]
+    for f, (a, b) in enumerate(pairs.tolist(), 1 + n_cells):
+        steps[[a, b], f] = -1 if a == b else 1
+        if a == b:
+            entries += [(f, f, 0.5), (f, 1 + a, 0.5), (f, 0, -1)]
+        else:
+            entries += [(f, f, 1), (f, 1 + a, -1), (f, 1 + b, -1), (f, 0, 1)]
+    rows, columns, values = zip(*entries)
+    return steps, scipy.sparse.csr_array((values, (rows, columns)), dtype=float)

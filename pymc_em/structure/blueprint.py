@@ -1,0 +1,172 @@
+"""Everything that is read from the PyMC model, before any of it is split into rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph import Constant, Variable
+from pytensor.graph.traversal import ancestors
+
+from pymc_em.errors import UnsupportedModelError
+from pymc_em.graphs.freeze import Freezer, constant
+from pymc_em.graphs.function import Function, gradient
+from pymc_em.structure.factors import Factor, FactorReader
+from pymc_em.structure.points import by_name, read_values
+from pymc_em.structure.space import Layout, Space
+from pymc_em.structure.supports import own_initial_value, read_support, typical_value
+from pymc_em.structure.variables import Latent, Source, assign_roles, read_sources
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """The log-prior of the parameters on their own scale; zero under maximum likelihood."""
+
+    layout: Layout
+    factors: tuple[Factor, ...]
+
+    @cached_property
+    def _function(self) -> Function:
+        values = [parameter.value for parameter in self.layout.parameters.values()]
+        total = pt.add(constant(0.0), *(factor.logp.sum() for factor in self.factors))
+        return Function(values, [total, *gradient(total, constant(1.0), values)])
+
+    def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The value and its gradient, for `x` with any batch axes."""
+        slope = np.zeros(x.shape)
+        if not self.factors:
+            return np.zeros(x.shape[:-1]), slope
+        values = self.layout.unpack(x).values()
+        total, *slopes = self._function(*values)
+        if any(np.isnan(part).any() for part in slopes):
+            slopes = self._function.absorbing(*values)[1:]
+        for parameter, part in zip(self.layout.parameters.values(), slopes):
+            self.layout.add(slope, parameter, part)
+        return np.broadcast_to(total, x.shape[:-1]), slope
+
+    def by_factor(self, x: np.ndarray) -> dict[Factor, np.ndarray]:
+        """Each factor's log-probabilities at one point."""
+        values = [parameter.value for parameter in self.layout.parameters.values()]
+        function = Function(values, [factor.logp for factor in self.factors])
+        return dict(zip(self.factors, function(*self.layout.unpack(x).values())))
+
+
+@dataclass(frozen=True, eq=False)
+class Blueprint:
+    """A model's variables and frozen graphs, for the data that it holds now."""
+
+    space: Space
+    ordered_space: Space | None
+    """The space that keeps ordered transforms, if `space` leaves any out."""
+    latents: tuple[Latent, ...]
+    sources: tuple[Source, ...]
+    factors: tuple[Factor, ...]
+    """The factors of the complete-data likelihood."""
+    prior: Prior
+    typical: np.ndarray
+    """`x` at the priors' support points."""
+    own_start: np.ndarray
+    """The variables' own `initval=`, NaN where there is none."""
+    deterministics: dict[str, Variable]
+    """Those that depend on parameters and data alone."""
+
+    @property
+    def layout(self) -> Layout:
+        return self.space.layout
+
+
+def read_model(
+    model: pm.Model, objective: str, latent: Sequence[Any] | None, fixed: Mapping[Any, Any] | None
+) -> Blueprint:
+    """Read `model`, which is left as it was."""
+    shapes, fixed = Freezer(), by_name(fixed)
+    sources = read_sources(model, shapes)
+    roles = assign_roles(model, sources, _integrated(model, sources, latent), fixed, shapes)
+    reader = FactorReader(model, roles)
+    factors = reader.factors(priors=objective == "map")
+    if not any(factor.kind == "data" for factor in factors):
+        raise ValueError("The model has no data: give a variable `observed=`, or add a Potential.")
+
+    layout, freezer = Layout(list(roles.parameters.values())), reader.freezer
+    rvs = {source.name: reader.conditional(source) for source in roles.sources}
+    transforms = {name: model.rvs_to_transforms[model[name]] for name in roles.parameters}
+    supports = {
+        name: read_support(parameter, rvs[name], transforms[name], layout, freezer)
+        for name, parameter in roles.parameters.items()
+    }
+    held = read_values("fixed", fixed, layout, supports)
+    space = Space(layout, supports, held)
+    ordered = {
+        name: read_support(parameter, rvs[name], transforms[name], layout, freezer, True)
+        for name, parameter in roles.parameters.items()
+        if supports[name].order and np.isnan(held[layout.slices[name]]).all()
+    }
+    _check_estimable(factors, space)
+
+    own = {name: own_initial_value(model, model[name], shapes) for name in roles.parameters}
+    own = {name: value for name, value in own.items() if value is not None}
+    known = {parameter.value for parameter in roles.parameters.values()}
+    deterministics = {}
+    for variable, graph in zip(model.deterministics, reader.in_values(list(model.deterministics))):
+        handles = set(ancestors([variable], blockers=[source.handle for source in sources]))
+        if not any(source.handle in handles and source.name not in transforms for source in sources
+                   if source.data is None or source.missing is not None):  # fmt: skip
+            frozen = freezer(graph)
+            if all(v.owner or isinstance(v, Constant) or v in known for v in ancestors([frozen])):
+                deterministics[variable.name] = frozen
+    return Blueprint(
+        space,
+        Space(layout, supports | ordered, held) if ordered else None,
+        tuple(roles.latents.values()),
+        tuple(roles.sources),
+        tuple(factor for factor in factors if factor.kind != "prior"),
+        Prior(layout, tuple(factor for factor in factors if factor.kind == "prior")),
+        _typical(space, rvs, roles.values),
+        layout.pack({n: np.broadcast_to(own.get(n, np.nan), p.shape) for n, p in roles.parameters.items()}),
+        deterministics,
+    )
+
+
+def _integrated(model: pm.Model, sources: list[Source], latent: Sequence[Any] | None) -> set[str]:
+    """The names of the continuous variables to integrate out."""
+    if latent is None:
+        return set()
+    listed = [latent] if isinstance(latent, str | Variable) else latent
+    names = {getattr(variable, "name", variable) for variable in listed}
+    for name in names - {rv.name for rv in model.free_RVs}:
+        raise ValueError(f"latent names '{name}', which is not a free variable of the model.")
+    return names
+
+
+def _check_estimable(factors: list[Factor], space: Space) -> None:
+    used = set(ancestors([factor.logp for factor in factors]))
+    for name, block in space.blocks.items():
+        if block.stop > block.start and space.layout.parameters[name].value not in used:
+            raise UnsupportedModelError(
+                f"'{name}' cannot be estimated: it does not enter the likelihood, and "
+                'objective="mle" drops the priors. If it governs other variables, integrate those '
+                'out with `latent=`; otherwise hold it with `fixed=`, or use objective="map".'
+            )
+
+
+def _typical(space: Space, rvs: dict[str, Variable], values: dict[str, Variable]) -> np.ndarray:
+    layout, known = space.layout, {}
+    with np.errstate(all="ignore"):
+        centre = space.natural(np.zeros(space.size))
+    x = centre.copy()
+    for name, rv in rvs.items():
+        if values[name].owner or isinstance(values[name], Constant):
+            continue
+        value = typical_value(rv, known)
+        if name in layout.parameters:
+            if value is not None and np.isfinite(value).all():
+                x[layout.slices[name]] = np.broadcast_to(value, layout.parameters[name].shape).flat
+            value = layout.value(space.with_fixed(x), name)
+        if value is not None:
+            known[values[name]] = constant(np.broadcast_to(value, values[name].type.shape))
+    u = space.unconstrained(x)
+    inside = np.isfinite(u) & ((space.scale == 0) | (np.abs(u) < 29))
+    return space.natural(np.where(inside, u, 0.0))

@@ -1,0 +1,134 @@
+"""Answer a request for elements of a graph: the recursion, and its leaves."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import Apply, Constant, Variable
+from pytensor.graph.traversal import toposort
+
+from pymc_em.structure.lowering.rules import PLAIN_OPS, NoRule, lower
+from pymc_em.structure.lowering.slots import CoupledError, SlotTable
+from pymc_em.structure.lowering.values import ZERO, Columns, Index, Value, depth, gather, narrowed
+from pymc_em.structure.variables import Latent
+
+PLACEHOLDER = np.zeros((1, 1))
+
+
+@dataclass(frozen=True)
+class Request:
+    """The elements wanted of a variable."""
+
+    index: Index
+    live: np.ndarray | None = None
+    """Where the answer will be used; None for everywhere."""
+    as_index: bool = False
+    """Whether the answer will index something, and so is wanted as an array."""
+
+    def at(self, index: Iterable[np.ndarray]) -> "Request":
+        return replace(self, index=tuple(index))
+
+    def only(self, where: np.ndarray) -> "Request":
+        live = narrowed(where if self.live is None else where & self.live)
+        return self if live.all() else replace(self, live=live)
+
+    @property
+    def depth(self) -> int:
+        return depth(*self.index, self.live)
+
+
+class Puller:
+    """One pass over a factor's graph.
+
+    With `tracing` it builds no graph, and only notes in `reads` the sites that are asked for.
+    """
+
+    def __init__(
+        self,
+        latents: Iterable[Latent],
+        slots: SlotTable,
+        row_lengths: Iterable[int] = (),
+        tracing: bool = False,
+    ):
+        self.latents = {latent.value: latent for latent in latents}
+        self.slots, self.tracing = slots, tracing
+        self.row_lengths = set(row_lengths) - {1}
+        self.columns = Columns()
+        self.reads: list[tuple[Latent, np.ndarray, list[Apply]]] = []
+        self.states = slots.states()
+        self.draws = pt.tensor(
+            "draws",
+            dtype="float64",
+            shape=(len(slots.effects), self.states.shape[1], None if slots.n_rows > 1 else 1),
+        )
+        self._entering: dict[Variable, Latent | None] = dict(self.latents)
+        self._answers: dict[tuple, tuple[Request, Value]] = {}
+        self._path: list[Apply] = []
+
+    def latent_in(self, variable: Variable) -> Latent | None:
+        """One of the latents that `variable` depends on, if any."""
+        if variable not in self._entering:
+            for node in list(toposort([variable], blockers=self._entering)):
+                found = next(filter(None, map(self._entering.get, node.inputs)), None)
+                self._entering.update(dict.fromkeys(node.outputs, found))
+        return self._entering.get(variable)
+
+    def is_table(self, variable: Variable) -> bool:
+        """Whether `variable` is the same for every row and node, and so is worked out whole."""
+        return not self.latent_in(variable) and self.row_lengths.isdisjoint(variable.type.shape)
+
+    def pull(self, variable: Variable, request: Request) -> Value:
+        """The lowered value of ``variable[request.index]``; the index broadcasts from the right."""
+        shape = getattr(variable.type, "shape", ())
+        index = request.index[len(request.index) - len(shape) :]
+        request = request.at(ZERO if n == 1 else i for n, i in zip(shape, index))
+        if not self.latent_in(variable):
+            request = replace(request, live=None)
+        key = (variable, *map(id, request.index), id(request.live), request.as_index)
+        if key not in self._answers:
+            self._answers[key] = request, self._answer(variable, request)
+        return self._answers[key][1]
+
+    def _answer(self, variable: Variable, request: Request) -> Value:
+        if variable in self.latents:
+            return self._read(self.latents[variable], request)
+        if isinstance(variable, Constant) and (request.as_index or not self.tracing):
+            return gather(np.asarray(variable.data), request.index)
+        latent, node = self.latent_in(variable), variable.owner
+        if self.tracing and not latent:
+            return ZERO if request.as_index else PLACEHOLDER
+        if node and (isinstance(node.op, PLAIN_OPS) or not self.is_table(variable)):
+            self._path.append(node)
+            try:
+                if any(None in getattr(v.type, "shape", ()) for v in (variable, *node.inputs)):
+                    raise NoRule
+                return lower(node.op, node, variable, request, self)
+            except NoRule:
+                if latent:
+                    cause = f"it enters the operation {node.op}, which may tie units together"
+                    raise CoupledError(latent.name, self.slots.factor_name, cause) from None
+            finally:
+                self._path.pop()
+        return self.columns.take(pt.as_tensor(variable), request.index)
+
+    def _read(self, latent: Latent, request: Request) -> Value:
+        sites = ZERO
+        for index, length in zip(request.index, latent.shape):
+            sites = index if sites is ZERO else sites * length + index
+        if request.live is not None:
+            sites = np.where(request.live, sites, -1)
+        if self.tracing:
+            self.reads.append((latent, narrowed(sites), list(self._path)))
+            return PLACEHOLDER if latent.states is None else latent.states[:1, None]
+        found = self.slots.locate(latent, narrowed(sites), self._path)[..., None]
+        nodes = np.arange(self.states.shape[1])[:, None]
+        if latent.states is not None:
+            # A slot that is new in this pass has no nodes yet; the caller runs another.
+            known = np.vstack([self.states, np.zeros_like(nodes.T)])
+            states = known[np.minimum(found, len(self.states)), nodes]
+            return latent.states[np.minimum(states, latent.n_states - 1)]
+        if found.max() >= self.draws.type.shape[0]:
+            return pt.as_tensor(PLACEHOLDER)
+        draws = self.columns.take(self.draws, (narrowed(found),), kept=2)
+        return draws.astype(latent.value.dtype)

@@ -1,0 +1,100 @@
+"""Track which site of each latent every row of a factor reads."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_em.errors import UnsupportedModelError
+from pymc_em.structure.variables import Latent
+
+MAX_STATES = 2**14
+"""The most joint states that the labels of one unit may have."""
+MAX_SLOTS = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One site of a latent for each row; -1 where the row reads none."""
+
+    latent: Latent
+    sites: np.ndarray
+
+
+class CoupledError(UnsupportedModelError):
+    """The sites of a latent do not split into small units."""
+
+    def __init__(self, latent: str, where: str, cause: str):
+        super().__init__(
+            f"The latent '{latent}' cannot be summed out exactly in '{where}': {cause}. Let each "
+            "observation depend on the latents of its own unit alone, write a dependence in time "
+            'as a Markov chain, or pass e_step="sampled" for a Monte Carlo fit.'
+        )
+        self.parts = latent, where, cause
+
+    def __reduce__(self) -> tuple:
+        return CoupledError, self.parts
+
+
+class SlotTable:
+    """The slots of one factor, in the order that they were found."""
+
+    def __init__(self, factor_name: str, n_rows: int):
+        self.factor_name, self.n_rows = factor_name, n_rows
+        self.labels: list[Slot] = []
+        self.effects: list[Slot] = []
+        self.couplings: dict[str, str] = {}
+        """For a latent that fills several slots, the operation that brings them together."""
+        self._paths: dict[str, list] = {}
+
+    def __len__(self) -> int:
+        return len(self.labels) + len(self.effects)
+
+    def locate(self, latent: Latent, sites: np.ndarray, path: list) -> np.ndarray:
+        """The slot of each entry of `sites`, whose last axis is the rows. New ones are added."""
+        slots = self.labels if latent.is_label else self.effects
+        found = np.zeros(sites.shape[:-1], int)
+        for position in np.ndindex(found.shape):
+            column = np.broadcast_to(sites[position], self.n_rows)
+            if column.max() >= 0:
+                found[position] = self._find(slots, latent, column, path)
+        return found
+
+    def _find(self, slots: list[Slot], latent: Latent, column: np.ndarray, path: list) -> int:
+        for number, slot in enumerate(slots):
+            if slot.latent is latent and _agree(slot.sites[:4], column[:4]):
+                if _agree(slot.sites, column):
+                    slots[number] = Slot(latent, np.maximum(slot.sites, column))
+                    return number
+        slots.append(Slot(latent, column))
+        if latent.name in self._paths:
+            self.couplings.setdefault(latent.name, _meeting(self._paths[latent.name], path))
+        self._paths.setdefault(latent.name, list(path))
+        n_states = np.prod([float(slot.latent.n_states) for slot in self.labels])
+        if n_states > MAX_STATES or len(slots) > MAX_SLOTS:
+            tied = self.couplings.get(latent.name)
+            cause = f"the operation {tied} ties its elements together, so " if tied else ""
+            limit = f"{MAX_STATES:,} joint states" if latent.is_label else f"{MAX_SLOTS} latents"
+            raise CoupledError(latent.name, self.factor_name, f"{cause}a unit has over {limit}")
+        return len(slots) - 1
+
+    def states(self) -> np.ndarray:
+        """The state number of each label slot at each node, as (slot, node)."""
+        return joint_states([slot.latent.n_states for slot in self.labels])
+
+
+def joint_states(sizes: list[int]) -> np.ndarray:
+    """Every combination of states, as (variable, combination), the last variable fastest."""
+    return np.indices(sizes).reshape(len(sizes), int(np.prod(sizes)))
+
+
+def _agree(a: np.ndarray, b: np.ndarray) -> bool:
+    return bool(((a == b) | (a < 0) | (b < 0)).all())
+
+
+def _meeting(first: list, second: list) -> str:
+    """The operation at which two requests for a latent part ways."""
+    shared = [a for a, b in zip(first, second) if a is b]
+    if len(shared) == len(first) == len(second):
+        plain = ("Elemwise", "DimShuffle", "Subtensor", "AdvancedSubtensor", "Alloc", "Reshape")
+        shared = [node for node in shared if type(node.op).__name__ not in plain] or shared
+    return str(shared[-1].op) if shared else "itself"

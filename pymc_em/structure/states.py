@@ -1,0 +1,67 @@
+"""The values that a discrete variable can take, where they are finitely many."""
+
+import numpy as np
+import pymc as pm
+from pymc.distributions.censored import CensoredRV
+from pymc.distributions.mixture import MixtureRV
+from pymc.distributions.truncated import TruncatedRV
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph import Variable
+from pytensor.tensor.elemwise import DimShuffle
+
+from pymc_em.graphs.freeze import Freezer, is_random
+from pymc_em.structure.chains import read_chain
+
+UNBOUNDED = (-np.inf, np.inf)
+MAX_LISTED = 10**7
+
+
+def finite_states(rv: Variable, freezer: Freezer) -> np.ndarray | None:
+    """Every integer that some element of `rv` can equal; None if there is no end to them."""
+    low, high = _limits(rv, freezer)
+    return np.arange(int(low), int(high) + 1) if high - low < MAX_LISTED else None
+
+
+def _limits(variable: Variable, freezer: Freezer) -> tuple[float, float]:
+    if (value := freezer.value(variable)) is not None:
+        return value.min(), value.max()
+    node = variable.owner
+    if node is None:
+        return UNBOUNDED
+    op = node.op
+    if isinstance(op, DimShuffle) or type(getattr(op, "scalar_op", op)).__name__ == "Cast":
+        return _limits(node.inputs[0], freezer)
+    if not is_random(node) and not isinstance(op, CensoredRV):
+        return UNBOUNDED
+    if chain := read_chain(variable, freezer):
+        return 0, chain.n_states - 1
+    if isinstance(op, MixtureRV):
+        lows, highs = zip(*(_limits(component, freezer) for component in node.inputs[2:]))
+        return min(lows), max(highs)
+    if isinstance(op, TruncatedRV | CensoredRV):
+        low, high = _limits(unrestricted(variable), freezer)
+        lower, upper = (_limits(bound, freezer) for bound in node.inputs[-2:])
+        return max(low, lower[0]), min(high, upper[1])
+    if isinstance(op, pm.Categorical):
+        return 0, freezer.shape(node.inputs[-1])[-1] - 1
+    if isinstance(op, pm.Bernoulli):
+        return 0, 1
+    if isinstance(op, pm.Binomial | pm.BetaBinomial):
+        return 0, _limits(node.inputs[2], freezer)[1]
+    if isinstance(op, pm.HyperGeometric):
+        return 0, _limits(node.inputs[-1], freezer)[1]
+    if isinstance(op, pm.DiscreteUniform):
+        return _limits(node.inputs[2], freezer)[0], _limits(node.inputs[3], freezer)[1]
+    if isinstance(op, pm.Poisson | pm.NegativeBinomial | pm.Geometric):
+        return 0, np.inf
+    if isinstance(op, OpFromGraph) and op.inline_logprob:
+        return _limits(op.fgraph.bind(node.inputs)[variable.index], freezer)
+    return UNBOUNDED
+
+
+def unrestricted(rv: Variable) -> Variable:
+    """The variable that a `Truncated` or `Censored` one restricts."""
+    op, inputs = rv.owner.op, rv.owner.inputs
+    if isinstance(op, CensoredRV):
+        return inputs[0]
+    return op.base_rv_op.make_node(*inputs[:-2]).default_output()

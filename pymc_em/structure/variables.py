@@ -1,0 +1,207 @@
+"""Sort a model's random variables into parameters, latents and observations."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.distribution import PartialObservedRV
+from pytensor.graph import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.elemwise import DimShuffle
+
+from pymc_em.errors import UnsupportedModelError
+from pymc_em.graphs.freeze import Freezer, constant, wide_dtype
+from pymc_em.graphs.numpy_ops import READS
+from pymc_em.structure.states import finite_states
+
+
+@dataclass(frozen=True, eq=False)
+class Quantity:
+    """A named random variable, and the input that stands for its value in our graphs."""
+
+    name: str
+    value: Variable
+    dims: tuple[str | None, ...] | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.type.shape
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Latent(Quantity):
+    """A variable to sum or integrate out. Each of its elements is a *site*."""
+
+    states: np.ndarray | None = None
+    """The values of a label; None if they cannot be listed."""
+    first_steps: np.ndarray | None = None
+    """For a Markov chain, whether each site begins a sequence."""
+
+    @property
+    def is_label(self) -> bool:
+        return self.states is not None
+
+    @property
+    def n_states(self) -> int:
+        assert self.states is not None
+        return len(self.states)
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """One random variable of the model, made whole again if PyMC split it around missing data."""
+
+    name: str
+    handle: Variable
+    """What the rest of the model refers to."""
+    rv: Variable
+    dims: tuple[str | None, ...] | None
+    shape: tuple[int, ...]
+    data: np.ndarray | None = None
+    missing: np.ndarray | None = None
+
+    @property
+    def discrete(self) -> bool:
+        return np.dtype(self.rv.dtype).kind != "f"
+
+    def placeholder(self, shape: tuple[int, ...] | None = None) -> Variable:
+        shape = self.shape if shape is None else shape
+        return pt.tensor(self.name, dtype=wide_dtype(self.rv.dtype), shape=shape)
+
+
+def first_row(flags: np.ndarray) -> str:
+    """Where the first true flag is, in words."""
+    position = np.argwhere(np.atleast_1d(flags))[0].tolist()
+    return f"row {position[0]}" + "".join(f", column {index}" for index in position[1:])
+
+
+def read_sources(model: pm.Model, freezer: Freezer) -> list[Source]:
+    """The model's random variables with their data, parents before children."""
+    sources = []
+    for name, variable in model.named_vars.items():
+        dims = model.named_vars_to_dims.get(name)
+        halves = [model.named_vars.get(f"{name}_{half}") for half in ("observed", "unobserved")]
+        if variable in model.deterministics and halves[0] in model.observed_RVs:
+            if halves[1] in model.free_RVs:
+                sources = [source for source in sources if source.handle not in halves]
+                sources.append(_rejoined(model, name, freezer))
+        elif variable in model.free_RVs:
+            sources.append(Source(name, variable, variable, dims, freezer.shape(variable)))
+        elif variable in model.observed_RVs:
+            data = freezer.value(_before_cast(model.rvs_to_values[variable]))
+            if data is None:
+                raise UnsupportedModelError(
+                    f"The data of '{name}' are random, as a minibatch is. EM needs all the rows "
+                    "in every pass: observe the whole array."
+                )
+            sources.append(_observed(Source(name, variable, variable, dims, data.shape), data))
+    return sources
+
+
+def _before_cast(data: Variable) -> Variable:
+    """PyMC rounds the data of a discrete variable; we check them as the user gave them."""
+    op = getattr(data.owner and data.owner.op, "scalar_op", None)
+    return _before_cast(data.owner.inputs[0]) if type(op).__name__ == "Cast" else data
+
+
+def _rejoined(model: pm.Model, name: str, freezer: Freezer) -> Source:
+    handle, half = model[name], model[f"{name}_observed"]
+    join = next(v.owner for v in ancestors([handle]) if v.owner and half in v.owner.inputs[1:2])
+    shape = freezer.shape(handle)
+    data = np.full(shape, np.nan)
+    data[tuple(map(freezer.value, join.inputs[2:]))] = freezer.value(model.rvs_to_values[half])
+    op = half.owner.op
+    if isinstance(op, PartialObservedRV):
+        rv = half.owner.inputs[0]
+    else:
+        size = pt.as_tensor(np.array(shape[: len(shape) - op.ndim_supp], "int64"))
+        whole = map(_unmasked, op.dist_params(half.owner))
+        rv = op.make_node(half.owner.inputs[0], size, *whole).default_output()
+    return _observed(Source(name, handle, rv, model.named_vars_to_dims.get(name), shape), data)
+
+
+def _unmasked(parameter: Variable) -> Variable:
+    """A parameter as it was before PyMC picked the observed entries out of it."""
+    picked = parameter
+    while picked.owner and isinstance(picked.owner.op, DimShuffle):
+        picked = picked.owner.inputs[0]
+    is_pick = picked.owner and isinstance(picked.owner.op, READS)
+    return picked.owner.inputs[0] if is_pick else parameter
+
+
+def _observed(source: Source, data: np.ndarray) -> Source:
+    """Check the data, and fill each gap with an observed value so that the graph stays finite."""
+    name, missing = source.name, np.isnan(data)
+    if data.size == 0:
+        raise ValueError(f"'{name}' is empty: it has no rows to fit.")
+    if np.isinf(data).any():
+        raise ValueError(f"'{name}' has an infinite value at {first_row(np.isinf(data))}.")
+    if source.discrete and data.dtype.kind == "f" and (fractions := data % 1 > 0).any():
+        raise ValueError(
+            f"'{name}' is discrete, but its value at {first_row(fractions)} is "
+            f"{data[fractions][0]:g}, which is not a whole number."
+        )
+    if missing.any():
+        rows = np.atleast_1d(data)
+        in_column = np.take_along_axis(rows, np.isnan(rows).argmin(0)[None], 0).reshape(data.shape[1:])
+        data = np.where(missing, np.nan_to_num(in_column), data)
+    data = data.astype(wide_dtype(source.rv.dtype), copy=False)
+    fields: dict[str, Any] = vars(source) | {"data": data}
+    return Source(**fields | {"missing": missing if missing.any() else None})
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What each random variable is to the fit, and the graph that stands for its value."""
+
+    sources: list[Source]
+    parameters: dict[str, Quantity]
+    latents: dict[str, Latent]
+    values: dict[str, Variable]
+    gaps: dict[str, np.ndarray]
+    """Missing observations that nothing depends on, so that they drop out of the likelihood."""
+
+
+def assign_roles(
+    model: pm.Model,
+    sources: list[Source],
+    integrated: Collection[str],
+    fixed: Collection[str],
+    freezer: Freezer,
+) -> Roles:
+    """Give each source its role. `integrated` names the continuous latents."""
+    roles = Roles([], {}, {}, {}, {})
+    users = [v for source in sources for v in source.rv.owner.inputs] + list(model.potentials)
+    used = set(ancestors(users, blockers=[source.handle for source in sources]))
+    for source in sources:
+        name, value = source.name, source.placeholder()
+        complete = source.missing is None
+        if source.data is not None and (complete or source.handle not in used):
+            value = constant(source.data)
+            if source.missing is not None:
+                roles.gaps[name] = source.missing
+        elif source.discrete and name not in fixed:
+            states = finite_states(source.rv, freezer)
+            if states is None and source.handle not in used:
+                continue  # Nothing depends on it, so it sums to one.
+            roles.latents[name] = Latent(name, value, source.dims, states)
+        elif source.missing is not None:
+            holes = source.placeholder((int(source.missing.sum()),))
+            roles.latents[f"{name}_unobserved"] = Latent(f"{name}_unobserved", holes, None)
+            value = constant(source.data)[source.missing].set(holes)
+        elif name in integrated:
+            roles.latents[name] = Latent(name, value, source.dims)
+        else:
+            value = pt.tensor(name, dtype="float64", shape=source.shape)
+            roles.parameters[name] = Quantity(name, value, source.dims)
+            value = value.astype("int64") if source.discrete else value
+        roles.sources.append(source)
+        roles.values[name] = value
+    return roles
