@@ -6,7 +6,6 @@ from pymc_em.mstep.closed_forms import ClosedForm, Counts
 from pymc_em.mstep.forms import choose_updates
 from pymc_em.mstep.surrogate import Height, Surrogate
 
-MOST_SWEEPS = 200
 NEGLIGIBLE = 1e-9
 """A gain so small that rounding in Q may hide it; the gradient is trusted instead."""
 SHORTER = (np.array([0.5, 0.2, 0.05]), 10.0 ** -np.arange(2, 15, 1.5))
@@ -42,10 +41,12 @@ class MStep:
                 u, here = _advance(surrogate, u, here, step)
         return u, here
 
-    def maximise(self, surrogate: Surrogate, u: np.ndarray, precision: float = 1e-11) -> np.ndarray:
+    def maximise(
+        self, surrogate: Surrogate, u: np.ndarray, precision: float = 1e-11, most_sweeps: int = 200
+    ) -> np.ndarray:
         """Sweep until less than about `precision` nats are left."""
         result, active, here = u.copy(), np.arange(len(u)), surrogate(u)
-        for _ in range(MOST_SWEEPS):
+        for _ in range(most_sweeps):
             moved, there = self.sweep(surrogate, u, here)
             result[active] = moved
             left = np.abs(there.gradient * (moved - u)).sum(-1)

@@ -104,7 +104,8 @@ def read_model(
         for name, parameter in roles.parameters.items()
         if supports[name].order and np.isnan(held[layout.slices[name]]).all()
     }
-    _check_estimable(factors, space)
+    if objective == "mle":
+        _check_estimable(factors, space)
 
     own = {name: own_initial_value(model, model[name], shapes) for name in roles.parameters}
     own = {name: value for name, value in own.items() if value is not None}

@@ -1,0 +1,80 @@
+"""A model as analysed for the data that it holds now: from the graph to what a search needs."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_em.estep.contract import EStep, Posterior
+from pymc_em.search.landscape import Landscape
+from pymc_em.search.terrain import Terrain
+from pymc_em.settings import Target
+from pymc_em.structure.blueprint import read_model
+from pymc_em.structure.points import read_values
+from pymc_em.structure.problem import Problem, split_into_units
+from pymc_em.structure.variables import first_row
+
+
+class Analysis:
+    """The blueprint, the problem with all of its units, and the terrain of those that count."""
+
+    def __init__(self, model: pm.Model, target: Target, make_e_step: Callable[[Problem], EStep]):
+        self.model, self.target = model, target
+        self.blueprint = read_model(model, target.objective, target.latent, target.fixed)
+        self.problem = split_into_units(self.blueprint, target.freq_weights)
+        self.whole = Landscape(self.blueprint, self.problem, make_e_step)
+        self.space, self.layout = self.blueprint.space, self.blueprint.layout
+        counted = np.flatnonzero(self.problem.units.weights > 0)
+        all_count = len(counted) == len(self.problem.units)
+        self.landscape = self.whole if all_count else self.whole.on_units(counted)
+        self.e_step = self.landscape.e_step
+
+    @cached_property
+    def terrain(self) -> Terrain:
+        self._check_possible()
+        return Terrain(self.landscape)
+
+    def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
+        """The latents of every unit, those of zero weight too."""
+        return self.whole.e_step.posterior(x, hard)
+
+    def read_point(self, point: Mapping[Any, Any], argument: str = "point") -> np.ndarray:
+        """`x` for a point that names every parameter which is not fixed."""
+        known = {k: v for k, v in point.items() if getattr(k, "name", k) in self.layout.parameters}
+        x = self.space.with_fixed(read_values(argument, known, self.layout, self.space.supports))
+        for name, at in self.layout.slices.items():
+            if np.isnan(x[at]).any():
+                raise ValueError(f"{argument} has no value for '{name}'.")
+        return x
+
+    def _check_possible(self) -> None:
+        """Name the first value that no state of the latents can produce."""
+        x = self.space.natural(self.landscape.pooled)
+        if np.isfinite(self.e_step.expect(x[None]).log_likelihood[0]):
+            return
+        posterior = self.posterior(x)
+        for fit in posterior.fits:
+            term = fit.term
+            counted = self.problem.row_weights(self.problem.terms.index(term)) > 0
+            ruled_out = ~(fit.elements > -np.inf).any(-2) & counted
+            if ruled_out.any():
+                flags = ruled_out.reshape(*ruled_out.shape[:-1], *term.row_shape)
+                ends = range(flags.ndim - len(term.row_axes), flags.ndim)
+                raise ValueError(self._outside(term.name, np.moveaxis(flags, ends, term.row_axes)))
+        unit = int(np.argmin(np.nan_to_num(posterior.unit_log_likelihood, nan=-np.inf)))
+        part = next(part for part in self.problem.units.parts if unit < part.units.stop)
+        raise ValueError(
+            f"The data of '{part.name}' are impossible in unit {unit - part.units.start}, whatever "
+            "its latents are. Check that unit, and any `fixed` values and zero probabilities."
+        )
+
+    def _outside(self, name: str, flags: np.ndarray) -> str:
+        data = next((s.data for s in self.blueprint.sources if s.name == name), None)
+        known = data is not None and data.shape[: flags.ndim] == flags.shape
+        value = f" is {data[flags][0]}" if known and data is not None else " is impossible"
+        return (
+            f"'{name}'{value} at {first_row(flags)}, outside the support of its distribution, or "
+            "its parameters are not valid there. Correct the value, make it NaN, or change the model."
+        )

@@ -1,0 +1,10 @@
+"""Pick the E-step that a problem's structure allows."""
+
+from pymc_em.estep.contract import EStep
+from pymc_em.estep.enumerated import EnumeratedEStep
+from pymc_em.structure.problem import Problem
+
+
+def choose_e_step(problem: Problem) -> EStep:
+    """The cheapest E-step that is right for `problem`."""
+    return EnumeratedEStep(problem)

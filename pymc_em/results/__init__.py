@@ -1,0 +1,1 @@
+"""Turn a search's outcome into InferenceData, and read it back."""

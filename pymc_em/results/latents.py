@@ -1,0 +1,34 @@
+"""The groups that describe each unit: its latents, and its log-likelihood."""
+
+import numpy as np
+import xarray as xr
+
+from pymc_em.analysis import Analysis
+from pymc_em.estep.contract import Posterior
+from pymc_em.results.datasets import labelled
+
+
+def latent_dataset(analysis: Analysis, posterior: Posterior) -> xr.Dataset:
+    """`z_probs`, `z_mode`, `b_mean` and so on, in each latent's own shape."""
+    model, arrays = analysis.model, {}
+    for latent in analysis.problem.latents:
+        name, reports = latent.name, dict(posterior.summaries.get(latent.name, {}))
+        if latent.is_label:
+            reports = {"probs": posterior.probabilities[name]} | reports
+        dims = [*(latent.dims or [None] * len(latent.shape)), f"{name}_state"]
+        for suffix, values in reports.items():
+            array = labelled(model, name, values.reshape(latent.shape + values.shape[1:]), dims)
+            states = {dims[-1]: latent.states} if values.ndim > 1 else {}
+            arrays[f"{name}_{suffix}"] = array.assign_coords(states)
+    return xr.Dataset(arrays)
+
+
+def unit_log_likelihood(analysis: Analysis, posterior: Posterior) -> xr.Dataset:
+    """The marginal log-likelihood of each unit."""
+    values, model = posterior.unit_log_likelihood, analysis.model
+    return xr.Dataset(
+        {
+            part.name: labelled(model, part.name, np.reshape(values[part.units], part.shape), part.dims)
+            for part in analysis.problem.units.parts
+        }
+    )

@@ -1,0 +1,59 @@
+"""Keep in the result what it was fitted with, so that a reloaded one can be used again."""
+
+import json
+
+import numpy as np
+import xarray as xr
+
+from pymc_em.analysis import Analysis
+from pymc_em.settings import Effort, Target
+from pymc_em.structure.space import Point
+
+FORMAT_VERSION = 1
+
+
+def store_target(analysis: Analysis, effort: Effort) -> xr.Dataset:
+    """The `fit_settings` group."""
+    target, layout = analysis.target, analysis.layout
+    free = {rv.name for rv in analysis.model.free_RVs}
+    integrated = [v.name for v in analysis.problem.latents if not v.is_label and v.name in free]
+    fixed = {name: np.ma.filled(np.ma.asarray(v, float), np.nan) for name, v in target.fixed.items()}
+    attrs = {
+        "format_version": FORMAT_VERSION,
+        "objective": target.objective,
+        "assignment": effort.assignment,
+        "e_step": target.e_step or "",
+        "e_step_method": analysis.e_step.description,
+        "parameters": json.dumps(list(layout.parameters)),
+        "latent": json.dumps(integrated),
+        "fixed": json.dumps({name: value.tolist() for name, value in fixed.items()}),
+    }
+    weights = np.asarray(target.freq_weights, float) if target.freq_weights is not None else None
+    if weights is None:
+        return xr.Dataset(attrs=attrs)
+    dims = [f"unit_dim_{axis}" for axis in range(weights.ndim)]
+    return xr.Dataset({"freq_weights": (dims, weights)}, attrs=attrs)
+
+
+def is_fit(idata: xr.DataTree) -> bool:
+    """Whether the tree carries the settings of a fit."""
+    return "fit_settings" in idata.children
+
+
+def stored_target(idata: xr.DataTree) -> Target:
+    """What the result was fitted with."""
+    if not is_fit(idata):
+        raise ValueError("This is not a result of pymc_em.fit: it has no `fit_settings` group.")
+    group = idata["fit_settings"]
+    return Target(
+        group.attrs["objective"],
+        tuple(json.loads(group.attrs["latent"])),
+        group.attrs["e_step"] or None,
+        {name: np.array(value) for name, value in json.loads(group.attrs["fixed"]).items()},
+        group["freq_weights"].values if "freq_weights" in group else None,
+    )
+
+
+def stored_point(idata: xr.DataTree) -> Point:
+    """The first draw of every variable in `posterior`: for a fit, its estimate."""
+    return {str(name): array.values[0, 0] for name, array in idata["posterior"].data_vars.items()}

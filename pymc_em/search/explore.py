@@ -1,0 +1,105 @@
+"""Decide which starts to try, and when enough have been tried."""
+
+import numpy as np
+
+from pymc_em.search.climb import Run
+from pymc_em.search.field import Field
+from pymc_em.search.moves import Mover
+from pymc_em.search.starts import Seed, Seeder
+
+ROUND_WORK = 400_000
+"""Starts share a pass, so a round takes as many as keep it near this size."""
+ROUND_SIZES = (5, 20)
+MOST_STARTS = 600
+PATIENCE_PER_STATE = 14
+"""On a rugged problem, how many starts may fail to improve the best, for each component."""
+
+
+def explore(field: Field, rng: np.random.Generator, given: np.ndarray) -> None:
+    """Fill the field. `given` is `x` from `initvals`, NaN where there is none."""
+    landscape, n_starts = field.landscape, field.effort.n_starts
+    space = landscape.space
+    if not np.isnan(given[np.isnan(space.fixed)]).any():
+        u = space.unconstrained(space.with_fixed(given))[None]
+        (run,) = field.enter(u, ["initvals"], whole=True)[1]
+        tied = field.effort.tol > 0 and run.points and field.verdict(run).fault == "duplicated"
+        if (n_starts or 1) == 1 and not tied:
+            return
+        given, n_starts = np.full_like(given, np.nan), None if n_starts == 1 else n_starts
+    Explorer(field, rng, given).run(n_starts)
+
+
+class Explorer:
+    """Rounds of starts: fresh ones first, then mostly moves from the best fit."""
+
+    def __init__(self, field: Field, rng: np.random.Generator, given: np.ndarray):
+        self.field, self.landscape, self.given = field, field.landscape, given
+        self.seeder, self.families = Seeder(field.terrain, rng), field.terrain.families
+        self.round_size = int(np.clip(ROUND_WORK // self.landscape.work, *ROUND_SIZES))
+        self.mover: Mover | None = None
+        self.moved_from: Run | None = None
+
+    def run(self, n_starts: int | None) -> None:
+        field, since_gain, height = self.field, 0, -np.inf
+        first = True
+        while (size := self._next_size(n_starts, since_gain, first)) > 0:
+            self._round(size, first)
+            best, first = field.best, False
+            score = field.score(best) if best else -np.inf
+            since_gain = 0 if score > height + 0.01 * self.landscape.nat else since_gain + size
+            height = max(height, score)
+
+    def _next_size(self, n_starts: int | None, since_gain: int, first: bool) -> int:
+        runs = self.field.runs
+        if n_starts is not None:
+            return min(self.round_size, n_starts - len(runs))
+        if first:
+            return self.round_size if self.families else min(self.round_size, 6)
+        if len(runs) >= MOST_STARTS or self.field.effort.tol == 0:
+            return 0
+        return self.round_size if since_gain < self._patience() else 0
+
+    def _patience(self) -> float:
+        """Few starts where nearly all agree, and many where few find the best."""
+        field, best = self.field, self.field.best
+        n_states = sum(max(len(family.components), 2) for family in self.families)
+        if best is None:
+            return 3 * self.round_size
+        agreement = len(field.reached(best)) / len(field.runs)
+        if not self.families:
+            return 0 if agreement > 0.8 else 2 * self.round_size
+        if agreement > 0.9 and n_states <= 2:
+            return 0
+        effort = PATIENCE_PER_STATE * n_states * (self.round_size / ROUND_SIZES[1]) ** 0.5
+        return effort * np.clip(1.3 * (1 - agreement) ** 2, 0.1, 1)
+
+    def _round(self, size: int, first: bool) -> None:
+        own_start = self.landscape.blueprint.own_start
+        special = [("initvals", self.given), ("initval", own_start)] if first else []
+        special = [(name, x) for name, x in special if not np.isnan(x).all()][:size]
+        if self.families:
+            seeds = self._seeds(size)
+            u, origins = self.seeder.points(seeds), [seed.origin for seed in seeds]
+        else:
+            u, origins = self.seeder.scattered(size), ["scattered"] * size
+        for start, (name, x) in zip(range(size - 1, -1, -1), special):
+            u[start], origins[start] = self._completed(x, u[0]), name
+        if not np.isnan(self.given).all():
+            fresh = [i for i, origin in enumerate(origins) if first and not origin.startswith("init")]
+            for start in fresh[1::2]:
+                u[start], origins[start] = self._completed(self.given, u[start]), "initvals"
+        self.field.enter(u, origins, whole=size == 1)
+
+    def _completed(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
+        space = self.landscape.space
+        found = space.unconstrained(space.with_fixed(np.where(np.isnan(x), space.natural(u), x)))
+        return np.where(np.isnan(found), u, found)
+
+    def _seeds(self, size: int) -> list[Seed]:
+        best = self.field.best
+        if best is None:
+            return [self.seeder.fresh() for _ in range(size)]
+        if self.mover is None or best not in self.field.reached(self.moved_from or best):
+            posterior = self.landscape.e_step.posterior(best.points[-1])
+            self.mover, self.moved_from = Mover(self.seeder, best.u, posterior), best
+        return [self.seeder.fresh() if i % 3 == 2 else self.mover.propose() for i in range(size)]

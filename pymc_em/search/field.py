@@ -1,0 +1,121 @@
+"""The starts of one search: climb them, judge those that could win, and rank them."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pymc_em.search.climb import Climb, Run
+from pymc_em.search.terrain import Terrain
+from pymc_em.search.verdict import Verdict, judge
+from pymc_em.settings import Effort
+
+SHORT_TOL = 2e-3
+SHORT_RUNS = (12, 40, 150)
+"""After each of these iteration counts, the starts that lag hopelessly are dropped."""
+SAME_OPTIMUM = 1e-2
+CONTENDER = 0.5
+"""A short run that ends within this many nats of the best is finished."""
+
+
+class Field:
+    """Every start so far."""
+
+    def __init__(self, terrain: Terrain, effort: Effort, observe: Callable[[Run], None]):
+        self.terrain, self.landscape, self.effort = terrain, terrain.landscape, effort
+        self.observe = observe
+        self.runs: list[Run] = []
+        self.finished: set[Run] = set()
+        self._verdicts: dict[Run, tuple[int, Verdict]] = {}
+
+    def verdict(self, run: Run) -> Verdict:
+        """The verdict on a run, which it shares with any that converged at the same height."""
+        if self._verdicts.get(run, (None,))[0] != run.n_iter:
+            twins = (
+                verdict
+                for other, (n_iter, verdict) in self._verdicts.items()
+                if other.state == run.state == "converged"
+                and n_iter == other.n_iter
+                and not verdict.vanished.size
+                and abs(other.objective - run.objective) < 1e-5 * self.landscape.nat
+            )
+            found = next(twins, None) or judge(self.landscape, self.terrain.families, run)
+            self._verdicts[run] = run.n_iter, found
+        return self._verdicts[run][1]
+
+    def score(self, run: Run) -> float:
+        """The objective; under a sparse prior, whose objective has no bound, minus half the BIC."""
+        if not self.ranked_by_bic or not run.points:
+            return run.objective
+        verdict, size = self.verdict(run), self.landscape.problem.units.weights.sum()
+        dropped = verdict.vanished.size + verdict.unused.size
+        return run.log_likelihoods[-1] + dropped * np.log(max(size, 2)) / 2
+
+    @property
+    def ranked_by_bic(self) -> bool:
+        return self.terrain.has_sparse_prior
+
+    @property
+    def best(self) -> Run | None:
+        """The highest finished run that is proper."""
+        ranked = sorted((run for run in self.runs if run in self.finished), key=self.score)
+        return next((run for run in reversed(ranked) if not self.verdict(run).fault), None)
+
+    def reached(self, best: Run) -> list[Run]:
+        """The runs that ended at the same optimum."""
+        margin = SAME_OPTIMUM * self.landscape.nat + 1e-12 * abs(best.objective)
+        return [run for run in self.runs if abs(self.score(run) - self.score(best)) <= margin]
+
+    def enter(
+        self, u: np.ndarray, origins: Sequence[str], whole: bool = False
+    ) -> tuple[Climb, list[Run]]:
+        """Climb from each start: to the end if `whole`, else for as long as it might win."""
+        runs = [Run(origin) for origin in origins]
+        self.runs += runs
+        climb, effort = Climb(self.landscape, u, runs, self.effort, self.observe), self.effort
+        starts = np.arange(len(runs))
+        if whole or effort.tol == 0 or self.ranked_by_bic:
+            climb.advance(starts, effort.tol, effort.max_iter)
+            self.finished.update(runs)
+            return climb, runs
+        for length in SHORT_RUNS:
+            climb.advance(starts, max(SHORT_TOL, effort.tol), min(length, effort.max_iter))
+            starts = self._hopeful(climb, starts)
+        self._finish(climb)
+        return climb, runs
+
+    def _bar(self) -> float:
+        """The height of the best proper optimum that any run has come close to."""
+        arrived = [run for run in self.runs if run.state == "converged"]
+        ranked = sorted(arrived, key=lambda run: -run.objective)
+        return next((run.objective for run in ranked if not self.verdict(run).fault), -np.inf)
+
+    def _hope(self, run: Run) -> float:
+        """A generous guess at where the run will end."""
+        if run.state != "climbing" or run.n_iter < 5:
+            return run.objective + CONTENDER * self.landscape.nat
+        recent = run.objective - run.objectives[-6]
+        return run.objective + CONTENDER * self.landscape.nat + 15 * recent
+
+    def _hopeful(self, climb: Climb, starts: np.ndarray) -> np.ndarray:
+        starts = starts[[climb.runs[start].state == "climbing" for start in starts]]
+        bar = self._bar() if starts.size else 0
+        return starts[[self._hope(climb.runs[start]) > bar for start in starts]]
+
+    def _finish(self, climb: Climb) -> None:
+        """Finish the contenders, and more of them for as long as the leaders prove degenerate."""
+        while True:
+            waiting = [i for i, run in enumerate(climb.runs) if run not in self.finished]
+            best = self.best
+            bar = best.objective if best else -np.inf
+            hopes = np.array([self._hope(climb.runs[start]) for start in waiting])
+            bar = max(bar, max((climb.runs[start].objective for start in waiting), default=0))
+            starts = np.array(waiting, int)[hopes >= bar]
+            if not starts.size:
+                return
+            climb.advance(starts, self.effort.tol, min(self.effort.max_iter, 400))
+            going = [s for s in starts if climb.runs[s].state == "climbing"]
+            going = [s for s in going if not self.verdict(climb.runs[s]).fault]
+            self.finished.update(climb.runs[start] for start in starts)
+            if going and (best := self.best):
+                going = [s for s in going if self._hope(climb.runs[s]) >= best.objective]
+                climb.advance(np.array(going, int), self.effort.tol, self.effort.max_iter)

@@ -1,0 +1,126 @@
+"""The objective of one problem, with the E-step and M-step that climb it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from pymc_em.estep.contract import EStep, Expectation
+from pymc_em.mstep.step import MStep
+from pymc_em.mstep.surrogate import Surrogate
+from pymc_em.structure.blueprint import Blueprint
+from pymc_em.structure.problem import Problem
+from pymc_em.structure.space import Scale, Space
+from pymc_em.structure.triangles import find_triangles
+
+BATCH_ELEMENTS = 2_000_000
+"""Starts share a pass until its tables hold this many numbers."""
+START_MARGIN = 5.0
+"""A start keeps its log-odds within this, because EM cannot leave a probability of 0 or 1."""
+
+
+@dataclass(frozen=True, eq=False)
+class Landscape:
+    """Everything that a climb needs. Points are `u` (start, coordinate) unless named `x`."""
+
+    blueprint: Blueprint
+    problem: Problem
+    make_e_step: Callable[[Problem], EStep]
+
+    @property
+    def space(self) -> Space:
+        return self.blueprint.space
+
+    @cached_property
+    def e_step(self) -> EStep:
+        return self.make_e_step(self.problem)
+
+    @cached_property
+    def nat(self) -> float:
+        """What a nat is worth: less under small weights, whose scale must not change the fit."""
+        return min(float(self.problem.units.weights.mean()), 1.0)
+
+    @cached_property
+    def work(self) -> int:
+        """How many log-probabilities one E-step computes."""
+        return sum(term.n_rows * term.n_nodes for term in self.problem.terms)
+
+    def batches(self, starts: np.ndarray) -> Iterator[np.ndarray]:
+        size = max(BATCH_ELEMENTS // self.work, 1)
+        return (starts[first : first + size] for first in range(0, len(starts), size))
+
+    def surrogate(self, expectation: Expectation) -> Surrogate:
+        prior = self.blueprint.prior
+        return Surrogate(self.space, expectation, prior if prior.factors else None)
+
+    def expect(self, x: np.ndarray, hard: bool = False) -> tuple[Surrogate, np.ndarray]:
+        """The E-step at each `x`, and the objective there."""
+        expectation = self.e_step.expect(x, hard)
+        objective = expectation.log_likelihood + self.blueprint.prior(x)[0]
+        return self.surrogate(expectation), np.fmax(objective, -np.inf)
+
+    def on_units(self, units: np.ndarray, weights: np.ndarray | None = None) -> "Landscape":
+        """The landscape of some units, in rising order, perhaps with new weights."""
+        return replace(self, problem=self.problem.subset(units, weights))
+
+    def in_space(self, space: Space) -> "Landscape":
+        """The same objective over other coordinates, or with more of them held."""
+        blueprint = replace(self.blueprint, space=space)
+        return Landscape(blueprint, self.problem, lambda _: self.e_step)
+
+    @property
+    def m_step(self) -> MStep:
+        return self._pooling[0]
+
+    @property
+    def pooled(self) -> np.ndarray:
+        """The fit in which all components share all rows: the data's location and scale."""
+        return self._pooling[1]
+
+    @cached_property
+    def _pooling(self) -> tuple[MStep, np.ndarray]:
+        triangles = find_triangles(self.blueprint)
+        typical = u = self._possible_point()
+        surrogate = self._seeded(u, {})
+        m_step = MStep(surrogate, u[0], triangles)
+        u = m_step.maximise(surrogate, u, 1e-3 * self.nat)
+        if not np.isfinite(surrogate(u).gradient).all() or (np.abs(u[:, self.space.where[Scale.LOG]]) > 200).any():
+            u = typical  # Data with no spread: the search will say so.
+        u = self.off_boundary(u)
+        return MStep(self._seeded(u, {}), u[0], triangles), u[0]
+
+    def _possible_point(self) -> np.ndarray:
+        """The priors' typical point, or else some point at which the data are possible."""
+        typical = self.space.unconstrained(self.blueprint.typical[None])
+        rng = np.random.default_rng(0)
+        for spread in (0, *np.repeat(2.0 ** np.arange(8), 6)):
+            plain = np.where(self.space.scale == Scale.IDENTITY, 1 + spread**3, 1)
+            u = self.space.bounded(typical + spread * plain * rng.normal(size=typical.shape))
+            if np.isfinite(self.e_step.expect(self.space.natural(u)).log_likelihood):
+                return u
+        return typical
+
+    def _seeded(self, u: np.ndarray, seeds: Mapping[str, np.ndarray]) -> Surrogate:
+        expectation = self.e_step.seeded(self.space.natural(u), seeds)
+        return Surrogate(self.space, expectation, self._lenient_prior)
+
+    def _lenient_prior(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A prior that orders the components would rule out the equal ones that seeds start from."""
+        value, slope = self.blueprint.prior(x)
+        return np.where(value > -np.inf, value, -1e6), np.nan_to_num(slope, posinf=0, neginf=0)
+
+    def from_seeds(self, seeds: Mapping[str, np.ndarray], u: np.ndarray) -> np.ndarray:
+        """The M-step from `u` for the labels' probabilities, given as (start, site, state)."""
+        u = self.off_boundary(u)
+        for batch in self.batches(np.arange(len(u))):
+            surrogate = self._seeded(u[batch], {name: p[batch] for name, p in seeds.items()})
+            u[batch] = self.m_step.maximise(surrogate, u[batch], self.nat, most_sweeps=8)
+        return self.off_boundary(u)
+
+    def off_boundary(self, u: np.ndarray) -> np.ndarray:
+        u, where = self.space.bounded(u), self.space.where
+        u[..., where[Scale.LOGIT]] = np.clip(u[..., where[Scale.LOGIT]], -START_MARGIN, START_MARGIN)
+        least = -max(START_MARGIN, np.log(self.work))
+        u[..., where[Scale.SIMPLEX]] = np.maximum(u[..., where[Scale.SIMPLEX]], least)
+        return u

@@ -1,0 +1,91 @@
+"""Starts near the best fit so far: free one component, and give it better work."""
+
+import numpy as np
+
+from pymc_em.estep.contract import Posterior
+from pymc_em.search import partitions
+from pymc_em.search.families import Family
+from pymc_em.search.starts import Seed, Seeder
+from pymc_em.search.views import Views, misfit
+
+
+class Mover:
+    """Proposes moves from one fit. The likeliest come first, and later ones are more random."""
+
+    def __init__(self, seeder: Seeder, u: np.ndarray, posterior: Posterior):
+        self.seeder, self.rng, self.u, self.n_made = seeder, seeder.rng, u, 0
+        self.shares = {
+            family: np.vstack([posterior.probabilities[label.name] for label in family.labels])
+            for family in seeder.families
+        }
+        self.misfit = {f: misfit(seeder.landscape.problem, f, posterior) for f in seeder.families}
+
+    def propose(self) -> Seed:
+        families = self.seeder.families
+        family = families[partitions.draw(self.rng, np.array([f.n_states - 1.0 for f in families]))]
+        views, shares = self.seeder.views[family], self.shares[family].copy()
+        kinds = ["split and merge", "re-seed", "split and merge", "re-seed", "swap"]
+        kind = "merge" if family.sparse and self.n_made % 2 == 0 else kinds[self.n_made % len(kinds)]
+        self.n_made += 1
+        if kind == "swap" and not self.seeder.terrain.interchangeable(family):
+            pair = self.rng.choice(family.n_states, 2, replace=False)
+            shares[:, pair] = shares[:, pair[::-1]]
+        else:
+            kind = "re-seed" if kind == "swap" else kind
+            freed = self._merge(shares, views, among_used=kind == "merge")
+            if kind == "re-seed":
+                self._reseed(family, shares, freed)
+            elif kind != "merge":
+                self._split(family, shares, freed)
+        if kind != "merge":
+            used = (shares.sum(0) > 0) | (not family.sparse)
+            shares = np.where(used, self.seeder.softened(shares, views), 0)
+        return Seed(kind, self.shares | {family: shares}, self.u)
+
+    def _pick(self, scores: np.ndarray) -> int:
+        """An index with a high score, more often than not."""
+        odds = np.where(scores > -np.inf, 1 / (1.0 + np.argsort(np.argsort(-scores))) ** 1.3, 0)
+        return int(partitions.draw(self.rng, odds))
+
+    def _merge(self, shares: np.ndarray, views: Views, among_used: bool) -> int:
+        """Hand one state's sites to those that overlap it most, and return that state."""
+        weighted = shares * views.weights[:, None]
+        mass = weighted.sum(0) + 1e-300
+        centres = weighted.T @ views.response / mass[:, None]
+        apart = np.linalg.norm(centres[:, None] - centres, axis=-1)
+        overlap = weighted.T @ shares / mass[:, None] + 1e-3 / (1e-2 + apart)
+        np.fill_diagonal(overlap, 0)
+        loss = mass / overlap.sum(1) ** 2 if self.rng.random() < 0.7 else mass
+        freed = self._pick(np.where(among_used & (mass < 1e-6), -np.inf, -loss))
+        heirs = shares + 1e-6 * np.eye(len(mass))[overlap[freed].argmax()]
+        heirs[:, freed] = 0
+        shares[:] = heirs / np.maximum(heirs.sum(1, keepdims=True), 1e-300)
+        return freed
+
+    def _split(self, family: Family, shares: np.ndarray, freed: int) -> None:
+        views = self.seeder.views[family]
+        weighted = shares * views.weights[:, None]
+        mass = weighted.sum(0)
+        scores = self.misfit[family] @ weighted / mass if self.rng.random() < 0.6 else mass
+        state = self._pick(np.where(mass > 1e-6, scores, -np.inf))
+        weights, roll = weighted[:, state], self.rng.random()
+        points = views.response if self.rng.random() < 0.7 else views.with_covariates
+        if roll < 0.25:
+            points = self.misfit[family][:, None]
+        points = points - weights @ points / weights.sum()
+        partition = partitions.slices if roll < 0.6 else partitions.k_means
+        half = partition(self.rng, points, weights, 2)
+        shares[:, [state, freed]] = shares[:, [state]] * half
+
+    def _reseed(self, family: Family, shares: np.ndarray, freed: int) -> None:
+        """Give the state a neighbourhood, small or large, of a site that tends to fit badly."""
+        views = self.seeder.views[family]
+        excess = np.maximum(self.misfit[family] - np.median(self.misfit[family]), 0) + 0.05
+        site = partitions.draw(self.rng, views.weights * excess ** self.rng.choice([0, 2, 4]))
+        points = views.response if self.rng.random() < 0.7 else views.with_covariates
+        least = (points.shape[1] + 2) * min(np.median(views.weights), 1)
+        most = max(views.weights.sum() / family.n_states, least)
+        mass = least * (most / least) ** self.rng.random()
+        shares[partitions.neighbourhood(points, views.weights, int(site), mass)] = np.eye(
+            family.n_states
+        )[freed]

@@ -1,0 +1,43 @@
+"""A landscape with what the search has learnt of its labels."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from pymc_em.search.families import Family, find_families
+from pymc_em.search.landscape import Landscape
+from pymc_em.search.symmetry import Symmetry, find_symmetries
+from pymc_em.structure.space import Scale
+
+
+@dataclass(frozen=True, eq=False)
+class Terrain:
+    """Each part is found when first needed, and kept for later fits."""
+
+    landscape: Landscape
+
+    @cached_property
+    def families(self) -> list[Family]:
+        return find_families(self.landscape)
+
+    @cached_property
+    def symmetries(self) -> list[Symmetry]:
+        return find_symmetries(self.landscape, self.families)
+
+    def interchangeable(self, family: Family) -> bool:
+        """Whether the likelihood treats all of the family's states alike."""
+        return any(s.family is family and len(s.states) == family.n_states for s in self.symmetries)
+
+    @cached_property
+    def has_sparse_prior(self) -> bool:
+        """Whether the priors take the entries of some simplex, or some components, to zero."""
+        landscape, space = self.landscape, self.landscape.space
+        if not landscape.blueprint.prior.factors:
+            return False
+        x = space.natural(landscape.pooled)
+        powers = (x * landscape.blueprint.prior(x)[1])[space.places[space.where[Scale.SIMPLEX]]]
+        return bool((powers < -1e-6).any()) or any(family.sparse for family in self.families)
+
+    @cached_property
+    def n_params(self) -> int:
+        """The free parameters, less the directions that the likelihood cannot see by design."""
+        return self.landscape.space.n_free

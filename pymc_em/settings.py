@@ -1,0 +1,58 @@
+"""What to fit and how to search, checked once."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+MAX_ITER = 5000
+TOL = 1e-7
+
+
+def _check_choice(name: str, value: Any, *choices: Any) -> None:
+    if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+
+
+def _check_count(name: str, value: Any, least: int) -> None:
+    if not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Target:
+    """What to fit. A result stores these, so that later steps use the same."""
+
+    objective: str
+    latent: tuple[str, ...] | None
+    e_step: str | None
+    fixed: dict[str, Any]
+    freq_weights: Any
+
+    def __post_init__(self) -> None:
+        _check_choice("objective", self.objective, "map", "mle")
+        _check_choice("e_step", self.e_step, None, "sampled")
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How to search."""
+
+    n_starts: int | None = None
+    max_iter: int = MAX_ITER
+    tol: float = TOL
+    accelerate: bool = True
+    assignment: str = "soft"
+
+    def __post_init__(self) -> None:
+        _check_choice("assignment", self.assignment, "soft", "hard")
+        _check_count("max_iter", self.max_iter, 0)
+        if self.n_starts is not None:
+            _check_count("n_starts", self.n_starts, 1)
+        if not np.isfinite(self.tol) or self.tol < 0:
+            raise ValueError(f"tol must be zero or a positive number of nats, not {self.tol!r}.")
+
+    @property
+    def hard(self) -> bool:
+        return self.assignment == "hard"
