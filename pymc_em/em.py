@@ -87,11 +87,15 @@ class EM:
         executor: Any = None,
     ):
         self.model = pm.modelcontext(model)
-        listed = latent if isinstance(latent, Collection) and not isinstance(latent, str) else [latent]
+        listed = (
+            latent if isinstance(latent, Collection) and not isinstance(latent, str) else [latent]
+        )
         names = None if latent is None else tuple(getattr(v, "name", v) for v in listed)
         self.target = Target(objective, names, e_step, by_name(fixed), freq_weights)
         roots = [*self.model.named_vars.values(), *self.model.rvs_to_values.values()]
-        self._shared = [v for v in graph_inputs(roots) if isinstance(v, SharedVariable) and hasattr(v, "ndim")]
+        self._shared = [
+            v for v in graph_inputs(roots) if isinstance(v, SharedVariable) and hasattr(v, "ndim")
+        ]
         self._analyse()
 
     def _held_data(self) -> list[np.ndarray]:
@@ -172,7 +176,9 @@ class EM:
             def observe(run: Run) -> None:
                 show(run)
                 if callback:
-                    callback(analysis.layout.unpack(run.points[-1].copy()), run.objective, run.n_iter)
+                    callback(
+                        analysis.layout.unpack(run.points[-1].copy()), run.objective, run.n_iter
+                    )
 
             rng = np.random.default_rng(random_seed)
             outcome = search(analysis.terrain, effort, given, rng, observe)

@@ -56,7 +56,9 @@ class EnumeratedEStep:
         if hard:
             summed = self.summation(tables, ones, hard=True)
         probabilities = {name: p[0] for name, p in self.summation.marginals(summed).items()}
-        modes = {v.name: {"mode": v.states[probabilities[v.name].argmax(1)]} for v in problem.labels}  # type: ignore[index]
+        modes = {
+            v.name: {"mode": v.states[probabilities[v.name].argmax(1)]} for v in problem.labels
+        }  # type: ignore[index]
         fits = []
         for number, term in enumerate(problem.terms):
             if term.kind == "data":

@@ -76,7 +76,9 @@ class CellSum:
         joint /= total[:, :, None]
         return top + np.log(total), joint
 
-    def down(self, given: np.ndarray, weights: np.ndarray) -> tuple[dict[int, np.ndarray], np.ndarray]:
+    def down(
+        self, given: np.ndarray, weights: np.ndarray
+    ) -> tuple[dict[int, np.ndarray], np.ndarray]:
         """The weights of the tables that went in, and of the cells' own joint states."""
         given *= weights[:, :, None]
         joint = given.reshape(len(given), -1, self.n_cells)

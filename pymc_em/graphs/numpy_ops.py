@@ -53,7 +53,9 @@ def _core_shape(value: Any, ndim: int) -> tuple[int, ...]:
 
 def _lift(value: Any, ndim: int, to: int) -> np.ndarray:
     """Insert axes after the batch axes, as broadcasting would before the first."""
-    return np.reshape(value, batch_shape(value, ndim) + (1,) * (to - ndim) + _core_shape(value, ndim))
+    return np.reshape(
+        value, batch_shape(value, ndim) + (1,) * (to - ndim) + _core_shape(value, ndim)
+    )
 
 
 def _share_batch(values: Any, ndim: int) -> list[np.ndarray]:

@@ -47,7 +47,9 @@ class Odds:
     def nudge(self, u: np.ndarray) -> np.ndarray:
         return np.where(u[..., self.coordinates] > 0, -1.0, 1.0)
 
-    def solve(self, logit: np.ndarray, slope: np.ndarray, moved: np.ndarray, slope_moved: np.ndarray) -> tuple:
+    def solve(
+        self, logit: np.ndarray, slope: np.ndarray, moved: np.ndarray, slope_moved: np.ndarray
+    ) -> tuple:
         p, q, p_moved, q_moved = expit(logit), expit(-logit), expit(moved), expit(-moved)
         determinant = q * p_moved - p * q_moved
         a, b = slope * p_moved - slope_moved * p, slope * q_moved - slope_moved * q
@@ -143,7 +145,9 @@ class Scatter:
         values, vectors = np.linalg.eigh(ratio)
         values = np.maximum(1 + values, SMALLEST_RATIO * np.maximum(1, values[..., -1:] / 1e4))
         root = np.linalg.qr((vectors * np.sqrt(values)[..., None, :]).mT, mode="r").mT
-        new = (factor @ root * np.sign(np.einsum("...ii->...i", root))[..., None, :])[..., *self._entries]
+        new = (factor @ root * np.sign(np.einsum("...ii->...i", root))[..., None, :])[
+            ..., *self._entries
+        ]
         new = np.where(np.equal(*self._entries), np.log(np.abs(new)), new)
         return (new - entries).reshape(len(u), -1)
 

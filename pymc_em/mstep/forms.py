@@ -121,7 +121,9 @@ def _newton(prober: Prober, coordinates: np.ndarray) -> Newton:
     linked = coordinates[~lonely]
     groups = np.zeros(len(linked), int)
     if 0 < len(linked) <= MOST_PROBES:
-        groups = components(len(linked), [np.nonzero(prober.reach(list(linked[:, None]))[:, linked])])  # type: ignore[list-item]
+        groups = components(
+            len(linked), [np.nonzero(prober.reach(list(linked[:, None]))[:, linked])]
+        )  # type: ignore[list-item]
     by_width: dict[int, list] = {1: list(coordinates[lonely, None])} if lonely.any() else {}
     for group in np.unique(groups):
         members = linked[groups == group]

@@ -51,7 +51,9 @@ class MStep:
             result[active] = moved
             left = np.abs(there.gradient * (moved - u)).sum(-1)
             gain = there.value - here.value
-            going = (left > precision) & ((gain > 0) | (left > 1e-3)) | (gain > 1e3 * np.abs(there.value))
+            going = (left > precision) & ((gain > 0) | (left > 1e-3)) | (
+                gain > 1e3 * np.abs(there.value)
+            )
             if not (going := np.flatnonzero(going)).size:
                 break
             surrogate, active = surrogate.take(going), active[going]

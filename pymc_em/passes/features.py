@@ -62,7 +62,9 @@ def find_features(term: Term, at_most: float) -> Features | None:
     pairs = pairs[(pairs[:, 0] != pairs[:, 1]) | ~flags[pairs[:, 0]]]  # A flag is its own square.
     if 1 + len(flags) + len(pairs) > at_most:
         return None
-    cells = np.concatenate([column.reshape(-1, term.n_rows) for column in term.columns], dtype=float)
+    cells = np.concatenate(
+        [column.reshape(-1, term.n_rows) for column in term.columns], dtype=float
+    )
     centre = np.where(flags, 0, cells.mean(1))[:, None]
     cells -= centre
     spread = np.sqrt(np.einsum("ij,ij->i", cells, cells) / term.n_rows)

@@ -50,7 +50,9 @@ def _through(node: Apply, inputs: list[Polynomial]) -> Polynomial:
         return frozenset()
     if isinstance(op, Elemwise):
         return _elementwise(op.scalar_op, node.inputs, inputs)
-    if isinstance(op, SpecifyShape | Alloc) or (isinstance(op, DimShuffle) and op.is_left_expand_dims):
+    if isinstance(op, SpecifyShape | Alloc) or (
+        isinstance(op, DimShuffle) and op.is_left_expand_dims
+    ):
         return inputs[0]
     if isinstance(op, DimShuffle | Sum | Join):
         return _mixed(frozenset().union(*inputs))
@@ -59,7 +61,9 @@ def _through(node: Apply, inputs: list[Polynomial]) -> Polynomial:
     raise _NotPolynomial
 
 
-def _elementwise(op: ps.ScalarOp, variables: list[Variable], inputs: list[Polynomial]) -> Polynomial:
+def _elementwise(
+    op: ps.ScalarOp, variables: list[Variable], inputs: list[Polynomial]
+) -> Polynomial:
     flags = all(variable.dtype == "bool" for variable in variables)
     match op:
         case ps.Add() | ps.Sub() | ps.Neg() if not flags:

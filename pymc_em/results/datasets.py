@@ -11,7 +11,9 @@ import xarray as xr
 Dims = Sequence[str | None] | None
 
 
-def labelled(model: pm.Model, name: str, values: Any, dims: Dims, lead: Sequence[str] = ()) -> xr.DataArray:
+def labelled(
+    model: pm.Model, name: str, values: Any, dims: Dims, lead: Sequence[str] = ()
+) -> xr.DataArray:
     """`values` with the axes `lead` and then `dims`; unnamed ones are named as ArviZ names them."""
     values = np.asarray(values)
     given = [*(dims or ())] + [None] * (values.ndim - len(lead))
@@ -31,7 +33,9 @@ def _storable(labels: Sequence[Any]) -> np.ndarray:
     return index.to_numpy() if plain else np.array([str(label) for label in labels])
 
 
-def by_model_dims(model: pm.Model, values: Mapping[str, Any], lead: Sequence[str] = ()) -> xr.Dataset:
+def by_model_dims(
+    model: pm.Model, values: Mapping[str, Any], lead: Sequence[str] = ()
+) -> xr.Dataset:
     """A Dataset of the model's variables."""
     dims = model.named_vars_to_dims
     return xr.Dataset({n: labelled(model, n, v, dims.get(n), lead) for n, v in values.items()})

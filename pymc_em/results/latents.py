@@ -28,7 +28,9 @@ def unit_log_likelihood(analysis: Analysis, posterior: Posterior) -> xr.Dataset:
     values, model = posterior.unit_log_likelihood, analysis.model
     return xr.Dataset(
         {
-            part.name: labelled(model, part.name, np.reshape(values[part.units], part.shape), part.dims)
+            part.name: labelled(
+                model, part.name, np.reshape(values[part.units], part.shape), part.dims
+            )
             for part in analysis.problem.units.parts
         }
     )

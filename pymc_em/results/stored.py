@@ -17,7 +17,9 @@ def store_target(analysis: Analysis, effort: Effort) -> xr.Dataset:
     target, layout = analysis.target, analysis.layout
     free = {rv.name for rv in analysis.model.free_RVs}
     integrated = [v.name for v in analysis.problem.latents if not v.is_label and v.name in free]
-    fixed = {name: np.ma.filled(np.ma.asarray(v, float), np.nan) for name, v in target.fixed.items()}
+    fixed = {
+        name: np.ma.filled(np.ma.asarray(v, float), np.nan) for name, v in target.fixed.items()
+    }
     attrs = {
         "format_version": FORMAT_VERSION,
         "objective": target.objective,

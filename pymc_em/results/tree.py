@@ -46,11 +46,15 @@ def build_tree(
     return xr.DataTree.from_dict({name: group.assign_attrs(attrs) for name, group in kept.items()})
 
 
-def draws_dataset(analysis: Analysis, x: np.ndarray, var_names: Collection[str] | None = None) -> xr.Dataset:
+def draws_dataset(
+    analysis: Analysis, x: np.ndarray, var_names: Collection[str] | None = None
+) -> xr.Dataset:
     """The parameters and deterministics at `x` (chain, draw, P), as a `posterior` group."""
     values, layout = analysis.layout.unpack(x), analysis.layout
     graphs = analysis.blueprint.deterministics
-    graphs = {name: graph for name, graph in graphs.items() if var_names is None or name in var_names}
+    graphs = {
+        name: graph for name, graph in graphs.items() if var_names is None or name in var_names
+    }
     inputs = [parameter.value for parameter in layout.parameters.values()]
     results = Function(inputs, list(graphs.values()))(*values.values()) if graphs else []
     for (name, graph), result in zip(graphs.items(), results):
@@ -101,7 +105,11 @@ def _history(analysis: Analysis, outcome: Outcome, effort: Effort) -> xr.Dataset
     log_likelihoods = winner.log_likelihoods
     if effort.hard:  # The climb saw only the likelihood of the best labels.
         log_likelihoods = [analysis.e_step.expect(x[None]).log_likelihood[0] for x in points]
-    heights = {"log_likelihood": log_likelihoods, "objective": winner.objectives, "n_passes": winner.passes}
+    heights = {
+        "log_likelihood": log_likelihoods,
+        "objective": winner.objectives,
+        "n_passes": winner.passes,
+    }
     history = by_model_dims(analysis.model, analysis.layout.unpack(points), ["iteration"])
     history = history.assign({name: ("iteration", values) for name, values in heights.items()})
     return history.assign_coords(iteration=np.arange(len(points)))

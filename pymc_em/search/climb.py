@@ -91,7 +91,9 @@ class Climb:
             if not self.ended[start]:
                 self.runs[start].state = "converged" if done else "climbing"
         unvisited = np.isinf(self.objective[starts])
-        return starts[~(arrived | self.ended[starts]) & (unvisited | (self.n_iter[starts] < max_iter))]
+        return starts[
+            ~(arrived | self.ended[starts]) & (unvisited | (self.n_iter[starts] < max_iter))
+        ]
 
     def _escape(self, starts: np.ndarray) -> np.ndarray:
         levels = ESCAPE_LEVELS[self.escapes[starts]]
@@ -148,16 +150,24 @@ class Climb:
         self.u[starts], self.objective[starts], self.gain[starts] = u, objective, gain
         self.slope[starts], self.em_step[starts] = slope, em_step
 
-    def _aim(self, starts: np.ndarray, u: np.ndarray, slope: np.ndarray, em_step: np.ndarray) -> None:
+    def _aim(
+        self, starts: np.ndarray, u: np.ndarray, slope: np.ndarray, em_step: np.ndarray
+    ) -> None:
         """Choose the next move, and estimate the gain that is left."""
         space = self.landscape.space
         # A probability that has all but reached its bound would swamp the secants.
-        inside = (boundary.distance(space, u) > 1e-10) & (boundary.distance(space, u + em_step) > 1e-14)
+        inside = (boundary.distance(space, u) > 1e-10) & (
+            boundary.distance(space, u + em_step) > 1e-14
+        )
         seen = np.isfinite(self.objective[starts])
         changes = u - self.u[starts], self.slope[starts] - slope, self.em_step[starts] - em_step
-        concave = self.secants.learn(starts, *(change * (inside & seen[:, None]) for change in changes))
+        concave = self.secants.learn(
+            starts, *(change * (inside & seen[:, None]) for change in changes)
+        )
         warm = self.n_iter[starts] >= PLAIN_ITERATIONS
-        self.stretch[starts] = np.where(concave | ~warm, 1, np.minimum(2 * self.stretch[starts], 1e6))
+        self.stretch[starts] = np.where(
+            concave | ~warm, 1, np.minimum(2 * self.stretch[starts], 1e6)
+        )
         move = self.secants.direction(starts, slope * inside, em_step * inside)
         uphill = np.vecdot(move * inside, slope) > 0
         self.secants.forget(starts[~uphill])
@@ -190,4 +200,6 @@ class Climb:
             else:
                 promised = abs(self.em_step[start] @ self.slope[start])
                 self.ended[start] = True
-                run.state = "converged" if promised < 1e-4 * self.landscape.nat + noise else "stalled"
+                run.state = (
+                    "converged" if promised < 1e-4 * self.landscape.nat + noise else "stalled"
+                )

@@ -49,11 +49,15 @@ def _collapses(
     term = fit.term
     assert term.response is not None
     shape = (*fit.elements.shape[:-2], *fit.weights.shape)
-    elements, shaken = (np.broadcast_to(f.elements, shape).reshape(-1, *shape[-2:]) for f in (fit, jittered))
+    elements, shaken = (
+        np.broadcast_to(f.elements, shape).reshape(-1, *shape[-2:]) for f in (fit, jittered)
+    )
     held = fit.weights > 0.5
     largest = np.nanmax(np.abs(term.response), initial=0) or 1
     # The density has run into the limits of floating point, so nothing but they stopped it.
-    absurd = (np.abs(elements - shaken) > 0.05) | (elements > 200 - term.draw_size * np.log(largest))
+    absurd = (np.abs(elements - shaken) > 0.05) | (
+        elements > 200 - term.draw_size * np.log(largest)
+    )
     for node in np.flatnonzero((absurd.any(0) & held).any(1)):
         yield Collapse(fit, node, np.flatnonzero(absurd[:, node].any(0) & held[node]), True)
 

@@ -10,9 +10,7 @@ from pymc_em.search.families import Family
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.verdict import Verdict
 
-BOUND = (
-    'give the scales a prior that vanishes at zero, such as InverseGamma, with objective="map"'
-)
+BOUND = 'give the scales a prior that vanishes at zero, such as InverseGamma, with objective="map"'
 
 
 def explain(landscape: Landscape, families: Sequence[Family], verdicts: Sequence[Verdict]) -> str:
@@ -46,7 +44,9 @@ def describe(landscape: Landscape, verdict: Verdict) -> str:
             'objective="mle", integrate out the variables that it governs with `latent=`, or '
             "choose a prior that stays finite there."
         )
-    return "The objective is not finite at the start. Give `initvals` at which the data are possible."
+    return (
+        "The objective is not finite at the start. Give `initvals` at which the data are possible."
+    )
 
 
 def _describe_collapse(collapse: Collapse) -> str:

@@ -85,7 +85,9 @@ class Explorer:
         for start, (name, x) in zip(range(size - 1, -1, -1), special):
             u[start], origins[start] = self._completed(x, u[0]), name
         if not np.isnan(self.given).all():
-            fresh = [i for i, origin in enumerate(origins) if first and not origin.startswith("init")]
+            fresh = [
+                i for i, origin in enumerate(origins) if first and not origin.startswith("init")
+            ]
             for start in fresh[1::2]:
                 u[start], origins[start] = self._completed(self.given, u[start]), "initvals"
         self.field.enter(u, origins, whole=size == 1)

@@ -122,7 +122,9 @@ def _is_sparse(landscape: Landscape, labels: tuple[Latent, ...], weights: np.nda
     blueprint, space = landscape.blueprint, landscape.space
     if not blueprint.prior.factors or not weights[space.places].any():
         return False
-    names = {v.name for v in labels} | {n for n, at in space.layout.slices.items() if weights[at].any()}
+    names = {v.name for v in labels} | {
+        n for n, at in space.layout.slices.items() if weights[at].any()
+    }
     graphs = [f.logp for f in (*blueprint.factors, *blueprint.prior.factors) if f.name in names]
     if any(v.owner and isinstance(v.owner.op, CumOp) for v in ancestors(graphs)):
         return True

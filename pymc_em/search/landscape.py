@@ -85,7 +85,10 @@ class Landscape:
         surrogate = self._seeded(u, {})
         m_step = MStep(surrogate, u[0], triangles)
         u = m_step.maximise(surrogate, u, 1e-3 * self.nat)
-        if not np.isfinite(surrogate(u).gradient).all() or (np.abs(u[:, self.space.where[Scale.LOG]]) > 200).any():
+        if (
+            not np.isfinite(surrogate(u).gradient).all()
+            or (np.abs(u[:, self.space.where[Scale.LOG]]) > 200).any()
+        ):
             u = typical  # Data with no spread: the search will say so.
         u = self.off_boundary(u)
         return MStep(self._seeded(u, {}), u[0], triangles), u[0]
@@ -120,7 +123,9 @@ class Landscape:
 
     def off_boundary(self, u: np.ndarray) -> np.ndarray:
         u, where = self.space.bounded(u), self.space.where
-        u[..., where[Scale.LOGIT]] = np.clip(u[..., where[Scale.LOGIT]], -START_MARGIN, START_MARGIN)
+        u[..., where[Scale.LOGIT]] = np.clip(
+            u[..., where[Scale.LOGIT]], -START_MARGIN, START_MARGIN
+        )
         least = -max(START_MARGIN, np.log(self.work))
         u[..., where[Scale.SIMPLEX]] = np.maximum(u[..., where[Scale.SIMPLEX]], least)
         return u

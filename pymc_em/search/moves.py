@@ -25,7 +25,9 @@ class Mover:
         family = families[partitions.draw(self.rng, np.array([f.n_states - 1.0 for f in families]))]
         views, shares = self.seeder.views[family], self.shares[family].copy()
         kinds = ["split and merge", "re-seed", "split and merge", "re-seed", "swap"]
-        kind = "merge" if family.sparse and self.n_made % 2 == 0 else kinds[self.n_made % len(kinds)]
+        kind = (
+            "merge" if family.sparse and self.n_made % 2 == 0 else kinds[self.n_made % len(kinds)]
+        )
         self.n_made += 1
         if kind == "swap" and not self.seeder.terrain.interchangeable(family):
             pair = self.rng.choice(family.n_states, 2, replace=False)

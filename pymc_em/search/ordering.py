@@ -10,7 +10,9 @@ from pymc_em.search.symmetry import Symmetry
 from pymc_em.structure.space import Scale, Space
 
 
-def best_labelling(landscape: Landscape, symmetries: Sequence[Symmetry], u: np.ndarray) -> np.ndarray:
+def best_labelling(
+    landscape: Landscape, symmetries: Sequence[Symmetry], u: np.ndarray
+) -> np.ndarray:
     """The indices that reorder `u`: sorted, and then swapped for as long as the prior gains."""
     space, indices = landscape.space, np.arange(len(u))
 
@@ -67,4 +69,6 @@ def _sorted_order(space: Space, symmetry: Symmetry, x: np.ndarray) -> np.ndarray
 def keeps_order(space: Space, x: np.ndarray) -> bool:
     """Whether every parameter with an ordered transform is in order at `x`."""
     orders = {name: support.order for name, support in space.supports.items() if support.order}
-    return all((order * np.diff(space.layout.value(x, n)) >= 0).all() for n, order in orders.items())
+    return all(
+        (order * np.diff(space.layout.value(x, n)) >= 0).all() for n, order in orders.items()
+    )

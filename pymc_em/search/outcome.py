@@ -65,7 +65,9 @@ def search(
 def _cut_short(field: Field) -> bool:
     """Whether the user's `max_iter` ended the runs before they could be judged."""
     limit = field.effort.max_iter
-    return limit < 100 and any(run.state == "climbing" and run.n_iter >= limit for run in field.runs)
+    return limit < 100 and any(
+        run.state == "climbing" and run.n_iter >= limit for run in field.runs
+    )
 
 
 def _keeps_labels(field: Field, run: Run) -> bool:
@@ -91,7 +93,9 @@ def _climb_relabelled(field: Field) -> None:
 def _settle(field: Field, best: Run, interrupted: bool) -> Outcome:
     landscape, effort, terrain = field.landscape, field.effort, field.terrain
     reached, verdict = field.reached(best), field.verdict(best)
-    given = next((run for run in reached if run in field.finished and _keeps_labels(field, run)), None)
+    given = next(
+        (run for run in reached if run in field.finished and _keeps_labels(field, run)), None
+    )
     if given and given.state == best.state and given.objective >= best.objective - 1e-5:
         best, verdict = given, field.verdict(given)
     winner, n_params, notes = best, terrain.n_params, []
@@ -118,12 +122,16 @@ def _settle(field: Field, best: Run, interrupted: bool) -> Outcome:
         note = f"{len(collapsed)} of {len(fates)} starts collapsed and were set aside. {commonest}"
     lead = _lead(winner, interrupted, effort, len(reached), len(fates))
     ends = [
-        _relabelled(terrain, run, last_only=True).points[-1] if run.points else np.nan * winner.points[0]
+        _relabelled(terrain, run, last_only=True).points[-1]
+        if run.points
+        else np.nan * winner.points[0]
         for run in field.runs
     ]
     n_passes = sum(run.n_passes for run in field.runs) + winner.n_passes - best.n_passes
     message = " ".join([lead, *notes])
-    return Outcome(winner, success, message, n_params, field.runs, fates, np.array(ends), n_passes, note)
+    return Outcome(
+        winner, success, message, n_params, field.runs, fates, np.array(ends), n_passes, note
+    )
 
 
 def _lead(winner: Run, interrupted: bool, effort: Effort, n_reached: int, n_starts: int) -> str:
@@ -158,7 +166,9 @@ def _relabelled(terrain: Terrain, run: Run, last_only: bool = False) -> Run:
     moved[:, space.places[direct]] = points[:, space.places[indices][direct]]
     if last_only:
         return replace(run, points=list(moved))
-    change = np.subtract(*(landscape.blueprint.prior(space.natural(u))[0] for u in (run.u[indices], run.u)))
+    change = np.subtract(
+        *(landscape.blueprint.prior(space.natural(u))[0] for u in (run.u[indices], run.u))
+    )
     if abs(change) > 1e-9 * max(abs(run.objective), 1):
         return run
     return replace(run, points=list(moved), u=run.u[indices], slope=run.slope[indices])

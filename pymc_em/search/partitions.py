@@ -16,7 +16,9 @@ def draw(rng: np.random.Generator, odds: np.ndarray, size: int | None = None) ->
     return np.searchsorted(cumulative, rng.random(size) * cumulative[-1]).clip(max=len(odds) - 1)
 
 
-def k_means(rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
+def k_means(
+    rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k: int
+) -> np.ndarray:
     """Greedy k-means++ centres, and a few of Lloyd's steps."""
     centres = points[draw(rng, weights, 1)]
     nearest = _distances(points, centres)[:, 0]
@@ -32,7 +34,9 @@ def k_means(rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k
     return shares
 
 
-def random_centres(rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
+def random_centres(
+    rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k: int
+) -> np.ndarray:
     """Each site goes to the nearest of k sites, drawn as k-means++ draws them but more evenly."""
     nearest, distances = np.ones(len(points)), []
     for _ in range(k):
@@ -60,7 +64,9 @@ def planes(rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k:
     return np.eye(k)[np.abs(points @ normals.T - np.vecdot(centres, normals)).argmin(1)]
 
 
-def at_random(rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
+def at_random(
+    rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k: int
+) -> np.ndarray:
     """Each site goes to any state."""
     return np.eye(k)[rng.integers(k, size=len(points))]
 

@@ -79,7 +79,11 @@ class Seeder:
         landscape, space = self.landscape, self.landscape.space
         u, typical = landscape.pooled, space.unconstrained(landscape.blueprint.typical)
         plain = space.scale == Scale.IDENTITY
-        size = np.where(plain, np.abs(u - typical) + 0.1 * np.abs(u[plain]).max(initial=0) + (u == 0), 1)
-        spread = self.rng.uniform(0.1, 1, (count, 1)) * (self.n_made + np.arange(count) > 0)[:, None]
+        size = np.where(
+            plain, np.abs(u - typical) + 0.1 * np.abs(u[plain]).max(initial=0) + (u == 0), 1
+        )
+        spread = (
+            self.rng.uniform(0.1, 1, (count, 1)) * (self.n_made + np.arange(count) > 0)[:, None]
+        )
         self.n_made += count
         return landscape.off_boundary(u + spread * size * self.rng.normal(size=(count, len(u))))

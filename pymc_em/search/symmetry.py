@@ -89,7 +89,9 @@ class _Prober:
         if not moved.size:
             return None
         indices = identity.copy()
-        indices[moved] = moved[KDTree(_signed_log(before[moved])).query(_signed_log(after[moved]))[1]]
+        indices[moved] = moved[
+            KDTree(_signed_log(before[moved])).query(_signed_log(after[moved]))[1]
+        ]
         same = np.array_equal(indices[indices], identity) and (indices != identity).any()
         same = same and np.isclose(self._log_likelihood(self.u[indices]), self.height, 1e-9, 1e-6)
         return indices if same else None

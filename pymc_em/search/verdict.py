@@ -72,7 +72,9 @@ def judge(landscape: Landscape, families: Sequence[Family], run: Run) -> Verdict
         return Verdict("prior pole", position=space.places[poles & ~vanished][0])
     if n_emptied:
         vanished |= sticks & (boundary.distance(space, run.u) < boundary.NEAR / landscape.work)
-    return Verdict(vanished=np.flatnonzero(vanished), unused=np.flatnonzero(unused), n_emptied=n_emptied)
+    return Verdict(
+        vanished=np.flatnonzero(vanished), unused=np.flatnonzero(unused), n_emptied=n_emptied
+    )
 
 
 def _masses(family: Family, posterior: Posterior) -> np.ndarray:

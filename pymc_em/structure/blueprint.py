@@ -126,7 +126,9 @@ def read_model(
         tuple(factor for factor in factors if factor.kind != "prior"),
         Prior(layout, tuple(factor for factor in factors if factor.kind == "prior")),
         _typical(space, rvs, roles.values),
-        layout.pack({n: np.broadcast_to(own.get(n, np.nan), p.shape) for n, p in roles.parameters.items()}),
+        layout.pack(
+            {n: np.broadcast_to(own.get(n, np.nan), p.shape) for n, p in roles.parameters.items()}
+        ),
         deterministics,
     )
 

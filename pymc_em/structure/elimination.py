@@ -152,7 +152,9 @@ def _cell_step(
             units.append(scopes[table].units[loose])
     found = outer_members(latent, scopes, cells, n_cells)
     found[latent] = members(site_cells, np.arange(latent.size), n_cells)
-    check_size(latent, scopes, {v: int(positions.max()) + 1 for v, (*_, positions) in found.items()})
+    check_size(
+        latent, scopes, {v: int(positions.max()) + 1 for v, (*_, positions) in found.items()}
+    )
     slots = [slot for v, places in found.items() for slot in as_slots(v, places, n_cells)]
     return CellStep(
         latent,
@@ -171,7 +173,9 @@ def link(table: int, scope: Scope, cells: np.ndarray, slots: list[Slot]) -> Link
         places = [i for i, other in enumerate(slots) if other.latent is slot.latent]
         place = np.array(places[:1])
         if len(places) > 1:
-            place = np.array(places)[np.argmax([slots[i].sites[cells] == slot.sites for i in places], 0)]
+            place = np.array(places)[
+                np.argmax([slots[i].sites[cells] == slot.sites for i in places], 0)
+            ]
             used = place[slot.sites >= 0]
             place = used[:1] if (used == used[:1]).all() and used.size else place
         nodes = nodes * slot.latent.n_states + states[place].T

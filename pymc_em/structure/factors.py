@@ -111,7 +111,9 @@ class FactorReader:
     def _label(self, source: Source, batch: tuple[int, ...], depth: int, count: int) -> Latent:
         name = f"{source.name}_{'sub' * depth}component"
         if name in self.model.named_vars:
-            raise ValueError(f"The label inside '{source.name}' is named '{name}': rename '{name}'.")
+            raise ValueError(
+                f"The label inside '{source.name}' is named '{name}': rename '{name}'."
+            )
         value = pt.tensor(name, dtype="int64", shape=batch)
         dims = source.dims and source.dims[: len(batch)]
         self.roles.latents[name] = Latent(name, value, dims, np.arange(count))
@@ -150,7 +152,9 @@ class FactorReader:
         for variable in inputs:
             if variable in observed:
                 return "data"
-            if isinstance(variable, Constant | SharedVariable) and getattr(variable.type, "ndim", 0):
+            if isinstance(variable, Constant | SharedVariable) and getattr(
+                variable.type, "ndim", 0
+            ):
                 longest = 1 if isinstance(variable, SharedVariable) else max(sizes, default=1)
                 if max(self.freezer.shape(variable)) > longest:
                     return "data"
@@ -183,5 +187,3 @@ def summands(total: Variable) -> Iterator[Variable]:
 
 def _is_sum(node: Apply) -> bool:
     return bool(node.inputs[0].owner) and isinstance(node.inputs[0].owner.op, Sum)
-
-

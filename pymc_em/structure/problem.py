@@ -54,7 +54,9 @@ class Problem:
             sites[latent] = np.append(np.cumsum(kept) - 1, -1)
 
         def moved(slots: tuple[Slot, ...]) -> tuple[Slot, ...]:
-            return tuple(Slot(latents.get(s.latent, s.latent), sites[s.latent][s.sites]) for s in slots)
+            return tuple(
+                Slot(latents.get(s.latent, s.latent), sites[s.latent][s.sites]) for s in slots
+            )
 
         terms, of_rows = [], []
         for term, row_units in zip(self.terms, self.units.of_rows):
@@ -64,7 +66,10 @@ class Problem:
                 of_rows.append(renumbered[row_units[rows]])
         weights = self.units.weights[units] if weights is None else weights
         return Problem(
-            self.layout, tuple(latents.values()), tuple(terms), Units(tuple(of_rows), of_sites, weights)
+            self.layout,
+            tuple(latents.values()),
+            tuple(terms),
+            Units(tuple(of_rows), of_sites, weights),
         )
 
     def count_units(self) -> tuple[float, float]:

@@ -150,7 +150,9 @@ def _observed(source: Source, data: np.ndarray) -> Source:
         )
     if missing.any():
         rows = np.atleast_1d(data)
-        in_column = np.take_along_axis(rows, np.isnan(rows).argmin(0)[None], 0).reshape(data.shape[1:])
+        in_column = np.take_along_axis(rows, np.isnan(rows).argmin(0)[None], 0).reshape(
+            data.shape[1:]
+        )
         data = np.where(missing, np.nan_to_num(in_column), data)
     data = data.astype(wide_dtype(source.rv.dtype), copy=False)
     fields: dict[str, Any] = vars(source) | {"data": data}

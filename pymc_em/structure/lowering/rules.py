@@ -148,7 +148,9 @@ def _read(op: Op, node: Apply, out: Variable, request: Request, puller: Puller) 
     index = []
     for entry, length in zip(entries, source.type.shape):
         if isinstance(entry, slice):
-            first, _, step = slice(*map(_known, (entry.start, entry.stop, entry.step))).indices(length)
+            first, _, step = slice(*map(_known, (entry.start, entry.stop, entry.step))).indices(
+                length
+            )
             index.append(next(sliced) if (first, step) == (0, 1) else first + step * next(sliced))
         else:
             index.append(_in_range(puller.pull(entry, shared), length, request, source))
@@ -179,7 +181,9 @@ def _in_range(index: Value, length: int, request: Request, source: Variable) -> 
 def _write(op: Op, node: Apply, out: Variable, request: Request, puller: Puller) -> Value:
     base, update = node.inputs[:2]
     shape = out.type.shape
-    targets = np.arange(np.prod(shape)).reshape(shape)[numpy_index(op, map(_known, node.inputs[2:]))]
+    targets = np.arange(np.prod(shape)).reshape(shape)[
+        numpy_index(op, map(_known, node.inputs[2:]))
+    ]
     flat = np.ravel(targets)
     # Each element of the result takes its updates from a row of this table.
     order = np.argsort(flat, kind="stable")
@@ -338,7 +342,9 @@ def _product(
 
 
 @lower.register(Blockwise)
-def _blockwise(op: Blockwise, node: Apply, out: Variable, request: Request, puller: Puller) -> Value:
+def _blockwise(
+    op: Blockwise, node: Apply, out: Variable, request: Request, puller: Puller
+) -> Value:
     core, n_batch = op.core_op, op.batch_ndim(node)
     batch, wanted = list(request.index[:n_batch]), request.index[n_batch:]
     if isinstance(core, Dot):
