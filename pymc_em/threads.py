@@ -1,0 +1,41 @@
+"""The threads that a fit may use."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from functools import cache
+
+from joblib import cpu_count
+from threadpoolctl import ThreadpoolController
+
+_n_threads = ContextVar("n_threads", default=1)
+_blas = cache(ThreadpoolController)
+
+
+@cache
+def _pool(n_threads: int, process: int) -> ThreadPoolExecutor:
+    """Keyed by process, because a forked child inherits a pool but not its threads."""
+    return ThreadPoolExecutor(n_threads, "pymc_em")
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    """Let `in_threads` use this many threads, by default one for each core, and BLAS one."""
+    token = _n_threads.set(count or cpu_count())
+    try:
+        with _blas().limit(limits=1):
+            yield
+    finally:
+        _n_threads.reset(token)
+
+
+def in_threads[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`function` of each item, in order. Cut the items by size alone, so results never vary."""
+    items, count = list(items), _n_threads.get()
+    if count == 1 or len(items) < 2:
+        return [function(item) for item in items]
+    context = copy_context()
+    context.run(_n_threads.set, 1)
+    return list(_pool(count, os.getpid()).map(lambda i: context.copy().run(function, i), items))
