@@ -227,6 +227,14 @@ def _join(op: Op, node: Apply, out: Variable, request: Request, puller: Puller) 
     return puller.columns.select(which, options)
 
 
+@lower.register(basic.Split)
+def _split(op: basic.Split, node: Apply, out: Variable, request: Request, puller: Puller) -> Value:
+    axis, index = op.axis % out.ndim, list(request.index)
+    if start := sum(part.type.shape[axis] for part in node.outputs[: out.index]):
+        index[axis] = index[axis] + start
+    return puller.pull(node.inputs[0], request.at(index))
+
+
 @lower.register(CAReduce)
 def _reduce(op: CAReduce, node: Apply, out: Variable, request: Request, puller: Puller) -> Value:
     source = node.inputs[0]
