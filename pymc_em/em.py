@@ -1,10 +1,11 @@
 """`EM` and `fit`: the way in."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, wraps
+from typing import Any, cast
 
 import numpy as np
 import pymc as pm
@@ -21,14 +22,25 @@ from pymc_em.results.latents import latent_dataset
 from pymc_em.results.progress import progress_bar
 from pymc_em.results.stored import stored_point
 from pymc_em.results.tree import build_tree
+from pymc_em.scale.executor import Executor
 from pymc_em.search.climb import Run
 from pymc_em.search.outcome import search
 from pymc_em.settings import MAX_ITER, TOL, Effort, Target
 from pymc_em.structure.points import by_name, read_values
 from pymc_em.structure.space import Point
+from pymc_em.threads import using_threads
 
 quietly = np.errstate(all="ignore")
 """Impossible states and collapsing starts overflow by design, and are dealt with where they do."""
+
+
+def _working[F: Callable[..., Any]](method: F) -> F:
+    @wraps(method)
+    def wrapped(self: "EM", *args: Any, **kwargs: Any) -> Any:
+        with self.working():
+            return method(self, *args, **kwargs)
+
+    return cast(F, wrapped)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,16 +104,23 @@ class EM:
         )
         names = None if latent is None else tuple(getattr(v, "name", v) for v in listed)
         self.target = Target(objective, names, e_step, by_name(fixed), freq_weights)
+        self.executor = Executor.of(executor)
         roots = [*self.model.named_vars.values(), *self.model.rvs_to_values.values()]
         self._shared = [
             v for v in graph_inputs(roots) if isinstance(v, SharedVariable) and hasattr(v, "ndim")
         ]
         self._analyse()
 
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """The setting in which `analysis` may be used: this fit's threads, and no warnings."""
+        with np.errstate(all="ignore"), using_threads(self.executor.threads):
+            yield
+
     def _held_data(self) -> list[np.ndarray]:
         return [variable.container.storage[0] for variable in self._shared]
 
-    @quietly
+    @_working
     def _analyse(self) -> None:
         self._analysis = Analysis(self.model, self.target, choose_e_step)
         self._analysed_data = self._held_data()
@@ -113,7 +132,7 @@ class EM:
             self._analyse()
         return self._analysis
 
-    @quietly
+    @_working
     def __repr__(self) -> str:
         return describe_analysis(self.analysis)
 
@@ -171,7 +190,7 @@ class EM:
         effort = Effort(n_starts, max_iter, tol, accelerate, assignment)
         analysis = self.analysis
         given = self._read_initvals(initvals)
-        with np.errstate(all="ignore"), progress_bar(progressbar) as show:
+        with self.working(), progress_bar(progressbar) as show:
 
             def observe(run: Run) -> None:
                 show(run)
@@ -195,13 +214,13 @@ class EM:
             initvals = {n: v for n, v in stored_point(initvals).items() if n in layout.parameters}
         return read_values("initvals", initvals or {}, layout, supports)
 
-    @quietly
+    @_working
     def log_likelihood(self, point: Mapping[Any, Any]) -> float:
         """The log-likelihood at `point`, with the latents summed or integrated out."""
         analysis = self.analysis
         return float(analysis.e_step.expect(analysis.read_point(point)[None]).log_likelihood[0])
 
-    @quietly
+    @_working
     def e_step(self, point: Mapping[Any, Any], assignment: str = "soft") -> EStepResult:
         """The latents given the data and `point`."""
         analysis, hard = self.analysis, Effort(assignment=assignment).hard
@@ -210,20 +229,20 @@ class EM:
         height = self.log_likelihood(point) if hard else surrogate.expectation.log_likelihood[0]
         return EStepResult(analysis, x, surrogate, hard, float(height))
 
-    @quietly
+    @_working
     def Q(self, e: EStepResult, point: Mapping[Any, Any]) -> float:
         """The expected complete-data log-probability at `point`, with the priors under "map"."""
         x = e._analysis.read_point(point)[None]
         return float(e._surrogate.expectation.q(x)[0][0] + e._analysis.blueprint.prior(x)[0][0])
 
-    @quietly
+    @_working
     def lower_bound(self, e: EStepResult, point: Mapping[Any, Any]) -> float:
         """Q plus the latents' entropy: Jensen's bound on the objective, tight at `e`'s point."""
         expectation = e._surrogate.expectation
         entropy = expectation.log_likelihood[0] - expectation.q(e._x[None])[0][0]
         return self.Q(e, point) + float(entropy)
 
-    @quietly
+    @_working
     def m_step(self, e: EStepResult) -> Point:
         """The point that maximises Q."""
         landscape = e._analysis.landscape
