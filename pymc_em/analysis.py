@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pymc as pm
@@ -28,13 +28,34 @@ class Analysis:
         self.space, self.layout = self.blueprint.space, self.blueprint.layout
         counted = np.flatnonzero(self.problem.units.weights > 0)
         all_count = len(counted) == len(self.problem.units)
-        self.landscape = self.whole if all_count else self.whole.on_units(counted)
-        self.e_step = self.landscape.e_step
+        self._counted = self.whole if all_count else self.whole.on_units(counted)
+
+    @property
+    def e_step(self) -> EStep:
+        """The E-step over the units of positive weight."""
+        return self._counted.e_step
+
+    @property
+    def landscape(self) -> Landscape:
+        """The units of positive weight, on which every fit ends."""
+        return self._landscapes[0]
 
     @cached_property
     def terrain(self) -> Terrain:
-        self._check_possible()
-        return Terrain(self.landscape)
+        """Where the search runs: on a summary, if the data are large."""
+        return Terrain(self._landscapes[1])
+
+    @cached_property
+    def _landscapes(self) -> tuple[Landscape, Landscape]:
+        counted, summary = self._counted, self._counted.summary()
+        if summary is not counted and self._is_possible(summary.pooled):
+            return counted.guided(summary), summary
+        if not self._is_possible(counted.pooled):
+            self._refuse_impossible(self.space.natural(counted.pooled))
+        return counted, counted
+
+    def _is_possible(self, u: np.ndarray) -> bool:
+        return np.isfinite(self.e_step.expect(self.space.natural(u[None])).log_likelihood[0])
 
     def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
         """The latents of every unit, those of zero weight too."""
@@ -49,11 +70,8 @@ class Analysis:
                 raise ValueError(f"{argument} has no value for '{name}'.")
         return x
 
-    def _check_possible(self) -> None:
+    def _refuse_impossible(self, x: np.ndarray) -> NoReturn:
         """Name the first value that no state of the latents can produce."""
-        x = self.space.natural(self.landscape.pooled)
-        if np.isfinite(self.e_step.expect(x[None]).log_likelihood[0]):
-            return
         posterior = self.posterior(x)
         for fit in posterior.fits:
             term = fit.term

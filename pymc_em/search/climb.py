@@ -32,6 +32,10 @@ class Run:
     passes: list[int] = field(default_factory=list)
     """The E-steps used up to each iteration."""
     n_passes: int = 0
+    parent: "Run | None" = None
+    """The run on a summary that this one continues."""
+    secants: tuple[np.ndarray, np.ndarray] | None = None
+    """What the climb learnt of the curvature, which holds on the whole data too."""
     u: np.ndarray = field(default_factory=lambda: np.empty(0))
     slope: np.ndarray = field(default_factory=lambda: np.empty(0))
     state: str = "climbing"
@@ -73,6 +77,12 @@ class Climb:
         self.tries, self.escapes, self.n_iter = np.zeros((3, len(u)), int)
         """`tries` counts the accelerated moves still to try; at zero the move is EM's own."""
         self.ended = np.zeros(len(u), bool)
+        self.plain_until = np.full(len(u), PLAIN_ITERATIONS)
+        for start, run in enumerate(runs):
+            run.secants = self.secants.pairs[:, start], self.secants.inverse_curvature[start]
+            if run.parent and run.parent.secants:
+                run.secants[0][:], run.secants[1][:] = run.parent.secants
+                self.plain_until[start] = 0
 
     def advance(self, starts: np.ndarray, tol: float, max_iter: int) -> None:
         """Iterate until less than `tol` nats are left, or each start has `max_iter` iterations."""
@@ -164,7 +174,7 @@ class Climb:
         concave = self.secants.learn(
             starts, *(change * (inside & seen[:, None]) for change in changes)
         )
-        warm = self.n_iter[starts] >= PLAIN_ITERATIONS
+        warm = self.n_iter[starts] >= self.plain_until[starts]
         self.stretch[starts] = np.where(
             concave | ~warm, 1, np.minimum(2 * self.stretch[starts], 1e6)
         )
@@ -203,3 +213,10 @@ class Climb:
                 run.state = (
                     "converged" if promised < 1e-4 * self.landscape.nat + noise else "stalled"
                 )
+
+
+def climb_from(landscape: Landscape, u: np.ndarray, earlier: Run, effort: Effort) -> Run:
+    """A whole climb from one point, which takes over from an earlier run."""
+    run = Run(earlier.origin, n_passes=earlier.n_passes)
+    Climb(landscape, u[None], [run], effort).advance(np.arange(1), effort.tol, effort.max_iter)
+    return run

@@ -5,6 +5,7 @@ import numpy as np
 from pymc_em.search.climb import Run
 from pymc_em.search.field import Field
 from pymc_em.search.moves import Mover
+from pymc_em.search.ordering import best_labelling
 from pymc_em.search.starts import Seed, Seeder
 
 ROUND_WORK = 400_000
@@ -15,18 +16,26 @@ PATIENCE_PER_STATE = 14
 """On a rugged problem, how many starts may fail to improve the best, for each component."""
 
 
-def explore(field: Field, rng: np.random.Generator, given: np.ndarray) -> None:
-    """Fill the field. `given` is `x` from `initvals`, NaN where there is none."""
-    landscape, n_starts = field.landscape, field.effort.n_starts
-    space = landscape.space
-    if not np.isnan(given[np.isnan(space.fixed)]).any():
-        u = space.unconstrained(space.with_fixed(given))[None]
-        (run,) = field.enter(u, ["initvals"], whole=True)[1]
-        tied = field.effort.tol > 0 and run.points and field.verdict(run).fault == "duplicated"
-        if (n_starts or 1) == 1 and not tied:
+def explore(
+    field: Field, rng: np.random.Generator, given: np.ndarray, n_starts: int | None
+) -> None:
+    """Add starts to the field. `given` is `x` from `initvals`, NaN where there is none."""
+    Explorer(field, rng, given).run(n_starts and n_starts + len(field.runs))
+    _climb_relabelled(field)
+
+
+def _climb_relabelled(field: Field) -> None:
+    """Where the priors tell the states apart, climb again from the labelling that they favour."""
+    landscape, prior = field.landscape, field.landscape.blueprint.prior
+    for _ in range(3):
+        best = field.best
+        if not best or not prior.factors or field.effort.tol == 0 or field.ranked_by_bic:
             return
-        given, n_starts = np.full_like(given, np.nan), None if n_starts == 1 else n_starts
-    Explorer(field, rng, given).run(n_starts)
+        u = best.u[best_labelling(landscape, field.terrain.symmetries, best.u)]
+        before, after = prior(landscape.space.natural(np.stack([best.u, u])))[0]
+        if after <= before + 1e-6:
+            return
+        field.enter(u[None], ["relabelled"])
 
 
 class Explorer:
@@ -68,8 +77,6 @@ class Explorer:
         agreement = len(field.reached(best)) / len(field.runs)
         if not self.families:
             return 0 if agreement > 0.8 else 2 * self.round_size
-        if agreement > 0.9 and n_states <= 2:
-            return 0
         effort = PATIENCE_PER_STATE * n_states * (self.round_size / ROUND_SIZES[1]) ** 0.5
         return effort * np.clip(1.3 * (1 - agreement) ** 2, 0.1, 1)
 
@@ -90,7 +97,7 @@ class Explorer:
             ]
             for start in fresh[1::2]:
                 u[start], origins[start] = self._completed(self.given, u[start]), "initvals"
-        self.field.enter(u, origins, whole=size == 1)
+        self.field.enter(u, origins)
 
     def _completed(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
         space = self.landscape.space

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pymc_em.search.climb import Climb, Run
+from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
 from pymc_em.search.verdict import Verdict, judge
 from pymc_em.settings import Effort
 
 SHORT_TOL = 2e-3
-SHORT_RUNS = (12, 40, 150)
+SHORT_RUNS = (6, 12, 25, 60, 150)
 """After each of these iteration counts, the starts that lag hopelessly are dropped."""
 SAME_OPTIMUM = 1e-2
 CONTENDER = 0.5
@@ -20,8 +21,10 @@ CONTENDER = 0.5
 class Field:
     """Every start so far."""
 
-    def __init__(self, terrain: Terrain, effort: Effort, observe: Callable[[Run], None]):
-        self.terrain, self.landscape, self.effort = terrain, terrain.landscape, effort
+    def __init__(
+        self, terrain: Terrain, landscape: Landscape, effort: Effort, observe: Callable[[Run], None]
+    ):
+        self.terrain, self.landscape, self.effort = terrain, landscape, effort
         self.observe = observe
         self.runs: list[Run] = []
         self.finished: set[Run] = set()
@@ -38,9 +41,26 @@ class Field:
                 and not verdict.vanished.size
                 and abs(other.objective - run.objective) < 1e-5 * self.landscape.nat
             )
-            found = next(twins, None) or judge(self.landscape, self.terrain.families, run)
+            found = next(twins, None) or self._judge(run)
             self._verdicts[run] = run.n_iter, found
         return self._verdicts[run][1]
+
+    def _judge(self, run: Run) -> Verdict:
+        """What is proper on a summary is proper; a fault there needs a look at every row."""
+        verdict = judge(self.terrain.landscape, self.terrain.families, run)
+        if verdict.fault and self.landscape is not self.terrain.landscape and self.effort.tol:
+            return judge(self.landscape, self.terrain.families, run)
+        return verdict
+
+    def fate(self, run: Run, best: Run) -> str:
+        if run is best or abs(self.score(run) - self.score(best)) <= self._margin(best):
+            return "best"
+        if (run in self.finished or not run.points) and (fault := self.verdict(run).fault):
+            return fault
+        return "lower optimum" if run.state == "converged" else "dropped"
+
+    def _margin(self, best: Run) -> float:
+        return SAME_OPTIMUM * self.landscape.nat + 1e-12 * abs(best.objective)
 
     def score(self, run: Run) -> float:
         """The objective; under a sparse prior, whose objective has no bound, minus half the BIC."""
@@ -62,26 +82,26 @@ class Field:
 
     def reached(self, best: Run) -> list[Run]:
         """The runs that ended at the same optimum."""
-        margin = SAME_OPTIMUM * self.landscape.nat + 1e-12 * abs(best.objective)
-        return [run for run in self.runs if abs(self.score(run) - self.score(best)) <= margin]
+        score, margin = self.score(best), self._margin(best)
+        return [run for run in self.runs if abs(self.score(run) - score) <= margin]
 
     def enter(
-        self, u: np.ndarray, origins: Sequence[str], whole: bool = False
-    ) -> tuple[Climb, list[Run]]:
-        """Climb from each start: to the end if `whole`, else for as long as it might win."""
-        runs = [Run(origin) for origin in origins]
+        self, u: np.ndarray, origins: Sequence[str], parents: Sequence[Run] | None = None
+    ) -> list[Run]:
+        """Climb from each start for as long as it might win."""
+        runs = [Run(o, parent=parents[i] if parents else None) for i, o in enumerate(origins)]
         self.runs += runs
         climb, effort = Climb(self.landscape, u, runs, self.effort, self.observe), self.effort
         starts = np.arange(len(runs))
-        if whole or effort.tol == 0 or self.ranked_by_bic:
+        if len(runs) == 1 or effort.tol == 0 or self.ranked_by_bic:
             climb.advance(starts, effort.tol, effort.max_iter)
             self.finished.update(runs)
-            return climb, runs
+            return runs
         for length in SHORT_RUNS:
             climb.advance(starts, max(SHORT_TOL, effort.tol), min(length, effort.max_iter))
             starts = self._hopeful(climb, starts)
         self._finish(climb)
-        return climb, runs
+        return runs
 
     def _bar(self) -> float:
         """The height of the best proper optimum that any run has come close to."""

@@ -9,6 +9,7 @@ import numpy as np
 from pymc_em.estep.contract import EStep, Expectation
 from pymc_em.mstep.step import MStep
 from pymc_em.mstep.surrogate import Surrogate
+from pymc_em.search.summary import summarise, summary_size
 from pymc_em.structure.blueprint import Blueprint
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.space import Scale, Space
@@ -27,6 +28,10 @@ class Landscape:
     blueprint: Blueprint
     problem: Problem
     make_e_step: Callable[[Problem], EStep]
+    guide: "Landscape | None" = None
+    """A summary of the data, on which to choose the M-step and make the pooled fit."""
+    nat_size: float | None = None
+    """For a summary, what a nat on as many real rows amounts to."""
 
     @property
     def space(self) -> Space:
@@ -39,7 +44,7 @@ class Landscape:
     @cached_property
     def nat(self) -> float:
         """What a nat is worth: less under small weights, whose scale must not change the fit."""
-        return min(float(self.problem.units.weights.mean()), 1.0)
+        return self.nat_size or min(float(self.problem.units.weights.mean()), 1.0)
 
     @cached_property
     def work(self) -> int:
@@ -62,12 +67,29 @@ class Landscape:
 
     def on_units(self, units: np.ndarray, weights: np.ndarray | None = None) -> "Landscape":
         """The landscape of some units, in rising order, perhaps with new weights."""
-        return replace(self, problem=self.problem.subset(units, weights))
+        return replace(self, problem=self.problem.subset(units, weights), guide=None)
+
+    def summary(self) -> "Landscape":
+        """A landscape on far fewer units that has nearly the same optima, or else this one."""
+        size = summary_size(self.problem, self.space.size)
+        if size is None:
+            return self
+        units, weights = summarise(self.problem, size)
+        nat = self.nat * len(self.problem.units) / len(units)
+        return replace(self.on_units(units, weights), nat_size=nat)
+
+    def guided(self, guide: "Landscape") -> "Landscape":
+        """This landscape with the M-step of `guide`."""
+        guided = replace(self, guide=guide)
+        vars(guided)["e_step"] = self.e_step
+        return guided
 
     def in_space(self, space: Space) -> "Landscape":
         """The same objective over other coordinates, or with more of them held."""
-        blueprint = replace(self.blueprint, space=space)
-        return Landscape(blueprint, self.problem, lambda _: self.e_step)
+        blueprint, guide = replace(self.blueprint, space=space), self.guide
+        moved = replace(self, blueprint=blueprint, guide=guide and guide.in_space(space))
+        vars(moved)["e_step"] = self.e_step
+        return moved
 
     @property
     def m_step(self) -> MStep:
@@ -80,6 +102,8 @@ class Landscape:
 
     @cached_property
     def _pooling(self) -> tuple[MStep, np.ndarray]:
+        if self.guide:
+            return self.guide._pooling
         triangles = find_triangles(self.blueprint)
         typical = u = self._possible_point()
         surrogate = self._seeded(u, {})

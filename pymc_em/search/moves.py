@@ -24,7 +24,7 @@ class Mover:
         families = self.seeder.families
         family = families[partitions.draw(self.rng, np.array([f.n_states - 1.0 for f in families]))]
         views, shares = self.seeder.views[family], self.shares[family].copy()
-        kinds = ["split and merge", "re-seed", "split and merge", "re-seed", "swap"]
+        kinds = ["split and merge", "re-seed", "split and merge", "slab", "swap", "re-seed", "swap"]
         kind = (
             "merge" if family.sparse and self.n_made % 2 == 0 else kinds[self.n_made % len(kinds)]
         )
@@ -33,10 +33,17 @@ class Mover:
             pair = self.rng.choice(family.n_states, 2, replace=False)
             shares[:, pair] = shares[:, pair[::-1]]
         else:
-            kind = "re-seed" if kind == "swap" else kind
+            has_covariates = views.with_covariates.shape[1] > views.response.shape[1]
+            kind = {"swap": "split and merge", "slab": "slab" if has_covariates else "re-seed"}.get(
+                kind, kind
+            )
             freed = self._merge(shares, views, among_used=kind == "merge")
             if kind == "re-seed":
                 self._reseed(family, shares, freed)
+            elif kind == "slab":
+                share = self.rng.uniform(0.3, 1) / family.n_states
+                inside = partitions.slab(self.rng, views.with_covariates, views.weights, share)
+                shares[inside] = np.eye(family.n_states)[freed]
             elif kind != "merge":
                 self._split(family, shares, freed)
         if kind != "merge":

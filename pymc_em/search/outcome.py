@@ -1,4 +1,4 @@
-"""Run a search, and settle its winner: one label order, exact boundaries, and a message."""
+"""Run a search from end to end, and say what came of it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,17 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_em.errors import DegenerateFitError
-from pymc_em.search import boundary
-from pymc_em.search.climb import Climb, Run
+from pymc_em.search.climb import Run
 from pymc_em.search.explanations import describe, explain
 from pymc_em.search.explore import explore
 from pymc_em.search.field import Field
+from pymc_em.search.finals import all_starts, choose_finalists
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.ordering import best_labelling, keeps_order
+from pymc_em.search.settle import on_boundary, relabelled, reordered, within_order
 from pymc_em.search.survivors import fit_survivors
 from pymc_em.search.terrain import Terrain
-from pymc_em.settings import Effort
-from pymc_em.structure.space import Scale
+from pymc_em.settings import MAX_ITER, TOL, Effort
+
+MANY_COLLAPSED = 0.2
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,9 @@ class Outcome:
     runs: list[Run]
     fates: list[str]
     ends: np.ndarray
-    """`x` at the end of each run, in the winner's kind of label order."""
+    """`x` at the end of each run, with the labels in their usual order."""
     n_passes: int
+    """The E-steps over all of the data."""
     collapse_note: str | None
     """What to tell the user if many starts collapsed."""
 
@@ -42,103 +45,108 @@ def search(
     given: np.ndarray,
     rng: np.random.Generator,
     observe: Callable[[Run], None] = lambda run: None,
+    whole: Landscape | None = None,
 ) -> Outcome:
-    """The best proper optimum. `given` is `x` from `initvals`, NaN where there is none."""
-    field, interrupted = Field(terrain, effort, observe), False
+    """The best proper optimum. `given` is `x` from `initvals`, NaN where there is none.
+
+    If `terrain` is of a summary, `whole` is the landscape on which to finish.
+    """
+    heats = finals = Field(terrain, whole or terrain.landscape, effort, observe)
+    if finals.landscape is not terrain.landscape:
+        in_full = replace(effort, tol=effort.tol or TOL, max_iter=MAX_ITER, accelerate=True)
+        heats = Field(terrain, terrain.landscape, in_full, lambda run: None)
+    interrupted = False
     try:
-        explore(field, rng, given)
-        _climb_relabelled(field)
+        _fill(heats, finals, given, rng)
     except KeyboardInterrupt:
-        if not any(run.points for run in field.runs):
+        if not any(run.points for run in (*heats.runs, *finals.runs)):
             raise
-        field.finished.update(field.runs)
+        if not any(run.points for run in finals.runs):
+            leader = heats.best or max(heats.runs, key=heats.score)
+            finals = Field(terrain, finals.landscape, replace(effort, max_iter=0), lambda run: None)
+            finals.enter(leader.u[None], [leader.origin], [leader])
+        finals.finished.update(finals.runs)
         interrupted = True
-    best = field.best
-    if best is None and (interrupted or effort.tol == 0 or _cut_short(field)):
-        best = max(field.runs, key=lambda run: run.objective)
+    best = finals.best
+    if best is None and finals.runs and (interrupted or _cut_short(finals)):
+        best = max(finals.runs, key=lambda run: run.objective)
     if best is None or not best.points:
+        field = finals if finals.runs else heats
         verdicts = [field.verdict(run) for run in field.runs]
-        raise DegenerateFitError(explain(terrain.landscape, terrain.families, verdicts))
-    return _settle(field, best, interrupted)
+        raise DegenerateFitError(explain(finals.landscape, terrain.families, verdicts))
+    return _conclude(heats, finals, best, interrupted)
+
+
+def _fill(heats: Field, finals: Field, given: np.ndarray, rng: np.random.Generator) -> None:
+    space, effort = finals.landscape.space, finals.effort
+    n_starts = effort.n_starts
+    if not np.isnan(space.with_fixed(given)).any():
+        (run,) = finals.enter(space.unconstrained(space.with_fixed(given))[None], ["initvals"])
+        tied = effort.tol > 0 and run.points and finals.verdict(run).fault == "duplicated"
+        if (n_starts or 1) == 1 and not tied:
+            return
+        given, n_starts = given * np.nan, n_starts - 1 if n_starts and n_starts > 1 else None
+    explore(heats, rng, given, n_starts)
+    if heats is not finals and (finalists := choose_finalists(heats)):
+        origins = [run.origin for run in finalists]
+        finals.enter(np.stack([run.u for run in finalists]), origins, finalists)
 
 
 def _cut_short(field: Field) -> bool:
-    """Whether the user's `max_iter` ended the runs before they could be judged."""
+    """Whether the user's settings ended the runs before they could be judged."""
     limit = field.effort.max_iter
-    return limit < 100 and any(
-        run.state == "climbing" and run.n_iter >= limit for run in field.runs
-    )
+    stopped = any(run.state == "climbing" and run.n_iter >= limit for run in field.runs)
+    return field.effort.tol == 0 or (limit < 100 and stopped)
 
 
-def _keeps_labels(field: Field, run: Run) -> bool:
-    return run.origin == "initvals" and keeps_order(field.landscape.space, run.points[-1])
-
-
-def _climb_relabelled(field: Field) -> None:
-    """Where the priors tell the states apart, climb again from the labelling that they favour."""
-    landscape = field.landscape
-    for _ in range(3):
-        best = field.best
-        if not best or not landscape.blueprint.prior.factors or field.effort.tol == 0:
-            return
-        if (len(field.runs) == 1 and _keeps_labels(field, best)) or field.ranked_by_bic:
-            return
-        u = best.u[best_labelling(landscape, field.terrain.symmetries, best.u)]
-        before, after = landscape.blueprint.prior(landscape.space.natural(np.stack([best.u, u])))[0]
-        if after <= before + 1e-6:
-            return
-        field.enter(u[None], ["relabelled"], whole=True)
-
-
-def _settle(field: Field, best: Run, interrupted: bool) -> Outcome:
-    landscape, effort, terrain = field.landscape, field.effort, field.terrain
-    reached, verdict = field.reached(best), field.verdict(best)
-    given = next(
-        (run for run in reached if run in field.finished and _keeps_labels(field, run)), None
-    )
-    if given and given.state == best.state and given.objective >= best.objective - 1e-5:
-        best, verdict = given, field.verdict(given)
-    winner, n_params, notes = best, terrain.n_params, []
+def _conclude(heats: Field, finals: Field, best: Run, interrupted: bool) -> Outcome:
+    landscape, effort, terrain = finals.landscape, finals.effort, finals.terrain
+    space, starts = landscape.space, all_starts(heats, finals, best)
+    runs, fates = [run for run, _ in starts], [fate for _, fate in starts]
+    own = [
+        run
+        for run in finals.runs
+        if run.origin == "initvals" and run.state == best.state
+        if run.objective >= best.objective - 1e-5 and keeps_order(space, run.points[-1])
+    ]
+    winner = best = own[0] if own else best
+    verdict, n_params, notes = finals.verdict(best), terrain.n_params, []
     if verdict.vanished.size or verdict.unused.size:
         winner = fit_survivors(landscape, winner, verdict, effort)
         n_params -= verdict.vanished.size + verdict.unused.size
-        what = f"{verdict.n_emptied} components" if verdict.n_emptied else "some probabilities"
+        what = f"{verdict.n_emptied} of the components" if verdict.n_emptied else "some entries"
         notes.append(f"The sparse prior emptied {what}; the objective covers the rest.")
-    if best is not given:
-        winner = _relabelled(terrain, winner)
-    if not keeps_order(landscape.space, winner.points[-1]):
-        winner = _within_order(landscape, winner, effort)
+    if not own:
+        winner = relabelled(terrain, winner)
+    if not keeps_order(space, winner.points[-1]):
+        winner = within_order(landscape, winner, effort)
     if winner.state == "converged" and not notes:
-        winner = _on_boundary(landscape, winner, effort)
-
-    success = winner.state == "converged" and not interrupted and not verdict.fault
-    fates = ["best" if run in reached else _fate(field, run) for run in field.runs]
+        winner = on_boundary(landscape, winner, effort)
     if verdict.fault and not interrupted:
         notes.append(describe(landscape, verdict))
-    collapsed = [field.verdict(run) for run, fate in zip(field.runs, fates) if fate == "collapsed"]
-    note = None
-    if success and len(collapsed) >= 0.25 * len(fates):
-        commonest = max(texts := [describe(landscape, v) for v in collapsed], key=texts.count)
-        note = f"{len(collapsed)} of {len(fates)} starts collapsed and were set aside. {commonest}"
-    lead = _lead(winner, interrupted, effort, len(reached), len(fates))
-    ends = [
-        _relabelled(terrain, run, last_only=True).points[-1]
-        if run.points
-        else np.nan * winner.points[0]
-        for run in field.runs
-    ]
-    n_passes = sum(run.n_passes for run in field.runs) + winner.n_passes - best.n_passes
+
+    success = winner.state == "converged" and not interrupted and not verdict.fault
+    lead = _lead(winner, interrupted, effort, fates)
+    ends = [winner.points[-1] if run is best else _end(terrain, run) for run in runs]
+    n_passes = sum(run.n_passes for run in finals.runs) + winner.n_passes - best.n_passes
+    note = _collapse_note(heats) if success else None
     message = " ".join([lead, *notes])
-    return Outcome(
-        winner, success, message, n_params, field.runs, fates, np.array(ends), n_passes, note
-    )
+    return Outcome(winner, success, message, n_params, runs, fates, np.array(ends), n_passes, note)
 
 
-def _lead(winner: Run, interrupted: bool, effort: Effort, n_reached: int, n_starts: int) -> str:
+def _end(terrain: Terrain, run: Run) -> np.ndarray:
+    landscape = terrain.landscape
+    if not run.points:
+        return np.full(landscape.space.layout.size, np.nan)
+    indices = best_labelling(landscape, terrain.symmetries, run.u)
+    return reordered(landscape.space, run.points[-1], indices)
+
+
+def _lead(winner: Run, interrupted: bool, effort: Effort, fates: list[str]) -> str:
     if interrupted:
         return "Interrupted: this is the best point so far."
     if winner.state == "converged":
-        return f"Converged; {n_reached} of {n_starts} starts reached this optimum."
+        return f"Converged; {fates.count('best')} of {len(fates)} starts reached this optimum."
     if winner.state == "stalled":
         return (
             "Stalled: the gradient is not zero, but no step raises the objective. It may have a "
@@ -147,60 +155,10 @@ def _lead(winner: Run, interrupted: bool, effort: Effort, n_reached: int, n_star
     return f"Stopped after max_iter={effort.max_iter} iterations, before converging."
 
 
-def _fate(field: Field, run: Run) -> str:
-    judged = run in field.finished or not run.points
-    if judged and (fault := field.verdict(run).fault):
-        return fault
-    return "lower optimum" if run.state == "converged" else "dropped"
-
-
-def _relabelled(terrain: Terrain, run: Run, last_only: bool = False) -> Run:
-    """The run with its labels in their usual order, unless that would change the objective."""
-    landscape, space = terrain.landscape, terrain.landscape.space
-    indices = best_labelling(landscape, terrain.symmetries, run.u)
-    points = np.array(run.points[-1:] if last_only else run.points)
-    if (indices == np.arange(space.size)).all():
-        return run
-    moved = space.natural(space.unconstrained(points)[:, indices])
-    direct = space.scale != Scale.OTHER
-    moved[:, space.places[direct]] = points[:, space.places[indices][direct]]
-    if last_only:
-        return replace(run, points=list(moved))
-    change = np.subtract(
-        *(landscape.blueprint.prior(space.natural(u))[0] for u in (run.u[indices], run.u))
-    )
-    if abs(change) > 1e-9 * max(abs(run.objective), 1):
-        return run
-    return replace(run, points=list(moved), u=run.u[indices], slope=run.slope[indices])
-
-
-def _within_order(landscape: Landscape, run: Run, effort: Effort) -> Run:
-    """The search ignores ordered transforms; where no relabelling meets them, climb within them."""
-    space, x = landscape.blueprint.ordered_space, run.points[-1].copy()
-    if space is None:
-        return run
-    for name, support in landscape.space.supports.items():
-        if support.order:
-            value = support.order * np.sort(support.order * space.layout.value(x, name))
-            x[space.layout.slices[name]] = value.ravel()
-    ordered = Run(run.origin, n_passes=run.n_passes)
-    climb = Climb(landscape.in_space(space), space.unconstrained(x)[None], [ordered], effort)
-    climb.advance(np.arange(1), effort.tol, effort.max_iter)
-    u = landscape.space.unconstrained(ordered.points[-1])
-    return replace(ordered, u=u, slope=np.zeros_like(u))
-
-
-def _on_boundary(landscape: Landscape, run: Run, effort: Effort) -> Run:
-    """The run with probabilities that were all but 0 or 1 made exactly so, if that is no worse."""
-    x = boundary.snapped(landscape.space, run.u, run.slope)
-    if np.array_equal(x, landscape.space.natural(run.u)):
-        return run
-    surrogate, (objective,) = landscape.expect(x[None], effort.hard)
-    if not run.objective - 1e-12 * abs(run.objective) <= objective < np.inf:
-        return run
-    return replace(
-        run,
-        points=[*run.points[:-1], x],
-        log_likelihoods=[*run.log_likelihoods[:-1], surrogate.expectation.log_likelihood[0]],
-        objectives=[*run.objectives[:-1], objective],
-    )
+def _collapse_note(field: Field) -> str | None:
+    verdicts = [field.verdict(run) for run in field.runs if run in field.finished]
+    texts = [describe(field.landscape, verdict) for verdict in verdicts if verdict.collapse]
+    if not texts or len(texts) < MANY_COLLAPSED * len(field.runs):
+        return None
+    share = f"{len(texts)} of {len(field.runs)}"
+    return f"{share} starts collapsed and were set aside. {max(texts, key=texts.count)}"

@@ -54,14 +54,30 @@ def slices(rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k:
     return np.eye(k)[rng.permutation(k)[(ranks * k).astype(int).clip(max=k - 1)]]
 
 
-def planes(rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
-    """Each site goes to the nearest of k planes through random sites, as suits regressions."""
+def _plane_distances(
+    rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k: int
+) -> np.ndarray:
+    """(site, plane), for k planes through random sites."""
     axes, sizes, _ = np.linalg.svd(points, full_matrices=False)
     points = axes[:, sizes >= 1e-6 * sizes[0]]
     anchors = points[draw(rng, weights, k * points.shape[1])].reshape(k, points.shape[1], -1)
     centres = anchors.mean(1)
     normals = np.linalg.svd(anchors - centres[:, None])[2][:, -1]
-    return np.eye(k)[np.abs(points @ normals.T - np.vecdot(centres, normals)).argmin(1)]
+    return np.abs(points @ normals.T - np.vecdot(centres, normals))
+
+
+def planes(rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
+    """Each site goes to the nearest of k planes through random sites, as suits regressions."""
+    return np.eye(k)[_plane_distances(rng, points, weights, k).argmin(1)]
+
+
+def slab(
+    rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, share: float
+) -> np.ndarray:
+    """Whether each site is in the thinnest of some random slabs that hold this share of them."""
+    distances = _plane_distances(rng, points, weights, int(rng.choice([5, 40])))
+    widths = np.quantile(distances, share, 0, weights=weights, method="inverted_cdf")
+    return distances[:, widths.argmin()] <= widths.min()
 
 
 def at_random(

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from pymc_em.search import boundary
-from pymc_em.search.climb import Climb, Run
+from pymc_em.search.climb import Run, climb_from
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.verdict import Verdict
 from pymc_em.settings import Effort
@@ -26,9 +26,7 @@ def fit_survivors(landscape: Landscape, run: Run, verdict: Verdict, effort: Effo
         if not space.supports[name].transformed:
             fixed[own] = inside[own]
     smaller = Space(space.layout, space.supports, fixed)
-    rest = Run(run.origin, n_passes=run.n_passes)
-    climb = Climb(landscape.in_space(smaller), smaller.unconstrained(inside)[None], [rest], effort)
-    climb.advance(np.arange(1), effort.tol, effort.max_iter)
+    rest = climb_from(landscape.in_space(smaller), smaller.unconstrained(inside), run, effort)
 
     x = rest.points[-1]
     offset = _pole_height(landscape, x, verdict) + _unused_height(landscape, x, verdict)

@@ -30,7 +30,9 @@ def make_views(problem: Problem, family: Family, pooled: Posterior) -> Views:
     responses = [(term, term.response) for term in data if term.response is not None]
     columns = [(term, c.reshape(-1, term.n_rows)) for term in problem.terms for c in term.columns]
     response = _standardised(_by_site(problem, family, responses))
-    everything = _standardised(np.hstack([response, _by_site(problem, family, columns)]))
+    covariates = _standardised(_by_site(problem, family, columns))
+    repeats = np.abs(covariates.T @ response).max(1) > (1 - 1e-9) * len(response)
+    everything = _standardised(np.hstack([response, covariates[:, ~repeats]]))
     return Views(
         response if response.any() else everything,
         everything,

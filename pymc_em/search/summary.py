@@ -1,0 +1,88 @@
+"""A few thousand weighted units that stand in for all of them during the search.
+
+Units are drawn with odds that favour remote and rare ones, and weighted back, so that a small
+cluster keeps enough rows to be found. They are drawn at even steps through an order that keeps
+neighbours together, which follows the data's shape far more closely than a random sample does.
+"""
+
+import numpy as np
+
+from pymc_em.search.partitions import draw
+from pymc_em.structure.problem import Problem
+
+LEAST_UNITS = 1500
+UNITS_PER_PARAMETER = 25
+LEAST_SAVING = 3
+MOST_FEATURES = 12
+CENTRES_PER_ROUND = 12
+BLOCK = 2**14
+
+
+def summary_size(problem: Problem, n_parameters: int) -> int | None:
+    """How many units a summary needs, or None if it would save little."""
+    rows_per_unit = max(term.n_rows for term in problem.terms) / len(problem.units)
+    size = max(LEAST_UNITS, UNITS_PER_PARAMETER * n_parameters) / max(rows_per_unit, 1) ** 0.5
+    size = max(int(size), 200)
+    return size if len(problem.units) > LEAST_SAVING * size else None
+
+
+def summarise(problem: Problem, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """About `size` units in rising order, and their new weights. The same data give the same."""
+    rng, weights = np.random.default_rng(0), problem.units.weights
+    points = _describe_units(problem, rng)
+    cells, squares = np.zeros(len(weights), np.int16), np.full(len(weights), np.inf, np.float32)
+    for number, odds in enumerate((lambda: weights, lambda: weights * squares**2)):
+        centres = points[:, draw(rng, odds(), CENTRES_PER_ROUND)]
+        _assign(points, centres, number * CENTRES_PER_ROUND, cells, squares)
+    mass = np.bincount(cells, weights)
+    by_cell = (np.sqrt(mass) / np.sqrt(mass).sum() / np.maximum(mass, 1e-300))[cells]
+    remoteness = squares / max(weights @ squares, 1e-300)
+    chance = np.minimum(
+        size * weights * (0.4 / weights.sum() + 0.3 * by_cell + 0.3 * remoteness), 1
+    )
+    for part in problem.units.parts:
+        if not part.counted:
+            chance[part.units] = 1
+
+    order = np.argsort(cells + np.arctan(points[0], dtype=float) / 4)
+    steps = np.arange(0.5, chance.sum())
+    units = np.unique(
+        order[np.searchsorted(np.cumsum(chance[order]), steps).clip(max=len(order) - 1)]
+    )
+    kept = weights[units] / chance[units]
+    return units, kept * weights.sum() / kept.sum()
+
+
+def _describe_units(problem: Problem, rng: np.random.Generator) -> np.ndarray:
+    """(feature, unit): the means of what the terms read, standardised and mixed into a few."""
+    n_units = len(problem.units)
+    cells = [
+        (units, cell)
+        for term, units in zip(problem.terms, problem.units.of_rows)
+        for column in term.columns
+        for cell in column.reshape(-1, term.n_rows)
+    ]
+    points = np.zeros((min(max(len(cells), 1), MOST_FEATURES), n_units), np.float32)
+    for number, (units, cell) in enumerate(cells):
+        finite = np.isfinite(cell)
+        centred = np.where(finite, cell - np.mean(cell, where=finite), 0)
+        if len(units) != n_units or (units[1:] <= units[:-1]).any():
+            sizes = np.maximum(np.bincount(units, minlength=n_units), 1)
+            centred = np.bincount(units, centred, n_units) / sizes
+        spread = np.sqrt(centred @ centred / n_units)
+        if spread > 0:
+            points[number % len(points)] += centred * (rng.choice([-1, 1]) / spread)
+    return points
+
+
+def _assign(
+    points: np.ndarray, centres: np.ndarray, first: int, cells: np.ndarray, squares: np.ndarray
+) -> None:
+    """Move each unit to the nearest of these centres, if that is nearer than its own."""
+    for start in range(0, len(cells), BLOCK):
+        block = slice(start, start + BLOCK)
+        for number, centre in enumerate(centres.T, first):
+            offset = points[:, block] - centre[:, None]
+            distance = np.einsum("ij,ij->j", offset, offset)
+            np.putmask(cells[block], distance < squares[block], number)
+            np.minimum(squares[block], distance, out=squares[block])
