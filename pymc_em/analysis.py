@@ -43,7 +43,7 @@ class Analysis:
     @cached_property
     def terrain(self) -> Terrain:
         """Where the search runs: on a summary, if the data are large."""
-        return Terrain(self._landscapes[1])
+        return Terrain(self._landscapes[1], self.landscape)
 
     @cached_property
     def _landscapes(self) -> tuple[Landscape, Landscape]:

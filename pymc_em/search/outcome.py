@@ -11,7 +11,6 @@ from pymc_em.search.explanations import describe, explain
 from pymc_em.search.explore import explore
 from pymc_em.search.field import Field
 from pymc_em.search.finals import all_starts, choose_finalists
-from pymc_em.search.landscape import Landscape
 from pymc_em.search.ordering import best_labelling, keeps_order
 from pymc_em.search.settle import on_boundary, relabelled, reordered, within_order
 from pymc_em.search.survivors import fit_survivors
@@ -45,13 +44,9 @@ def search(
     given: np.ndarray,
     rng: np.random.Generator,
     observe: Callable[[Run], None] = lambda run: None,
-    whole: Landscape | None = None,
 ) -> Outcome:
-    """The best proper optimum. `given` is `x` from `initvals`, NaN where there is none.
-
-    If `terrain` is of a summary, `whole` is the landscape on which to finish.
-    """
-    heats = finals = Field(terrain, whole or terrain.landscape, effort, observe)
+    """The best proper optimum. `given` is `x` from `initvals`, NaN where there is none."""
+    heats = finals = Field(terrain, terrain.whole or terrain.landscape, effort, observe)
     if finals.landscape is not terrain.landscape:
         in_full = replace(effort, tol=effort.tol or TOL, max_iter=MAX_ITER, accelerate=True)
         heats = Field(terrain, terrain.landscape, in_full, lambda run: None)

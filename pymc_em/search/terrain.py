@@ -14,6 +14,9 @@ class Terrain:
     """Each part is found when first needed, and kept for later fits."""
 
     landscape: Landscape
+    """Where the search runs."""
+    whole: Landscape | None = None
+    """Where it finishes, if `landscape` is a summary."""
 
     @cached_property
     def families(self) -> list[Family]:
