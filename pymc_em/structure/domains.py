@@ -1,0 +1,56 @@
+"""Where the sites of a latent may lie, if its values cannot be listed."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from pymc.distributions import transforms
+from pymc.logprob import transforms as kinds
+from pytensor.graph import Variable
+
+from pymc_em.graphs.freeze import Freezer
+
+
+@dataclass(frozen=True)
+class Domain:
+    """Constant bounds, each a number or one for each site."""
+
+    low: np.ndarray | float = -np.inf
+    high: np.ndarray | float = np.inf
+    simplex: int = 0
+    """If not zero, each run of this many sites adds up to one."""
+    obstacle: str | None = None
+    """Why bounds do not describe it, and the way out."""
+
+    def take(self, sites: np.ndarray) -> "Domain":
+        low, high = (b[sites] if isinstance(b, np.ndarray) else b for b in (self.low, self.high))
+        return replace(self, low=low, high=high)
+
+
+def read_domain(
+    rv: Variable, transform: kinds.Transform | None, shape: tuple[int, ...], freezer: Freezer
+) -> Domain:
+    """The domain of `rv`, from the transform that the model gives it or else PyMC's default."""
+    transform = transform or transforms._default_transform(rv.owner.op, rv)
+    match transform:
+        case None:
+            return Domain()
+        case kinds.LogTransform() | transforms.LogExpM1():
+            return Domain(0.0)
+        case kinds.LogOddsTransform():
+            return Domain(0.0, 1.0)
+        case kinds.CircularTransform():
+            return Domain(-np.pi, np.pi)
+        case kinds.SimplexTransform():
+            return Domain(0.0, simplex=shape[-1])
+        case kinds.IntervalTransform():
+            low, high = map(freezer.value, transform.get_a_and_b(rv.owner.inputs)[:2])
+            if low is not None and high is not None:
+                return Domain(*(np.broadcast_to(b, shape).ravel() for b in (low, high)))
+            return Domain(
+                obstacle="its bounds depend on other variables. Give it constant bounds, and "
+                "shift or scale it afterwards, as in `upper * pm.Uniform(name, 0, 1)`"
+            )
+    return Domain(
+        obstacle=f"{type(transform).__name__} constrains its elements jointly. Write it without "
+        "that constraint, or leave it out of `latent=`"
+    )
