@@ -49,7 +49,13 @@ class Problem:
             if (kept := site_units >= 0).any():
                 value = pt.tensor(latent.name, dtype=latent.value.dtype, shape=(int(kept.sum()),))
                 steps = None if latent.first_steps is None else latent.first_steps[kept]
-                latents[latent] = replace(latent, value=value, dims=None, first_steps=steps)
+                latents[latent] = replace(
+                    latent,
+                    value=value,
+                    dims=None,
+                    first_steps=steps,
+                    domain=latent.domain.take(kept),
+                )
                 of_sites[latent.name] = site_units[kept]
             sites[latent] = np.append(np.cumsum(kept) - 1, -1)
 

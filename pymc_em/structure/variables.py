@@ -1,7 +1,7 @@
 """Sort a model's random variables into parameters, latents and observations."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from pytensor.tensor.elemwise import DimShuffle
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer, constant, wide_dtype
 from pymc_em.graphs.numpy_ops import READS
+from pymc_em.structure.domains import Domain, read_domain
 from pymc_em.structure.states import finite_states
 
 
@@ -43,6 +44,7 @@ class Latent(Quantity):
     """The values of a label; None if they cannot be listed."""
     first_steps: np.ndarray | None = None
     """For a Markov chain, whether each site begins a sequence."""
+    domain: Domain = field(default_factory=Domain)
 
     @property
     def is_label(self) -> bool:
@@ -196,10 +198,14 @@ def assign_roles(
             roles.latents[name] = Latent(name, value, source.dims, states)
         elif source.missing is not None:
             holes = source.placeholder((int(source.missing.sum()),))
-            roles.latents[f"{name}_unobserved"] = Latent(f"{name}_unobserved", holes, None)
+            whole = read_domain(source.rv, None, source.shape, freezer)
+            hidden, domain = f"{name}_unobserved", whole.take(source.missing.ravel())
+            roles.latents[hidden] = Latent(hidden, holes, None, domain=domain)
             value = constant(source.data)[source.missing].set(holes)
         elif name in integrated:
-            roles.latents[name] = Latent(name, value, source.dims)
+            transform = model.rvs_to_transforms[source.handle]
+            domain = read_domain(source.rv, transform, source.shape, freezer)
+            roles.latents[name] = Latent(name, value, source.dims, domain=domain)
         else:
             value = pt.tensor(name, dtype="float64", shape=source.shape)
             roles.parameters[name] = Quantity(name, value, source.dims)
