@@ -15,6 +15,7 @@ from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer, constant
 from pymc_em.graphs.function import Function, gradient
 from pymc_em.structure.factors import Factor, FactorReader
+from pymc_em.structure.integrated import integrated_names
 from pymc_em.structure.points import by_name, read_values
 from pymc_em.structure.space import Layout, Space
 from pymc_em.structure.supports import own_initial_value, read_support, typical_value
@@ -84,7 +85,8 @@ def read_model(
     """Read `model`, which is left as it was."""
     shapes, fixed = Freezer(), by_name(fixed)
     sources = read_sources(model, shapes)
-    roles = assign_roles(model, sources, _integrated(model, sources, latent), fixed, shapes)
+    integrated = integrated_names(model, sources, latent, fixed, shapes)
+    roles = assign_roles(model, sources, integrated, fixed, shapes)
     reader = FactorReader(model, roles)
     factors = reader.factors(priors=objective == "map")
     if not any(factor.kind == "data" for factor in factors):
@@ -131,17 +133,6 @@ def read_model(
         ),
         deterministics,
     )
-
-
-def _integrated(model: pm.Model, sources: list[Source], latent: Sequence[Any] | None) -> set[str]:
-    """The names of the continuous variables to integrate out."""
-    if latent is None:
-        return set()
-    listed = [latent] if isinstance(latent, str | Variable) else latent
-    names = {getattr(variable, "name", variable) for variable in listed}
-    for name in names - {rv.name for rv in model.free_RVs}:
-        raise ValueError(f"latent names '{name}', which is not a free variable of the model.")
-    return names
 
 
 def _check_estimable(factors: list[Factor], space: Space) -> None:
