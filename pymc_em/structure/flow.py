@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
+from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.mixture import MixtureRV
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
@@ -58,7 +59,7 @@ class Tracer:
         """The flow into a variable of the model's graph."""
         for node in list(toposort([variable], blockers=self._seen)):
             self._seen.update(node.outputs)
-            for output in filter(is_tensor, node.outputs if is_random(node) else ()):
+            for output in filter(is_tensor, node.outputs if is_draw(node) else ()):
                 self._flows[self.freezer(output)] = self._drawn(output)
         return self.of_frozen(self.freezer(variable)) if is_tensor(variable) else Flow()
 
@@ -76,10 +77,11 @@ class Tracer:
         flows, tracks = [self(variable) for variable in inputs], set()
         for position, (flow, core) in enumerate(zip(flows, cores or [0] * len(flows))):
             component = isinstance(node.op, MixtureRV) and position > 0
+            by_cell = position == 0 and core == support and rv.dtype.startswith("float")
             for track in flow.tracks:
                 if track.axis < -core:
                     tracks.add(track._replace(axis=track.axis + core - support))
-                elif track.axis >= -support:
+                elif track.axis >= -support and (component or by_cell):
                     tracks.add(track)
                 elif component:
                     self.by_label.add(track.name)
@@ -89,6 +91,8 @@ class Tracer:
         if rv in self.observed:
             return Flow()
         flow = self.into(rv)
+        if not rv.dtype.startswith("float") and getattr(rv.owner.op, "ndim_supp", 0):
+            flow = Flow(names=flow.names)  # A chain's states index its matrices.
         if rv not in self.free:
             return flow
         shape, name = self.freezer.shape(rv), frozenset([rv.name])
@@ -143,6 +147,11 @@ class Tracer:
                 for along in range(-index.ndim, 0):
                     if index.type.shape[along] != 1:
                         yield Track(track.name, along - after, grouped)
+
+
+def is_draw(node: Apply | None) -> bool:
+    """Whether the node is a distribution; some, such as a random walk, hold no generator."""
+    return node is not None and (is_random(node) or isinstance(node.op, SymbolicRandomVariable))
 
 
 def is_tensor(variable: Variable) -> bool:

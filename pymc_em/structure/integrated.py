@@ -15,9 +15,9 @@ from pytensor.graph import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_em.errors import UnsupportedModelError
-from pymc_em.graphs.freeze import Freezer, is_random
+from pymc_em.graphs.freeze import Freezer
 from pymc_em.structure.factors import summands
-from pymc_em.structure.flow import Flow, Tracer, is_tensor
+from pymc_em.structure.flow import Flow, Tracer, is_draw, is_tensor
 from pymc_em.structure.variables import Source
 
 SERIES = (RandomWalkRV, AutoRegressiveRV, EulerMaruyamaRV, GARCH11RV)
@@ -121,7 +121,7 @@ def _has_free_spread(rv: Variable, tracer: Tracer) -> bool:
         inputs = [v for i, v in enumerate(node.op.dist_params(node)) if i != location]
     return any(
         _has_free_spread(variable, tracer)
-        if variable.owner and is_random(variable.owner) and variable not in tracer.free
+        if is_draw(variable.owner) and variable not in tracer.free
         else tracer(variable).names - tracer.labels
         for variable in filter(is_tensor, inputs)
     )
