@@ -122,7 +122,8 @@ class EM:
 
     @_working
     def _analyse(self) -> None:
-        self._analysis = Analysis(self.model, self.target, choose_e_step)
+        make_e_step = partial(choose_e_step, method=self.target.e_step)
+        self._analysis = Analysis(self.model, self.target, make_e_step)
         self._analysed_data = self._held_data()
 
     @property

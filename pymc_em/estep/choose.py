@@ -5,6 +5,6 @@ from pymc_em.estep.enumerated import EnumeratedEStep
 from pymc_em.structure.problem import Problem
 
 
-def choose_e_step(problem: Problem) -> EStep:
-    """The cheapest E-step that is right for `problem`."""
+def choose_e_step(problem: Problem, method: str | None = None) -> EStep:
+    """The cheapest E-step that is right for `problem`. `method` is the user's `e_step`."""
     return EnumeratedEStep(problem)
