@@ -1,0 +1,75 @@
+"""The posterior as a density over `u`, which is what samplers and Gaussian approximations need."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions.transforms import _default_transform
+from pytensor.graph import Variable
+
+from pymc_em.analysis import Analysis
+from pymc_em.graphs.freeze import Freezer, constant
+from pymc_em.search.landscape import Landscape
+from pymc_em.structure.blueprint import Blueprint
+from pymc_em.structure.factors import Factor
+from pymc_em.structure.space import Scale, Space
+
+
+def with_jacobian(analysis: Analysis) -> Landscape:
+    """The landscape that keeps ordered transforms, and whose prior includes the log-Jacobian."""
+    blueprint, plain = jacobian_blueprint(analysis), analysis.landscape
+    guide = plain if blueprint.space is plain.space else plain.in_space(blueprint.space)
+    landscape = replace(plain, blueprint=blueprint, guide=guide)
+    vars(landscape)["e_step"] = plain.e_step
+    return landscape
+
+
+def jacobian_blueprint(analysis: Analysis) -> Blueprint:
+    """The blueprint of `with_jacobian`."""
+    blueprint = analysis.blueprint
+    space = blueprint.ordered_space or blueprint.space
+    factors = [
+        Factor(name, "prior", term)
+        for name, block in space.blocks.items()
+        if block.stop > block.start
+        for term in (
+            [_through_transform(analysis, name)]
+            if space.supports[name].transformed
+            else _elementwise(space, name)
+        )
+    ]
+    prior = replace(blueprint.prior, factors=(*blueprint.prior.factors, *factors))
+    return replace(blueprint, space=space, prior=prior)
+
+
+def _elementwise(space: Space, name: str) -> list[Variable]:
+    """The log of each free element's distance from each of its bounds."""
+    block, value = space.blocks[name], space.layout.parameters[name].value.ravel()
+    places, scale = space.places[block] - space.layout.slices[name].start, space.scale[block]
+    origin, span = space.origin[block], space.span[block]
+    sides = [
+        ((scale != Scale.IDENTITY) & (span != 0), origin, span),
+        (scale == Scale.LOGIT, origin + span, -span),
+    ]
+    terms = []
+    for bounded, bound, unit in sides:
+        if bounded.any():
+            whole = bounded.sum() == value.type.shape[0]
+            entries = value if whole else value[constant(places[bounded])]
+            if bound[bounded].any() or (unit[bounded] < 0).any():
+                entries = (entries - constant(bound[bounded])) * constant(np.sign(unit[bounded]))
+            terms.append(Freezer()(pt.log(entries)))
+    return terms
+
+
+def _through_transform(analysis: Analysis, name: str) -> Variable:
+    model, parameters = analysis.model, analysis.layout.parameters
+    known = {
+        source.handle: parameters[source.name].value if source.data is None else constant(source.data)
+        for source in analysis.blueprint.sources
+        if source.name in parameters or source.data is not None
+    }
+    rv = model[name]
+    transform = model.rvs_to_transforms[rv] or _default_transform(rv.owner.op, rv)
+    u = transform.forward(parameters[name].value, *rv.owner.inputs)
+    return Freezer(known)(transform.log_jac_det(u, *rv.owner.inputs))
