@@ -19,6 +19,8 @@ WEAK = 1e-3
 """A direction with less than this share of the complete data's information may have none."""
 UNRESOLVED = 1e-5
 """And one with less than this has to be measured again, with longer steps."""
+SHORT_OF_MAXIMUM = 0.5
+"""In nats: a point this far below the maximum is one standard error from it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,16 @@ class Curvature:
     """Each coordinate's standard error given the latents; zero where no axis moves it."""
     gain: float
     """The nats that a Newton step would still gain."""
+    inward: np.ndarray
+    """For each coordinate, a move to a value that is typical of its prior."""
+
+    @property
+    def at_maximum(self) -> bool:
+        return not self.saddle and self.gain < SHORT_OF_MAXIMUM
+
+    def released(self, reason: str) -> np.ndarray:
+        """`u` with the coordinates that are held for this reason moved well away."""
+        return self.u + np.where(self.held == reason, self.inward, 0)
 
     @property
     def covariance(self) -> np.ndarray:
@@ -80,7 +92,8 @@ def find_curvature(
         values, vectors = np.linalg.eigh(np.nan_to_num(_information(chart, basis)))
     root, blind = _split_axes(chart, values, vectors.T @ basis)
     saddle = bool((values < -WEAK).any())
-    return Curvature(space, chart.u, root / landscape.nat**0.5, blind, saddle, held, spreads, gain)
+    root /= landscape.nat**0.5
+    return Curvature(space, chart.u, root, blind, saddle, held, spreads, gain, _inward(chart))
 
 
 def _references(space: Space, u: np.ndarray) -> np.ndarray:
@@ -98,11 +111,14 @@ def _information(chart: Chart, basis: np.ndarray) -> np.ndarray:
     return (matrix + matrix.T) / (2 * chart.landscape.nat)
 
 
+def _inward(chart: Chart) -> np.ndarray:
+    distances = chart.space.unconstrained(chart.landscape.blueprint.typical) - chart.u
+    return np.where(np.abs(distances) > 0.1, distances, 0.5)
+
+
 def _why_level(chart: Chart, coordinates: np.ndarray) -> np.ndarray:
     """A coordinate on a boundary matters further inside; one that is not identified never does."""
-    typical = chart.space.unconstrained(chart.landscape.blueprint.typical)
-    distances = (typical - chart.u)[coordinates]
-    moves = chart.along(coordinates, np.where(np.abs(distances) > 0.1, distances, 0.5))
+    moves = chart.along(coordinates, _inward(chart)[coordinates])
     here, *there = chart.heights(np.concatenate([np.zeros((1, len(chart.u))), moves]))
     return np.where(np.abs(np.subtract(there, here)) < 1e-5, UNIDENTIFIED, BOUNDARY)
 

@@ -1,5 +1,6 @@
 """A result joined again with the model that it came from."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,19 @@ import xarray as xr
 
 from pymc_em.analysis import Analysis
 from pymc_em.em import EM
+from pymc_em.inference.curvature import Curvature, find_curvature
 from pymc_em.results.stored import store_target, stored_point, stored_target
+from pymc_em.search.climb import Run
+from pymc_em.search.verdict import judge
 from pymc_em.settings import Effort
 
 ModelLike = pm.Model | EM | None
+ORDER_BINDS = 1e-3
+"""An ordered transform that keeps the fit this many nats short is part of the problem."""
+
+
+class MismatchError(ValueError):
+    """The result is not a fit of this model to the data that it holds now."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,20 +44,56 @@ class Fitted:
         then = float(self.idata["optimizer_result"]["log_likelihood"])
         now = float(self.analysis.e_step.expect(self.x[None]).log_likelihood[0])
         if not np.isclose(now, then, rtol=1e-7, atol=1e-3):
-            raise ValueError(
+            raise MismatchError(
                 f"The estimate has a log-likelihood of {now:.3f} under this model, but {then:.3f} "
                 "in the fit, so the model or its data have changed. Pass the model with the data "
                 "that it was fitted to, or fit again."
             )
 
+    def check_soft(self) -> None:
+        if self.hard:
+            raise ValueError(
+                'A fit with assignment="hard" is not at a maximum of the likelihood, so the '
+                "curvature says nothing of its error. Use `bootstrap`, or fit with the default."
+            )
+
+    def curvature(self) -> Curvature:
+        """The curvature of the fit's own objective at the estimate."""
+        self.check_soft()
+        self.check_data()
+        landscape, ordered = self.analysis.landscape, self.analysis.blueprint.ordered_space
+        found = find_curvature(landscape, self.x, self._emptied())
+        if ordered is not None and (found.saddle or found.gain > ORDER_BINDS):
+            return find_curvature(landscape.in_space(ordered), self.x)
+        return found
+
+    def _emptied(self) -> np.ndarray | None:
+        """The coordinates of components that a sparse prior emptied."""
+        terrain, u = self.analysis.terrain, self.analysis.space.unconstrained(self.x)
+        if not terrain.has_sparse_prior:
+            return None
+        x = self.analysis.space.natural(u)
+        run = Run("fit", [x], u=u, slope=np.zeros_like(u), state="converged")
+        return judge(terrain.landscape, terrain.families, run).unused
+
+
+def require_fit(idata: xr.DataTree) -> None:
+    """Refuse anything but the result of a fit."""
+    if not isinstance(idata, xr.DataTree) or {"optimizer_result", "fit_settings"} - {*idata}:
+        raise ValueError(
+            "This is not a result of pymc_em.fit, which has the groups `optimizer_result` and "
+            "`fit_settings`. For draws, use ArviZ."
+        )
+
 
 def resolve(idata: xr.DataTree, model: ModelLike = None, **changes: Any) -> Fitted:
     """Join a result with `model`. `changes` replace stored settings, such as the objective."""
+    require_fit(idata)
     em = matching_em(idata, model, **changes)
     point, parameters = stored_point(idata), em.analysis.layout.parameters
     for name, parameter in parameters.items():
         if name not in point or point[name].shape != parameter.shape:
-            raise ValueError(
+            raise MismatchError(
                 f"The result has no '{name}' of shape {parameter.shape}, so it is not a fit of "
                 "this model."
             )
@@ -56,14 +102,17 @@ def resolve(idata: xr.DataTree, model: ModelLike = None, **changes: Any) -> Fitt
 
 def matching_em(idata: xr.DataTree, model: ModelLike = None, **changes: Any) -> EM:
     """An `EM` with the result's settings: `model` itself, if it is one that has them."""
-    settings = vars(stored_target(idata)) | changes
+    settings, stored = vars(stored_target(idata)) | changes, idata["fit_settings"].attrs
+    graph = model.model if isinstance(model, EM) else pm.modelcontext(model)
+    for name in json.loads(stored["parameters"]):
+        if name not in graph.named_vars:
+            raise MismatchError(f"The model has no '{name}', so the result is not a fit of it.")
     if not isinstance(model, EM):
-        return EM(model, **settings)
-    stored, own = idata["fit_settings"], store_target(model.analysis, Effort())
-    same = (
-        all(getattr(model.target, name) == settings[name] for name in ("objective", "e_step"))
-        and own.attrs["latent"] == stored.attrs["latent"]
-        and own.attrs["fixed"] == (stored.attrs["fixed"] if settings["fixed"] else "{}")
-        and np.array_equal(model.target.freq_weights, settings["freq_weights"])
-    )
-    return model if same else EM(model.model, **settings)
+        return EM(graph, **settings)
+    plain = ("objective", "e_step", "freq_weights")
+    if all(np.array_equal(getattr(model.target, name), settings[name]) for name in plain):
+        own = store_target(model.analysis, Effort()).attrs
+        fixed = stored["fixed"] if settings["fixed"] else "{}"
+        if own["latent"] == stored["latent"] and own["fixed"] == fixed:
+            return model
+    return EM(graph, **settings)

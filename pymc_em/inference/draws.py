@@ -1,0 +1,39 @@
+"""What the functions that draw have in common."""
+
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from rich.progress import track
+
+from pymc_em.inference.fitted import Fitted
+from pymc_em.results.tree import draws_dataset
+
+COPIED = ("observed_data", "constant_data", "fit_settings")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    """Refuse anything but a whole number."""
+    if not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+
+
+def spawn_seeds(rng: np.random.Generator, count: int) -> list[int]:
+    """A seed for each job, so that its outcome does not depend on where or when it runs."""
+    return rng.integers(2**62, size=count).tolist()
+
+
+def tracked[T](results: Iterable[T], total: int, description: str, shown: bool) -> list[T]:
+    """The results, with a progress bar while they arrive."""
+    return list(track(results, description, total) if shown else results)
+
+
+def draws_tree(fitted: Fitted, x: np.ndarray, **attrs: Any) -> xr.DataTree:
+    """A tree with `x` (draw, P) as one chain, and the fit's data and settings."""
+    idata = fitted.idata
+    posterior = draws_dataset(fitted.analysis, x[None], list(map(str, idata["posterior"])))
+    groups = {name: idata[name].to_dataset() for name in COPIED if name in idata.children}
+    posterior = posterior.assign_attrs(idata["posterior"].attrs | attrs)
+    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), "posterior": posterior} | groups)

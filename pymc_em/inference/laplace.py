@@ -1,0 +1,82 @@
+"""Draws from the Gaussian approximation."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_em.errors import UncertaintyWarning
+from pymc_em.inference.curvature import BOUNDARY, Curvature, find_curvature
+from pymc_em.inference.draws import check_count, draws_tree
+from pymc_em.inference.fitted import Fitted, ModelLike, resolve
+from pymc_em.inference.mode import posterior_mode
+from pymc_em.inference.scalars import Parameters
+from pymc_em.inference.uncertainty import explain
+from pymc_em.structure.space import Scale
+
+
+def laplace(
+    idata: xr.DataTree,
+    draws: int = 1000,
+    model: ModelLike = None,
+    *,
+    random_seed: Any = None,
+    progressbar: bool = True,
+) -> xr.DataTree:
+    """Draw from a Gaussian on the unconstrained scale, so that every draw is in the support.
+
+    Under "mle" it is centred on the estimate. Under "map" it approximates the posterior, and is
+    centred on the nearby mode that includes the Jacobian terms.
+
+    Parameters
+    ----------
+    idata : xarray.DataTree
+        The result of a fit.
+    draws : int
+    model : pm.Model or EM, optional
+        By default, the model on the context stack.
+    random_seed : int or Generator, optional
+    progressbar : bool
+        Accepted as by the other functions that draw. There is no loop to show.
+
+    Returns
+    -------
+    xarray.DataTree
+        With the draws as one chain in ``posterior``. They do not move along directions that are
+        on a boundary or not identified; the ``note`` attribute and a warning name those.
+    """
+    check_count("draws", draws)
+    fitted = resolve(idata, model)
+    with fitted.em.working():
+        gaussian = _gaussian(fitted)
+        if not gaussian.at_maximum:
+            raise ValueError(
+                "The objective still rises from the estimate, so no Gaussian fits there. Fit to "
+                "convergence first."
+            )
+        space = gaussian.space
+        noise = np.random.default_rng(random_seed).standard_normal((draws, len(gaussian.root)))
+        x = space.natural(space.bounded(gaussian.u + noise @ gaussian.root))
+        if fitted.analysis.target.objective == "mle":
+            held = space.places[(gaussian.held == BOUNDARY) & (space.scale != Scale.OTHER)]
+            exact = held[np.isin(fitted.x[held], (0, 1))]
+            x[:, exact] = fitted.x[exact]
+        note = explain(fitted, Parameters(gaussian).reasons)
+        tree = draws_tree(fitted, x, method="laplace", note=note)
+    if note:
+        message = f"The spread of some draws is no measure of their uncertainty. {note}"
+        warnings.warn(message, UncertaintyWarning, stacklevel=2)
+    return tree
+
+
+def _gaussian(fitted: Fitted) -> Curvature:
+    analysis = fitted.analysis
+    ordered = analysis.blueprint.ordered_space
+    if analysis.target.objective == "mle" and ordered is None:
+        return fitted.curvature()
+    fitted.check_soft()
+    fitted.check_data()
+    if analysis.target.objective == "mle" and ordered is not None:
+        return find_curvature(analysis.landscape.in_space(ordered), fitted.x)
+    return posterior_mode(fitted)

@@ -1,0 +1,63 @@
+"""Fit again to other weights or other data, without building a result."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pymc_em.em import EM
+from pymc_em.errors import DegenerateFitError
+from pymc_em.search.climb import Run
+from pymc_em.search.landscape import Landscape
+from pymc_em.search.outcome import search
+from pymc_em.search.terrain import Terrain
+from pymc_em.settings import Effort
+
+
+def refit(
+    landscape: Landscape, effort: Effort, rng: np.random.Generator, start: np.ndarray | None = None
+) -> Run | None:
+    """The best proper optimum, or None. If the climb from `start` finds none, a search follows."""
+    if start is not None:
+        if run := _proper(Terrain(landscape, landscape), effort, start, rng):
+            return run
+        effort = replace(effort, n_starts=None)
+    summary = landscape.summary()
+    whole = landscape if summary is landscape else landscape.guided(summary)
+    return _proper(Terrain(summary, whole), effort, np.full(whole.space.layout.size, np.nan), rng)
+
+
+def _proper(
+    terrain: Terrain, effort: Effort, given: np.ndarray, rng: np.random.Generator
+) -> Run | None:
+    try:
+        outcome = search(terrain, effort, given, rng)
+    except DegenerateFitError:
+        return None
+    if outcome.message.startswith("Interrupted"):
+        raise KeyboardInterrupt  # The search keeps its best point; a loop of searches must end.
+    return outcome.winner
+
+
+@dataclass(frozen=True, eq=False)
+class Reweighter:
+    """Makes landscapes that share the graphs and the M-step of one, and differ in the weights."""
+
+    whole: Landscape
+
+    def __call__(self, weights: np.ndarray) -> Landscape:
+        units = np.flatnonzero(weights > 0)
+        return replace(self.whole.on_units(units, weights[units]), guide=self.whole)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave behind what the landscape has compiled."""
+        guide = self.whole.guide and replace(self.whole.guide)
+        return Reweighter, (replace(self.whole, guide=guide),)
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keyword arguments of `fit`, as those of `EM` and those of `EM.fit`."""
+    names = EM.__init__.__kwdefaults__ or {}
+    what = {name: value for name, value in options.items() if name in names}
+    return what, {name: value for name, value in options.items() if name not in names}

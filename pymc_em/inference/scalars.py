@@ -1,0 +1,120 @@
+"""From the curvature to the standard error and interval of each parameter and deterministic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import expit, logit, ndtri
+
+from pymc_em.inference.curvature import BOUNDARY, NO_MAXIMUM, UNIDENTIFIED, Curvature
+from pymc_em.structure.space import Scale, Space
+
+FIXED = "fixed"
+MOVED = 2e-3
+"""A scalar that an axis without information moves by this many complete-data errors is lost."""
+SQUEEZED = 0.02
+"""A standard error this much smaller than it is inside the support is the boundary's doing."""
+NUDGE = 1e-2
+DRAWS_IN_TAILS = 25
+
+
+@dataclass(frozen=True, eq=False)
+class Scalars:
+    """Functions of the parameters. `values` maps `u` (point, coordinate) to (point, scalar)."""
+
+    curvature: Curvature
+    values: Callable[[np.ndarray], np.ndarray]
+
+    def rates(self, u: np.ndarray, moves: np.ndarray) -> np.ndarray:
+        """(move, scalar): the linear part of the change along each move from `u`."""
+        lengths = NUDGE / np.maximum(self._log_lengths(moves), 1)
+        ends = self.values(np.concatenate([u[None], u - lengths * moves, u + lengths * moves]))
+        below, above = np.split(ends[1:], 2)
+        return (above - below) / (2 * lengths)
+
+    def _log_lengths(self, moves: np.ndarray) -> np.ndarray:
+        curved = np.isin(self.curvature.space.scale, (Scale.LOG, Scale.LOGIT, Scale.SIMPLEX))
+        return np.abs(moves[:, curved]).max(1, initial=0, keepdims=True)
+
+    @cached_property
+    def _along_axes(self) -> np.ndarray:
+        return self.rates(self.curvature.u, self.curvature.root)
+
+    @cached_property
+    def _lengths(self) -> np.ndarray:
+        return np.linalg.norm(self._along_axes, axis=0)
+
+    @cached_property
+    def reasons(self) -> np.ndarray:
+        """Why each scalar has no standard error, or ""."""
+        c, se = self.curvature, self._lengths
+        if not c.at_maximum:
+            return np.full(len(se), NO_MAXIMUM, object)
+        inside, elsewhere = c.released(BOUNDARY), c.released(UNIDENTIFIED)
+        here, *there = self.values(np.stack([c.u, inside, elsewhere]))
+        bounded, lost = ~np.isclose(there, here, rtol=1e-13, atol=0)
+        if bounded.any():
+            bounded &= se <= SQUEEZED * np.linalg.norm(self.rates(inside, c.root), axis=0)
+        if len(c.blind):
+            given_latents = np.linalg.norm(self.rates(c.u, np.diag(c.spreads)), axis=0)
+            lost |= np.linalg.norm(self.rates(c.u, c.blind), axis=0) > MOVED * given_latents
+        cases = [bounded, lost | ~np.isfinite(se), se == 0]
+        return np.select(cases, [BOUNDARY, UNIDENTIFIED, FIXED], "").astype(object)
+
+    @property
+    def se(self) -> np.ndarray:
+        return np.where((self.reasons == "") | (self.reasons == FIXED), self._lengths, np.nan)
+
+    def interval(self, probability: float) -> np.ndarray:
+        """(end, scalar): quantiles under the Gaussian in `u`, so both ends are possible values.
+
+        The draws' linear parts have known quantiles, and their ranks say which of the draws to
+        read. That removes the Monte Carlo error, wholly for a monotone function of a linear one.
+        """
+        c, z = self.curvature, ndtri((1 + probability) / 2)
+        count = int(DRAWS_IN_TAILS / (1 - probability))
+        noise = np.random.default_rng(0).standard_normal((max(count, 500), len(c.root)))
+        values = np.sort(self.values(c.u + noise @ c.root), 0)
+        linear = np.sort(noise @ self._along_axes / np.where(self.se > 0, self.se, 1), 0)
+        ends = [np.interp([-z, z], *pair) for pair in zip(linear.T, values.T)]
+        return np.where(np.isnan(self.se), np.nan, np.reshape(ends, (-1, 2)).T)
+
+
+class Parameters(Scalars):
+    """The elements of `x`, whose derivatives and supports are known exactly."""
+
+    def __init__(self, curvature: Curvature):
+        super().__init__(curvature, curvature.space.natural)
+
+    def rates(self, u: np.ndarray, moves: np.ndarray) -> np.ndarray:
+        space = self.curvature.space
+        at = np.broadcast_to(u, (space.layout.size, len(u)))
+        return moves @ space.gradient(at, space.natural(at), np.eye(space.layout.size)).T
+
+    def interval_around(self, x: np.ndarray, probability: float) -> np.ndarray:
+        """(end, scalar): symmetric in the value, its logarithm or its log-odds, by its support."""
+        space, reach = self.curvature.space, ndtri((1 + probability) / 2) * np.array([[-1], [1]])
+        scale, origin, span = _supports(space)
+        share, step = (x - origin) / span, reach * self.se / span
+        ends = np.select(
+            [self.se == 0, scale == Scale.LOG, np.isin(scale, (Scale.LOGIT, Scale.SIMPLEX))],
+            [
+                x,
+                origin + span * share * np.exp(step / share),
+                origin + span * expit(logit(share) + step / (share * (1 - share))),
+            ],
+            x + reach * self.se,
+        )
+        other = scale == Scale.OTHER
+        return np.where(other, self.interval(probability), ends) if other.any() else ends
+
+
+def _supports(space: Space) -> list[np.ndarray]:
+    """The scale, origin and span of each element of `x`."""
+    fields = [
+        space.layout.pack({name: getattr(s, field) for name, s in space.supports.items()})
+        for field in ("scale", "origin", "span")
+    ]
+    fields[2][space.places] = space.span  # The free entries of a simplex share what is left.
+    return fields

@@ -1,0 +1,235 @@
+"""Choose between models by an information criterion or by held-out likelihood."""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+from pymc_em.em import EM
+from pymc_em.errors import DegenerateFitError
+from pymc_em.inference.draws import check_count, spawn_seeds, tracked
+from pymc_em.inference.fitted import require_fit
+from pymc_em.inference.refit import Reweighter, refit, split_options
+from pymc_em.inference.resampling import held_out
+from pymc_em.scale.executor import Executor
+from pymc_em.settings import Effort
+
+COLUMNS = ["log_likelihood", "n_params", "aic", "bic", "icl"]
+CRITERIA = ("aic", "bic", "icl")
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The outcome of `select`."""
+
+    best: Any
+    """The candidate with the smallest criterion."""
+    table: pd.DataFrame
+    """One row for each candidate, in the order given."""
+    fits: dict[Any, xr.DataTree]
+    """The result of each candidate that has a proper optimum."""
+    criterion: str
+
+    def __repr__(self) -> str:
+        lines = [f"Best by {self.criterion}: {self.best}"]
+        lines.append(self.table.drop(columns="message").round(2).to_string())
+        failed = self.table["message"][self.table[self.criterion].isna()]
+        return "\n".join(lines + [f"{name}: {message}" for name, message in failed.items()])
+
+
+def compare(fits: Mapping[Any, xr.DataTree], criterion: str = "bic") -> pd.DataFrame:
+    """Rank fits of the same data.
+
+    Parameters
+    ----------
+    fits : dict
+        Results by name. Their models are not needed.
+    criterion : {"bic", "aic", "icl"}
+        What to sort by. Smaller is better.
+
+    Returns
+    -------
+    pandas.DataFrame
+        ``log_likelihood``, ``n_params``, ``aic``, ``bic`` and ``icl``, with the best fit first.
+    """
+    _check_criterion(criterion, CRITERIA)
+    if not isinstance(fits, Mapping) or isinstance(fits, xr.DataTree) or not fits:
+        raise ValueError("compare takes a dict of one or more results, by name.")
+    for idata in fits.values():
+        require_fit(idata)
+    _warn_of_other_data(fits)
+    table = pd.DataFrame([_scores(idata) for idata in fits.values()], _index(fits, "model"))
+    return table.sort_values(criterion, kind="stable")
+
+
+def select(
+    build: Callable[[Any], pm.Model],
+    candidates: Iterable[Hashable],
+    criterion: str = "bic",
+    *,
+    folds: int = 5,
+    random_seed: Any = None,
+    progressbar: bool = True,
+    **fit_kwargs: Any,
+) -> Selection:
+    """Fit a model for each candidate, and pick the best.
+
+    Parameters
+    ----------
+    build : callable
+        ``build(candidate)`` returns a model. All must be of the same data.
+    candidates : iterable
+        Numbers of components, or any other hashable values.
+    criterion : {"bic", "aic", "icl", "cv"}
+        "cv" is minus twice the log-likelihood of held-out units, summed over the folds.
+    folds : int
+        How many, under "cv". Every candidate gets the same ones.
+    random_seed : int or Generator, optional
+    progressbar : bool
+    **fit_kwargs
+        As for `fit`. With a Dask client as `executor`, its workers share the candidates.
+
+    Returns
+    -------
+    Selection
+        A candidate with no proper optimum has a row of NaN, with the cause in ``message``.
+
+    Raises
+    ------
+    DegenerateFitError
+        If no candidate has a proper optimum.
+    """
+    _check_criterion(criterion, (*CRITERIA, "cv"))
+    check_count("folds", folds, 2)
+    models = {candidate: _built(build, candidate) for candidate in dict.fromkeys(candidates)}
+    if not models:
+        raise ValueError("candidates is empty, so there is nothing to select from.")
+    if not isinstance(random_seed, int | np.integer):
+        (random_seed,) = spawn_seeds(np.random.default_rng(random_seed), 1)
+    what, how = split_options(fit_kwargs)
+    job = _Trial(what, how, int(random_seed), folds if criterion == "cv" else 0)
+    executor = Executor.of(what.get("executor"))
+    if what.get("data") is not None or how.get("callback"):
+        results = map(job, models.values())  # Each fit goes to the data, and calls back from here.
+    else:
+        if executor.client is not None:
+            del what["executor"]
+        results = executor.map(job, models.values())
+    trials = dict(zip(models, tracked(results, len(models), "Candidates", progressbar)))
+    return _selection(trials, criterion)
+
+
+class _Tried(NamedTuple):
+    idata: xr.DataTree | None
+    row: dict[str, Any]
+    cautions: tuple[Warning, ...] = ()
+    unit_counts: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """Fits one candidate, wherever it is sent."""
+
+    what: dict[str, Any]
+    how: dict[str, Any]
+    seed: int
+    n_folds: int
+
+    def __call__(self, model: pm.Model) -> _Tried:
+        em = EM(model, **self.what)
+        units = em.analysis.problem.units
+        folds = held_out(units, self.n_folds, self.seed) if self.n_folds else None
+        try:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                idata = em.fit(random_seed=self.seed, progressbar=False, **self.how)
+            cautions = [w.message for w in caught]
+        except DegenerateFitError as error:
+            return _Tried(None, {"success": False, "message": str(error)})
+        result = idata["optimizer_result"]
+        row = _scores(idata) | {name: result[name].item() for name in ("success", "message")}
+        if folds is None:
+            return _Tried(idata, row, tuple(cautions))
+        with em.working():
+            row["cv"] = -2 * sum(self._held_out_score(em, weights) for weights in folds)
+        if np.isnan(row["cv"]):
+            row["message"] = "Without the units of one fold, there is no proper optimum."
+        counts = frozenset(len(units.weights[part.units]) for part in units.parts if part.counted)
+        return _Tried(idata, row, tuple(cautions), counts)
+
+    def _held_out_score(self, em: EM, weights: np.ndarray) -> float:
+        analysis, reweighted = em.analysis, Reweighter(em.analysis.whole)
+        effort = Effort(**{f.name: self.how[f.name] for f in fields(Effort) if f.name in self.how})
+        training = reweighted(analysis.problem.units.weights - weights)
+        # The search starts afresh: the whole fit has seen the held-out units.
+        run = refit(training, effort, np.random.default_rng(self.seed))
+        if run is None:
+            return np.nan
+        # Just inside the support, one answer that training never saw does not decide everything.
+        x = analysis.space.natural(analysis.space.unconstrained(run.points[-1]))
+        return float(reweighted(weights).e_step.expect(x[None]).log_likelihood[0])
+
+
+def _selection(trials: dict[Any, _Tried], criterion: str) -> Selection:
+    columns = [*dict.fromkeys([*COLUMNS, criterion]), "success", "message"]
+    rows = [trial.row for trial in trials.values()]
+    table = pd.DataFrame(rows, _index(trials, "candidate")).reindex(columns=columns)
+    if table[criterion].isna().all():
+        first = next(iter(trials))
+        message = f"No candidate has a proper optimum. For {first}: {rows[0]['message']}"
+        raise DegenerateFitError(message)
+    if len({trial.unit_counts for trial in trials.values() if trial.idata is not None}) > 1:
+        raise ValueError(
+            "The candidates split the data into different units, so they cannot hold out the "
+            "same rows. Give each the same latents, even if a label then has a single state."
+        )
+    fits = {name: trial.idata for name, trial in trials.items() if trial.idata is not None}
+    _warn_of_other_data(fits, stacklevel=4)
+    best = list(trials)[np.nanargmin(table[criterion].to_numpy())]
+    for caution in trials[best].cautions:
+        warnings.warn(f"For {best}: {caution}", type(caution), stacklevel=3)
+    return Selection(best, table, fits, criterion)
+
+
+def _built(build: Callable[[Any], pm.Model], candidate: Any) -> pm.Model:
+    model = build(candidate)
+    if not isinstance(model, pm.Model):
+        raise ValueError(f"build({candidate!r}) must return a pm.Model, not {model!r}.")
+    return model
+
+
+def _check_criterion(criterion: str, known: tuple[str, ...]) -> None:
+    if criterion not in known:
+        raise ValueError(f"criterion must be {' or '.join(map(repr, known))}, not {criterion!r}.")
+
+
+def _index(names: Iterable[Any], title: str) -> pd.Index:
+    return pd.Index(list(names), name=title, tupleize_cols=False)
+
+
+def _scores(idata: xr.DataTree) -> dict[str, Any]:
+    return {name: idata["optimizer_result"][name].item() for name in COLUMNS}
+
+
+def _warn_of_other_data(fits: Mapping[Any, xr.DataTree], stacklevel: int = 3) -> None:
+    """Models may arrange the same values differently, so this looks at their moments alone."""
+    moments = {}
+    for name, idata in fits.items():
+        weights = idata["fit_settings"].get("freq_weights")
+        if "observed_data" in idata.children and weights is None:
+            arrays = [array.values.ravel() for array in idata["observed_data"].values()]
+            values = np.concatenate(arrays, dtype=float)
+            moments[name] = [np.isfinite(values).sum(), np.nansum(np.abs(values))]
+    first, *others = [*moments] or [None]
+    for name in others:
+        if not np.allclose(moments[name], moments[first], rtol=1e-6, atol=0):
+            warnings.warn(
+                f"{first!r} and {name!r} were fitted to different observations, so their "
+                "likelihoods cannot be compared.",
+                stacklevel=stacklevel,
+            )
+            return

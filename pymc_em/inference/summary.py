@@ -1,0 +1,110 @@
+"""The table of estimates."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+from pymc_em.errors import UncertaintyWarning
+from pymc_em.inference.fitted import Fitted, MismatchError, ModelLike, require_fit, resolve
+from pymc_em.inference.scalars import Parameters, Scalars
+from pymc_em.inference.uncertainty import scalar_labels
+from pymc_em.results.tree import draws_dataset
+
+LARGEST_DETERMINISTIC = 20_000
+"""An interval needs every element at hundreds of points at once."""
+
+
+def summary(
+    idata: xr.DataTree,
+    model: ModelLike = None,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    ci_prob: float = 0.95,
+) -> pd.DataFrame:
+    """The estimates, with standard errors and intervals if the model is at hand.
+
+    Parameters
+    ----------
+    idata : xarray.DataTree
+        The result of a fit.
+    model : pm.Model or EM, optional
+        By default, the model on the context stack, if there is one.
+    var_names : str or list of str, optional
+        By default, every parameter and deterministic.
+    ci_prob : float
+        The probability of the intervals, which stay inside each variable's support.
+
+    Returns
+    -------
+    pandas.DataFrame
+        One row for each scalar: ``estimate``, and with a model ``se``, ``ci95_lb`` and
+        ``ci95_ub``. If some have no standard error, a ``note`` column says why.
+    """
+    require_fit(idata)
+    if not 0 < ci_prob < 1:
+        raise ValueError(f"ci_prob must lie between 0 and 1, not {ci_prob!r}.")
+    arrays = _chosen(idata["posterior"].to_dataset(), var_names)
+    table = pd.DataFrame(
+        {"estimate": np.concatenate([[], *(array.values.ravel() for array in arrays.values())])},
+        index=[label for array in arrays.values() for label in scalar_labels(array)],
+    )
+    if model is None and pm.Model.get_context(error_if_none=False) is None:
+        return table
+    try:
+        fitted = resolve(idata, model)
+        with fitted.em.working():
+            columns = _uncertainty(fitted, arrays, ci_prob)
+    except MismatchError as error:
+        if model is not None:
+            raise
+        warnings.warn(f"No standard errors. {error}", UncertaintyWarning, stacklevel=2)
+        return table
+    ends = f"ci{100 * ci_prob:g}"
+    table["se"], table[f"{ends}_lb"], table[f"{ends}_ub"], notes = columns
+    return table.assign(note=notes) if (notes != "").any() else table
+
+
+def _chosen(posterior: xr.Dataset, names: str | Sequence[str] | None) -> dict[str, xr.DataArray]:
+    known = [str(name) for name in posterior.data_vars]
+    names = known if names is None else [names] if isinstance(names, str) else names
+    for name in names:
+        if name not in known:
+            raise ValueError(f"var_names has {name!r}, but the fit has {', '.join(known)}.")
+    return {name: posterior[name] for name in names}
+
+
+def _uncertainty(
+    fitted: Fitted, arrays: dict[str, xr.DataArray], probability: float
+) -> list[np.ndarray]:
+    """The standard errors, the two ends of the intervals, and the notes."""
+    if fitted.hard:
+        return _blank(sum(array.size for array in arrays.values()), "hard assignment")
+    analysis, curvature = fitted.analysis, fitted.curvature()
+    parameters = Parameters(curvature)
+    whole = [parameters.se, *parameters.interval_around(fitted.x, probability), parameters.reasons]
+
+    def columns(name: str, size: int) -> list[np.ndarray]:
+        if name in analysis.layout.slices:
+            return [column[analysis.layout.slices[name]] for column in whole]
+        if size > LARGEST_DETERMINISTIC:
+            return _blank(size, f"over {LARGEST_DETERMINISTIC:,} elements")
+        if arrays[name].dtype.kind != "f":
+            return _blank(size, "discrete")
+
+        def values(u: np.ndarray) -> np.ndarray:
+            draws = draws_dataset(analysis, curvature.space.natural(u)[None], [name])
+            return draws[name].values.reshape(len(u), size)
+
+        derived = Scalars(curvature, values)
+        return [derived.se, *derived.interval(probability), derived.reasons]
+
+    pieces = [_blank(0, ""), *(columns(name, array.size) for name, array in arrays.items())]
+    return [np.concatenate(column) for column in zip(*pieces)]
+
+
+def _blank(size: int, note: str) -> list[np.ndarray]:
+    return [*np.full((3, size), np.nan), np.full(size, note, object)]

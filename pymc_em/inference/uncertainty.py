@@ -1,0 +1,76 @@
+"""Standard errors, and the reasons why some parameters have none."""
+
+import warnings
+from collections.abc import Collection
+from itertools import product
+
+import numpy as np
+import xarray as xr
+
+from pymc_em.errors import UncertaintyWarning
+from pymc_em.inference.curvature import BOUNDARY, NO_MAXIMUM, UNIDENTIFIED
+from pymc_em.inference.fitted import Fitted, ModelLike, resolve
+from pymc_em.inference.scalars import Parameters
+from pymc_em.results.datasets import by_model_dims
+
+MOST_NAMED = 6
+EXPLANATIONS = {
+    BOUNDARY: "the estimate is at the edge of the support, where its error is not Gaussian",
+    UNIDENTIFIED: "other values fit the data equally well; hold some with `fixed=`, or add priors",
+    NO_MAXIMUM: "the objective still rises from the estimate; fit to convergence first",
+}
+
+
+def standard_errors(idata: xr.DataTree, model: ModelLike = None) -> xr.Dataset:
+    """Standard errors from the observed information of the marginal objective.
+
+    Parameters
+    ----------
+    idata : xarray.DataTree
+        The result of a fit.
+    model : pm.Model or EM, optional
+        By default, the model on the context stack.
+
+    Returns
+    -------
+    xarray.Dataset
+        One variable for each parameter, on its own scale. Fixed entries have zero. Entries that
+        are on a boundary or not identified have NaN, and the variable's ``note`` attribute and an
+        `UncertaintyWarning` say which is which.
+    """
+    fitted = resolve(idata, model)
+    layout = fitted.analysis.layout
+    with fitted.em.working():
+        parameters = Parameters(fitted.curvature())
+        errors = by_model_dims(fitted.analysis.model, layout.unpack(parameters.se))
+    for name, reasons in layout.unpack(parameters.reasons).items():
+        if note := _listed(scalar_labels(errors[name]), reasons.ravel(), EXPLANATIONS):
+            errors[name].attrs["note"] = note
+    if note := explain(fitted, parameters.reasons):
+        warnings.warn(f"Some standard errors are NaN. {note}", UncertaintyWarning, stacklevel=2)
+        errors.attrs["note"] = note
+    return errors
+
+
+def scalar_labels(array: xr.DataArray) -> list[str]:
+    """A label for each element of one draw, such as ``mu[setosa, 0]``, as ArviZ writes them."""
+    axes = [array[dim].values for dim in array.dims if dim not in ("chain", "draw")]
+    if not axes:
+        return [str(array.name)]
+    return [f"{array.name}[{', '.join(map(str, at))}]" for at in product(*axes)]
+
+
+def explain(fitted: Fitted, reasons: np.ndarray, kinds: Collection[str] = EXPLANATIONS) -> str:
+    """In words, which elements of `x` have one of these kinds of reason."""
+    arrays = by_model_dims(fitted.analysis.model, fitted.analysis.layout.unpack(fitted.x))
+    return _listed([label for a in arrays.values() for label in scalar_labels(a)], reasons, kinds)
+
+
+def _listed(labels: list[str], reasons: np.ndarray, kinds: Collection[str]) -> str:
+    sentences = []
+    for kind in kinds:
+        if names := [label for label, reason in zip(labels, reasons) if reason == kind]:
+            more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+            subject = f"{', '.join(names[:MOST_NAMED])}{more} {'are' if names[1:] else 'is'}"
+            sentences.append(f"{subject} {kind}: {EXPLANATIONS[kind]}.")
+    return " ".join(sentences)
