@@ -150,7 +150,11 @@ def _elemwise(op: Elemwise, node: Apply) -> Implementation:
         return SCALAR_FUNCTIONS[name]
     if spec := getattr(scalar_op, "nfunc_spec", None):
         module, _, function = spec[0].rpartition(".")
-        return getattr(scipy.special if module.startswith("scipy") else np, function)
+        ufunc = getattr(scipy.special if module.startswith("scipy") else np, function)
+        kinds = [np.dtype(variable.dtype).kind for variable in (*node.inputs, node.outputs[0])]
+        if kinds[-1] == "f" and "f" not in kinds[:-1]:  # NumPy's reciprocal of the integer 2 is 0.
+            return lambda *values: ufunc(*(np.asarray(value, float) for value in values))
+        return ufunc
     if isinstance(scalar_op, ps.ScalarLoop):
         return _through_pytensor(node)
     return np.vectorize(scalar_op.impl, otypes=[output.dtype for output in node.outputs])
