@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_em.analysis import Analysis
 from pymc_em.em import EM
 from pymc_em.errors import DegenerateFitError
 from pymc_em.search.climb import Run
@@ -45,15 +46,29 @@ class Reweighter:
     """Makes landscapes that share the graphs and the M-step of one, and differ in the weights."""
 
     whole: Landscape
+    guide: Landscape
+    """Where the M-step was chosen."""
+
+    @classmethod
+    def of(cls, analysis: Analysis) -> "Reweighter":
+        return cls(analysis.whole, analysis.terrain.landscape)
 
     def __call__(self, weights: np.ndarray) -> Landscape:
         units = np.flatnonzero(weights > 0)
-        return replace(self.whole.on_units(units, weights[units]), guide=self.whole)
+        return replace(self.whole.on_units(units, weights[units]), guide=self.guide)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Leave behind what the landscape has compiled."""
-        guide = self.whole.guide and replace(self.whole.guide)
-        return Reweighter, (replace(self.whole, guide=guide),)
+        """Leave behind what the landscapes have compiled."""
+        return Reweighter, (replace(self.whole, guide=None), replace(self.guide, guide=None))
+
+
+def require_in_memory(em: EM, what: str) -> None:
+    """Refuse a model whose data are read in blocks."""
+    if getattr(em, "in_blocks", False):
+        raise ValueError(
+            f"{what} needs the data in the model, not in `data=`. At that size `standard_errors` "
+            "and BIC are accurate, and cost a few passes."
+        )
 
 
 def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -14,7 +14,7 @@ from pymc_em.em import EM
 from pymc_em.errors import DegenerateFitError
 from pymc_em.inference.draws import check_count, spawn_seeds, tracked
 from pymc_em.inference.fitted import require_fit
-from pymc_em.inference.refit import Reweighter, refit, split_options
+from pymc_em.inference.refit import Reweighter, refit, require_in_memory, split_options
 from pymc_em.inference.resampling import held_out
 from pymc_em.scale.executor import Executor
 from pymc_em.settings import Effort
@@ -143,6 +143,8 @@ class _Trial:
     def __call__(self, model: pm.Model) -> _Tried:
         em = EM(model, **self.what)
         units = em.analysis.problem.units
+        if self.n_folds:
+            require_in_memory(em, 'criterion="cv"')
         folds = held_out(units, self.n_folds, self.seed) if self.n_folds else None
         try:
             with warnings.catch_warnings(record=True, action="always") as caught:
@@ -162,7 +164,7 @@ class _Trial:
         return _Tried(idata, row, tuple(cautions), counts)
 
     def _held_out_score(self, em: EM, weights: np.ndarray) -> float:
-        analysis, reweighted = em.analysis, Reweighter(em.analysis.whole)
+        analysis, reweighted = em.analysis, Reweighter.of(em.analysis)
         effort = Effort(**{f.name: self.how[f.name] for f in fields(Effort) if f.name in self.how})
         training = reweighted(analysis.problem.units.weights - weights)
         # The search starts afresh: the whole fit has seen the held-out units.

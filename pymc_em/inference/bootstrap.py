@@ -1,0 +1,139 @@
+"""The spread of the estimate over resampled or simulated data."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_em.errors import DegenerateFitError, UncertaintyWarning
+from pymc_em.inference.curvature import UNIDENTIFIED
+from pymc_em.inference.draws import check_count, draws_tree, spawn_seeds, tracked
+from pymc_em.inference.fitted import Fitted, ModelLike, resolve
+from pymc_em.inference.refit import Reweighter, refit, require_in_memory
+from pymc_em.inference.replicas import Replica
+from pymc_em.inference.resampling import resampled, too_few_to_resample
+from pymc_em.inference.scalars import Parameters
+from pymc_em.inference.simulation import Simulator
+from pymc_em.inference.uncertainty import explain
+from pymc_em.search.alignment import align
+from pymc_em.search.landscape import Landscape
+from pymc_em.settings import Effort
+from pymc_em.structure.units import Units
+
+METHODS = (None, "units", "parametric")
+TOL = 1e-5
+"""In nats, which leaves a replicate within 0.005 standard errors of its optimum."""
+
+
+def bootstrap(
+    idata: xr.DataTree,
+    draws: int = 200,
+    model: ModelLike = None,
+    *,
+    method: str | None = None,
+    n_starts: int = 1,
+    random_seed: Any = None,
+    progressbar: bool = True,
+) -> xr.DataTree:
+    """Fit again to many replicates of the data.
+
+    Parameters
+    ----------
+    idata : xarray.DataTree
+        The result of a fit.
+    draws : int
+        How many replicates.
+    model : pm.Model or EM, optional
+        By default, the model on the context stack. An `EM` brings its `executor`.
+    method : {None, "units", "parametric"}
+        "units" resamples rows, groups or sequences. "parametric" simulates from the estimate, and
+        is the default for fewer than ten sequences or groups.
+    n_starts : int
+        For each replicate. The first is the estimate. If they all fail, a full search follows.
+    random_seed : int or Generator, optional
+    progressbar : bool
+
+    Returns
+    -------
+    xarray.DataTree
+        The estimates as one chain in ``posterior``, in the fit's label order. Replicates with no
+        proper optimum are left out, and counted in the attribute ``n_failed`` and in a warning.
+    """
+    check_count("draws", draws)
+    if method not in METHODS:
+        raise ValueError(f"method must be None, 'units' or 'parametric', not {method!r}.")
+    fitted = resolve(idata, model)
+    require_in_memory(fitted.em, "bootstrap")
+    effort = Effort(n_starts, tol=TOL, assignment="hard" if fitted.hard else "soft")
+    seeds = spawn_seeds(np.random.default_rng(random_seed), draws)
+    with fitted.em.working():
+        fitted.check_data()
+        few = too_few_to_resample(fitted.analysis.problem)
+        method = method or ("parametric" if few else "units")
+        job = _Replicate(_sampler(fitted, method), fitted.x, effort)
+        found = tracked(fitted.em.executor.map(job, seeds), draws, "Bootstrap", progressbar)
+        kept = [x for x in found if x is not None]
+        if not kept:
+            raise DegenerateFitError(f"None of the {draws} replicates has a proper optimum.")
+        x, n_failed = align(fitted.analysis.terrain, np.array(kept), fitted.x).x, draws - len(kept)
+        note = _note(fitted, n_failed, draws)
+        tree = draws_tree(fitted, x, method=method, n_failed=n_failed, note=note)
+    if note:
+        warnings.warn(note, UncertaintyWarning, stacklevel=2)
+    return tree
+
+
+@dataclass(frozen=True, eq=False)
+class _Resampled:
+    reweighted: Reweighter
+    units: Units
+
+    def __call__(self, rng: np.random.Generator) -> Landscape:
+        return self.reweighted(resampled(self.units, *spawn_seeds(rng, 1)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Simulated:
+    simulator: Simulator
+    replica: Replica
+
+    def __call__(self, rng: np.random.Generator) -> Landscape:
+        return self.replica(self.simulator(rng))
+
+
+@dataclass(frozen=True, eq=False)
+class _Replicate:
+    sampler: Callable[[np.random.Generator], Landscape]
+    estimate: np.ndarray
+    effort: Effort
+
+    def __call__(self, seed: int) -> np.ndarray | None:
+        rng = np.random.default_rng(seed)
+        run = refit(self.sampler(rng), self.effort, rng, self.estimate)
+        return run.points[-1] if run else None
+
+
+def _sampler(fitted: Fitted, method: str) -> Callable[[np.random.Generator], Landscape]:
+    analysis = fitted.analysis
+    if method == "parametric":
+        return _Simulated(Simulator.of(analysis, fitted.x), Replica.of(analysis))
+    units = analysis.problem.units
+    if all(np.count_nonzero(units.weights[part.units]) < 2 for part in units.parts):
+        raise ValueError(
+            "Each observed variable is a single unit, which every resample would repeat. Use "
+            "method='parametric'."
+        )
+    return _Resampled(Reweighter.of(analysis), units)
+
+
+def _note(fitted: Fitted, n_failed: int, draws: int) -> str:
+    notes = []
+    if n_failed:
+        notes.append(f"{n_failed} of {draws} replicates had no proper optimum, and are left out.")
+    if not fitted.hard:
+        if lost := explain(fitted, Parameters(fitted.curvature()).reasons, [UNIDENTIFIED]):
+            notes.append(f"The spread of some draws is no measure of their uncertainty. {lost}")
+    return " ".join(notes)

@@ -1,0 +1,167 @@
+"""The likelihood-ratio test, with its null distribution simulated."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_em.analysis import Analysis
+from pymc_em.em import EM
+from pymc_em.errors import DegenerateFitError, UncertaintyWarning
+from pymc_em.inference.draws import check_count, spawn_seeds, tracked
+from pymc_em.inference.refit import refit, require_in_memory
+from pymc_em.inference.replicas import Replica
+from pymc_em.inference.simulation import Simulator, observed_sources
+from pymc_em.search.climb import Run
+from pymc_em.search.outcome import search
+from pymc_em.settings import Effort
+from pymc_em.structure.variables import Source
+
+TOL = 1e-5
+TIED = 1e-4
+"""Statistics this close differ by the stopping rule alone."""
+
+
+@dataclass(frozen=True, eq=False)
+class LikelihoodRatioTest:
+    """The outcome of `lr_test`."""
+
+    statistic: float
+    """Twice the gain in log-likelihood from the null to the alternative, and at least zero."""
+    pvalue: float
+    """The share of the replicates, with the data counted as one, that gain at least as much."""
+    n_failed: int
+    """The replicates on which either model had no proper optimum."""
+    replicates: np.ndarray = field(repr=False)
+    """The statistic of each: zero where the alternative failed, and NaN where the null did."""
+
+
+def lr_test(
+    null: pm.Model | EM,
+    alternative: pm.Model | EM,
+    draws: int = 200,
+    *,
+    n_starts: int | None = None,
+    random_seed: Any = None,
+    progressbar: bool = True,
+    **options: Any,
+) -> LikelihoodRatioTest:
+    """Test a model against a larger one, on data simulated from its own fit.
+
+    The chi-squared distribution does not hold for a number of components, or for a variance of
+    zero. This needs no such theory.
+
+    Parameters
+    ----------
+    null, alternative : pm.Model or EM
+        Models of the same data. An `EM` keeps its own settings.
+    draws : int
+        How many data sets to simulate. The least p-value is ``1 / (draws + 1)``.
+    n_starts : int, optional
+        For every fit, to the data and to the replicates alike. By default the search adapts.
+    random_seed : int or Generator, optional
+    progressbar : bool
+    **options
+        As for `EM`, for a model that is not one yet. `objective` defaults to "mle" here.
+
+    Returns
+    -------
+    LikelihoodRatioTest
+    """
+    check_count("draws", draws)
+    effort, rng = Effort(n_starts, tol=TOL), np.random.default_rng(random_seed)
+    small, large = (_as_em(model, options) for model in (null, alternative))
+    with small.working():
+        names = _matching_data(small.analysis, large.analysis)
+        replicas = Replica.of(small.analysis), Replica.of(large.analysis)
+        base = _fit(small.analysis, effort, rng)
+        simulator = Simulator.of(small.analysis, base.points[-1])
+        notes = []
+        try:
+            statistic = _gain(base, _fit(large.analysis, effort, rng))
+        except DegenerateFitError as error:
+            statistic = 0.0
+            notes.append(f"The alternative gains nothing, as it cannot be fitted: {error}")
+        job = _Replicate(simulator, *replicas, names, effort)
+        executor = (large if large.executor.client else small).executor
+        found = tracked(executor.map(job, spawn_seeds(rng, draws)), draws, "Test", progressbar)
+    replicates, failed = map(np.array, zip(*found))
+    valid = replicates[~np.isnan(replicates)]
+    if not valid.size:
+        raise DegenerateFitError(f"The null has no proper optimum on any of {draws} replicates.")
+    if dropped := draws - valid.size:
+        notes.append(
+            f"On {dropped} of {draws} replicates the null had no proper optimum; they are left out."
+        )
+    if no_gain := failed.sum() - dropped:
+        notes.append(
+            f"On {no_gain} of {draws} replicates the alternative had no proper optimum; they count "
+            "as no gain."
+        )
+    if notes:
+        warnings.warn(" ".join(notes), UncertaintyWarning, stacklevel=2)
+    pvalue = (1 + np.sum(valid >= statistic - TIED)) / (1 + valid.size)
+    return LikelihoodRatioTest(statistic, float(pvalue), int(failed.sum()), replicates)
+
+
+@dataclass(frozen=True, eq=False)
+class _Replicate:
+    simulator: Simulator
+    null: Replica
+    alternative: Replica
+    names: dict[str, str]
+    """For each observed variable of the alternative, its name in the null."""
+    effort: Effort
+
+    def __call__(self, seed: int) -> tuple[float, bool]:
+        """The statistic, and whether either fit failed."""
+        rng = np.random.default_rng(seed)
+        data = self.simulator(rng)
+        if (base := refit(self.null(data), self.effort, rng)) is None:
+            return np.nan, True
+        renamed = {own: data[name] for own, name in self.names.items()}
+        larger = refit(self.alternative(renamed), self.effort, rng)
+        return (_gain(base, larger), False) if larger else (0.0, True)
+
+
+def _as_em(model: pm.Model | EM, options: dict[str, Any]) -> EM:
+    if not isinstance(model, pm.Model | EM):
+        raise ValueError(f"lr_test takes two models or EMs, not a {type(model).__name__}.")
+    em = model if isinstance(model, EM) else EM(model, **{"objective": "mle"} | options)
+    require_in_memory(em, "lr_test")
+    return em
+
+
+def _fit(analysis: Analysis, effort: Effort, rng: np.random.Generator) -> Run:
+    outcome = search(analysis.terrain, effort, np.full(analysis.layout.size, np.nan), rng)
+    if outcome.message.startswith("Interrupted"):
+        raise KeyboardInterrupt
+    return outcome.winner
+
+
+def _gain(null: Run, alternative: Run) -> float:
+    return max(2 * float(alternative.log_likelihoods[-1] - null.log_likelihoods[-1]), 0.0)
+
+
+def _matching_data(null: Analysis, alternative: Analysis) -> dict[str, str]:
+    """Pair the observed variables by their values, and by name among equal ones."""
+    left, names = observed_sources(null), {}
+    for source in observed_sources(alternative):
+        equal = [other for other in left if _same_values(source, other)]
+        if not equal:
+            raise ValueError(
+                f"The alternative observes '{source.name}', but no variable of the null has the "
+                "same values. The test needs two models of the same data, in the same shape."
+            )
+        match = next((other for other in equal if other.name == source.name), equal[0])
+        names[source.name] = match.name
+        left.remove(match)
+    if left:
+        raise ValueError(f"The null observes '{left[0].name}', but the alternative does not.")
+    return names
+
+
+def _same_values(a: Source, b: Source) -> bool:
+    return np.array_equal(a.data, b.data) and np.array_equal(a.missing, b.missing)  # type: ignore[arg-type]
