@@ -1,44 +1,16 @@
 """Carry out a plan: sum the labels out of the tables, then hand the weights back to them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_em.estep.chain_sum import ChainSum
+from pymc_em.estep.linker import Linker
 from pymc_em.passes.grouping import Grouping
-from pymc_em.structure.elimination import CellStep, Link, Plan
+from pymc_em.passes.normalise import normalise
+from pymc_em.structure.elimination import CellStep, ChainStep, Plan
 from pymc_em.structure.lowering.slots import joint_states
-
-
-class Linker:
-    """Moves one table into the cells of a step, and the cells' weights back out."""
-
-    def __init__(self, link: Link, n_cells: int):
-        self.table, self.n_nodes, self.nodes = link.table, link.n_nodes, link.nodes
-        self.grouping = None if link.cells is None else Grouping(link.cells, n_cells)
-        self.by_row = link.nodes is not None and link.nodes.shape[1] > 1
-        if link.nodes is not None and not self.by_row:
-            self.node_grouping = Grouping(link.nodes[:, 0], link.n_nodes)
-
-    def gather(self, table: np.ndarray) -> np.ndarray:
-        """(start, node, row) to (start, joint state, cell)."""
-        nodes = self.nodes if table.shape[1] > 1 else None
-        if nodes is not None and self.by_row:
-            table, nodes = np.take_along_axis(table, nodes[None], 1), None
-        if self.grouping:
-            table = self.grouping.sum(table)
-        return table if nodes is None else table[:, nodes[:, 0]]
-
-    def scatter(self, weights: np.ndarray) -> np.ndarray:
-        """(start, joint state, cell) to (start, node, row)."""
-        if self.nodes is not None and not self.by_row:
-            weights = self.node_grouping.sum(weights.mT).mT
-        if self.grouping:
-            weights = weights.take(self.grouping.groups, -1)
-        if self.by_row:
-            picks = (np.where(self.nodes == node, weights, 0) for node in range(self.n_nodes))
-            weights = np.stack([picked.sum(1) for picked in picks], 1)
-        return weights
 
 
 class CellSum:
@@ -54,7 +26,11 @@ class CellSum:
             self.padding = np.where((self.states.T > 0) @ (step.sites < 0), -np.inf, 0)
 
     def up(
-        self, tables: Sequence[np.ndarray], bias: np.ndarray | None, hard: bool
+        self,
+        tables: Sequence[np.ndarray],
+        bias: Mapping[str, np.ndarray],
+        hard: bool,
+        _: Collection[int],
     ) -> tuple[np.ndarray, np.ndarray]:
         """The message (start, outer state, cell), and the states' probabilities given it."""
         first, *others = (linker.gather(tables[linker.table]) for linker in self.linkers)
@@ -65,16 +41,10 @@ class CellSum:
         joint = joint.reshape(len(joint), self.n_outer, -1, self.n_cells)
         if self.padding is not None:
             joint += self.padding
-        if bias is not None:
+        if (seed := bias.get(self.step.latent.name)) is not None:
             for sites, states in zip(self.step.sites, self.states):
-                joint += bias[:, sites][..., states].mT[:, None]
-        top = joint.max(2)
-        if hard:
-            return top, 1.0 * (joint.argmax(2)[:, :, None] == np.arange(joint.shape[2])[:, None])
-        joint -= np.maximum(top, -1e300)[:, :, None]
-        total = np.maximum(np.exp(joint, out=joint).sum(2), 1.0)
-        joint /= total[:, :, None]
-        return top + np.log(total), joint
+                joint += seed[:, sites][..., states].mT[:, None]
+        return normalise(joint, 2, hard), joint
 
     def down(
         self, given: np.ndarray, weights: np.ndarray
@@ -84,13 +54,13 @@ class CellSum:
         joint = given.reshape(len(given), -1, self.n_cells)
         return {linker.table: linker.scatter(joint) for linker in self.linkers}, given
 
-    def marginals(self, joint: np.ndarray) -> np.ndarray:
+    def marginals(self, joint: np.ndarray) -> dict[str, np.ndarray]:
         """(start, site, state), from the second result of `down`."""
         latent, own = self.step.latent, joint.sum(1).mT
         result = np.empty((len(joint), latent.size + 1, latent.n_states))
         for sites, states in zip(self.step.sites, self.states):
             result[:, sites] = Grouping(states, latent.n_states).sum(own)
-        return result[:, :-1]
+        return {latent.name: result[:, :-1]}
 
 
 @dataclass(frozen=True)
@@ -110,7 +80,7 @@ class Summation:
 
     def __init__(self, plan: Plan):
         self.plan = plan
-        self.steps = [CellSum(step) for step in plan.steps]
+        self.steps = [ChainSum(s) if isinstance(s, ChainStep) else CellSum(s) for s in plan.steps]
 
     def __call__(
         self,
@@ -118,12 +88,18 @@ class Summation:
         unit_weights: np.ndarray,
         hard: bool = False,
         bias: Mapping[str, np.ndarray] | None = None,
+        pooled: Collection[int] = (),
+        muted: object = None,
     ) -> Summed:
-        """Sum over the labels. `bias` adds a log-weight (start, site, state) to a label's states."""
+        """Sum over the labels. `bias` adds a log-weight (start, site, state) to a label's states.
+
+        The `pooled` tables are the same in every row, and their weights may come back added up
+        over the rows. The message of a `muted` step is left out.
+        """
         tables, n_terms, saved = list(tables), len(tables), []
         for step in self.steps:
-            message, given = step.up(tables, (bias or {}).get(step.step.latent.name), hard)
-            tables.append(message)
+            message, given = step.up(tables, bias or {}, hard, pooled)
+            tables.append(np.zeros_like(message) if step is muted else message)
             saved.append(given)
         total, weights, final = np.zeros(len(tables[0])), {}, []
         for table in self.plan.final:
@@ -142,4 +118,18 @@ class Summation:
 
     def marginals(self, summed: Summed) -> dict[str, np.ndarray]:
         """Each label's weights as (start, site, state)."""
-        return {s.step.latent.name: s.marginals(j) for s, j in zip(self.steps, summed.joints)}
+        found = (step.marginals(joint) for step, joint in zip(self.steps, summed.joints))
+        return {name: weights for part in found for name, weights in part.items()}
+
+    def paths(
+        self, tables: Sequence[np.ndarray], summed: Summed, pooled: Collection[int] = ()
+    ) -> dict[str, dict[str, np.ndarray]]:
+        """Each chain's "mode" and "filtered" probabilities, from one start's unweighted sum."""
+        paths, ones = {}, np.broadcast_to(1.0, 1 + max(s.units.max() for s in self.plan.scopes))
+        for number, step in enumerate(self.steps):
+            if isinstance(step, ChainSum):
+                unseen = (
+                    self(tables, ones, pooled=pooled, muted=step) if step.step.outer else summed
+                )
+                paths |= step.paths(summed.joints[number], unseen.joints[number].outer_weights)
+        return paths

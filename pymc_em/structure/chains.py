@@ -17,8 +17,8 @@ class Chain:
     """A Markov chain over the states 0 to `n_states` - 1."""
 
     n_states: int
-    first_steps: np.ndarray
-    """Whether each element, in flat order, begins a sequence."""
+    times: np.ndarray
+    """How many steps into its sequence each element lies, in flat order."""
     factors: Callable[[Variable], list[Variable]]
     """From a value to arrays that add up to its log-probability, with an element for each step."""
 
@@ -31,13 +31,7 @@ def read_chain(rv: Variable, freezer: Freezer) -> Chain | None:
     if type(op).__name__ == "DiscreteMarkovChainRV":  # pymc-extras need not be installed.
         return _extras_chain(rv, freezer)
     scan = read_scan(rv, freezer)
-    return scan and Chain(scan.n_states, scan.first_steps, scan.factors)
-
-
-def _first_steps(shape: tuple[int, ...], starts: np.ndarray | int) -> np.ndarray:
-    flags = np.zeros(shape, bool)
-    flags[..., starts] = True
-    return flags.ravel()
+    return scan and Chain(scan.n_states, scan.times, scan.factors)
 
 
 def _own_chain(rv: Variable, freezer: Freezer) -> Chain:
@@ -61,7 +55,8 @@ def _own_chain(rv: Variable, freezer: Freezer) -> Chain:
             choice_logp(moved, value[..., constant(steps)]),
         ]
 
-    return Chain(P.type.shape[-1], _first_steps(freezer.shape(rv), starts), factors)
+    times = np.arange(n_steps) - np.repeat(starts, lengths)
+    return Chain(P.type.shape[-1], np.broadcast_to(times, freezer.shape(rv)).ravel(), factors)
 
 
 def _extras_chain(rv: Variable, freezer: Freezer) -> Chain:
@@ -75,4 +70,5 @@ def _extras_chain(rv: Variable, freezer: Freezer) -> Chain:
             choice_logp(freezer(P)[before], value[..., n_lags:]),
         ]
 
-    return Chain(freezer.shape(P)[-1], _first_steps(shape, 0), factors)
+    times = np.broadcast_to(np.arange(shape[-1]), shape).ravel()
+    return Chain(freezer.shape(P)[-1], times, factors)

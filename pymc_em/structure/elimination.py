@@ -1,65 +1,31 @@
 """Plan the order in which labels are summed out.
 
-One latent goes at a time, the one with the most sites first. Its sites fall into *cells* that no
-row links. Summing a cell's states out leaves a message over the other labels that its rows read,
-and that message is a table like any term's. So a label per row inside a label per group costs the
-product of their states, and not a power of the group's size.
+One latent goes at a time, the one with the most sites first, and leaves a message for the next. So
+a label per row inside a label per group costs the product of their states, and not a power of the
+group's size. Markov chains go after the labels of their steps, and before those of their sequences.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_em.structure.lowering.slots import MAX_STATES, CoupledError, Slot, joint_states
+from pymc_em.structure.cells import CellStep, Link, Scope, cell_step
+from pymc_em.structure.chain_steps import ChainStep, chain_step
+from pymc_em.structure.lowering.slots import CoupledError
 from pymc_em.structure.terms import Term
-from pymc_em.structure.units import Units, components, tie_sites
+from pymc_em.structure.units import Units
 from pymc_em.structure.variables import Latent
 
-
-@dataclass(frozen=True)
-class Scope:
-    """The labels that the rows of one table read."""
-
-    name: str
-    slots: tuple[Slot, ...]
-    units: np.ndarray
-    couplings: dict[str, str]
-
-    @property
-    def sizes(self) -> list[int]:
-        return [slot.latent.n_states for slot in self.slots]
-
-
-@dataclass(frozen=True)
-class Link:
-    """How a table adds into the cells of a step."""
-
-    table: int
-    n_nodes: int
-    cells: np.ndarray | None
-    """The cell of each row; None if row i is cell i."""
-    nodes: np.ndarray | None
-    """The table's node at each joint state of the step, as (state, row); None if they match."""
-
-
-@dataclass(frozen=True)
-class CellStep:
-    """Sum one latent out. A cell's joint states are those of `outer`, and then of its `sites`."""
-
-    latent: Latent
-    sites: np.ndarray
-    """(position, cell), padded with -1."""
-    outer: tuple[Slot, ...]
-    links: tuple[Link, ...]
-    units: np.ndarray
+__all__ = ["CellStep", "ChainStep", "Link", "Plan", "Scope", "plan_elimination"]
 
 
 @dataclass(frozen=True)
 class Plan:
     """The steps in order. The tables are the terms' and then each step's message."""
 
-    steps: tuple[CellStep, ...]
+    steps: tuple[CellStep | ChainStep, ...]
     scopes: tuple[Scope, ...]
     final: tuple[int, ...]
     """The tables that no step takes in; they add up to the log-likelihood."""
@@ -67,119 +33,60 @@ class Plan:
 
 def plan_elimination(terms: Sequence[Term], latents: Sequence[Latent], units: Units) -> Plan:
     """Plan the exact sum over the labels, or refuse before any table is made."""
-    scopes = [Scope(t.name, t.labels, u, t.couplings) for t, u in zip(terms, units.of_rows)]
-    waiting, steps = list(range(len(scopes))), []
-    labels = [latent for latent in reversed(latents) if latent.is_label]
-    n_rows = {t.n_rows for t in terms if t.kind == "data"}
-    n_rows |= {t.response.size for t in terms if t.response is not None}
-    for latent in sorted(labels, key=lambda v: (v.first_steps is not None, -v.size)):
-        taken = {i: scopes[i] for i in waiting if any(s.latent is latent for s in scopes[i].slots)}
-        step = _cell_step(latent, taken, units.of_sites[latent.name], latent.size in n_rows)
-        waiting = [i for i in waiting if i not in taken] + [len(scopes)]
-        scopes.append(Scope(latent.name, step.outer, step.units, {}))
-        steps.append(step)
-    return Plan(tuple(steps), tuple(scopes), tuple(waiting))
+    planner = _Planner(terms, latents, units)
+    labels = [v for v in planner.left if v.times is None]
+    for label in labels:
+        if planner.is_within_chains(label):
+            with suppress(CoupledError):  # It spans too many steps, so it waits for the chain.
+                planner.sum_label(label)
+    while chains := [v for v in planner.left if v.times is not None]:
+        planner.sum_chains(chains[-1])
+    while planner.left:
+        planner.sum_label(planner.left[0])
+    return Plan(tuple(planner.steps), tuple(planner.scopes), tuple(planner.waiting))
 
 
-def members(cells: np.ndarray, sites: np.ndarray, n_cells: int) -> tuple[np.ndarray, ...]:
-    """The distinct (cell, site) pairs in order, and each one's position in its cell."""
-    if not (np.diff(cells) > 0).all():
-        span = int(sites.max()) + 1
-        cells, sites = np.divmod(np.unique(cells * span + sites), span)
-    counts = np.bincount(cells, minlength=n_cells)
-    return cells, sites, np.arange(len(cells)) - (np.cumsum(counts) - counts)[cells]
+class _Planner:
+    def __init__(self, terms: Sequence[Term], latents: Sequence[Latent], units: Units):
+        self.scopes = [
+            Scope(t.name, t.labels, u, t.couplings) for t, u in zip(terms, units.of_rows)
+        ]
+        self.waiting = dict(enumerate(self.scopes))
+        self.steps: list[CellStep | ChainStep] = []
+        self.left = sorted((v for v in reversed(latents) if v.is_label), key=lambda v: -v.size)
+        self.site_units = units.of_sites
+        self.n_rows = {t.n_rows for t in terms if t.kind == "data"}
+        self.n_rows |= {t.response.size for t in terms if t.response is not None}
 
+    def _reading(self, latents: list[Latent]) -> dict[int, Scope]:
+        return {i: s for i, s in self.waiting.items() if any(v.latent in latents for v in s.slots)}
 
-def outer_members(
-    latent: Latent, scopes: dict[int, Scope], cells: dict[int, np.ndarray], n_cells: int
-) -> dict[Latent, tuple[np.ndarray, ...]]:
-    """For each other label that the rows read, its sites in each cell."""
-    reads: dict[Latent, list] = {}
-    for table, scope in scopes.items():
-        for slot in scope.slots:
-            if slot.latent is not latent:
-                live = slot.sites >= 0
-                reads.setdefault(slot.latent, []).append((cells[table][live], slot.sites[live]))
-    return {
-        other: members(*(np.concatenate(side) for side in zip(*pairs)), n_cells)  # type: ignore[call-arg, arg-type]
-        for other, pairs in reads.items()
-    }
+    def _chains_beside(self, latents: list[Latent]) -> list[Latent]:
+        read = {slot.latent for scope in self._reading(latents).values() for slot in scope.slots}
+        return [v for v in self.left if v.times is not None and (v in read or v in latents)]
 
+    def is_within_chains(self, label: Latent) -> bool:
+        """Whether the label has more sites than the chains that it meets have sequences."""
+        counts = {v: (v.times == 0).sum() for v in self.left if v.times is not None}
+        beside = sum(counts[chain] for chain in self._chains_beside([label]))
+        return label.size > (beside or min(counts.values(), default=np.inf))
 
-def as_slots(latent: Latent, found: tuple[np.ndarray, ...], n_cells: int) -> list[Slot]:
-    """The members of each cell as slots, padded with -1."""
-    cells, sites, positions = found
-    table = np.full((positions.max() + 1, n_cells), -1)
-    table[positions, cells] = sites
-    return [Slot(latent, column) for column in table]
+    def sum_label(self, label: Latent) -> None:
+        taken, per_row = self._reading([label]), label.size in self.n_rows
+        self._add(cell_step(label, taken, self.site_units[label.name], per_row), [label], taken)
 
+    def sum_chains(self, chain: Latent) -> None:
+        """Sum the chain out, together with any others that a row reads beside it."""
+        chains = [chain]
+        while len(wider := self._chains_beside(chains)) > len(chains):
+            chains = wider
+        taken = self._reading(chains)
+        self._add(chain_step(chains, taken, self.site_units), chains, taken)
 
-def check_size(
-    latent: Latent, scopes: dict[int, Scope], widths: dict[Latent, int], limit: int = MAX_STATES
-) -> None:
-    """Refuse a step whose cells have too many joint states."""
-    if sum(width * np.log(v.n_states) for v, width in widths.items()) > np.log(limit) + 1e-9:
-        count = " x ".join(f"{v.n_states}^{width} of '{v.name}'" for v, width in widths.items())
-        raise _coupled(latent, scopes, f"a unit has {count} joint states, over the limit {limit:,}")
-
-
-def _coupled(latent: Latent, scopes: dict[int, Scope], cause: str) -> CoupledError:
-    scope = max(scopes.values(), key=lambda s: (latent.name in s.couplings, len(s.slots)))
-    if operation := scope.couplings.get(latent.name):
-        cause = f"the operation {operation} ties its elements together, so {cause}"
-    return CoupledError(latent.name, scope.name, cause)
-
-
-def _cell_step(
-    latent: Latent, scopes: dict[int, Scope], site_units: np.ndarray, per_row: bool
-) -> CellStep:
-    tied = {
-        table: tie_sites([slot.sites for slot in scope.slots if slot.latent is latent])
-        for table, scope in scopes.items()
-    }
-    site_cells = components(latent.size, [pair for _, pairs in tied.values() for pair in pairs])
-    n_cells = int(site_cells.max()) + 1
-    if n_cells == 1 and per_row and latent.size > 2:
-        raise _coupled(latent, scopes, "the rows do not split into independent units")
-    units = [np.empty(n_cells, int)]
-    units[0][site_cells] = site_units
-    cells = {}
-    for table, (anchor, _) in tied.items():
-        cells[table] = site_cells[anchor]
-        if (loose := np.flatnonzero(anchor < 0)).size:  # Each gets a cell with no site in it.
-            cells[table][loose] = n_cells + np.arange(loose.size)
-            n_cells += loose.size
-            units.append(scopes[table].units[loose])
-    found = outer_members(latent, scopes, cells, n_cells)
-    found[latent] = members(site_cells, np.arange(latent.size), n_cells)
-    check_size(
-        latent, scopes, {v: int(positions.max()) + 1 for v, (*_, positions) in found.items()}
-    )
-    slots = [slot for v, places in found.items() for slot in as_slots(v, places, n_cells)]
-    return CellStep(
-        latent,
-        np.array([slot.sites for slot in slots if slot.latent is latent]),
-        tuple(slot for slot in slots if slot.latent is not latent),
-        tuple(link(table, scope, cells[table], slots) for table, scope in scopes.items()),
-        np.concatenate(units),
-    )
-
-
-def link(table: int, scope: Scope, cells: np.ndarray, slots: list[Slot]) -> Link:
-    """Match the slots of a table with the `slots` of the cells that its rows belong to."""
-    states = joint_states([slot.latent.n_states for slot in slots])
-    nodes = np.zeros((states.shape[1], 1), int)
-    for slot in scope.slots:
-        places = [i for i, other in enumerate(slots) if other.latent is slot.latent]
-        place = np.array(places[:1])
-        if len(places) > 1:
-            place = np.array(places)[
-                np.argmax([slots[i].sites[cells] == slot.sites for i in places], 0)
-            ]
-            used = place[slot.sites >= 0]
-            place = used[:1] if (used == used[:1]).all() and used.size else place
-        nodes = nodes * slot.latent.n_states + states[place].T
-    n_nodes, n_cells = int(np.prod(scope.sizes)), len(slots[0].sites)
-    same_nodes = np.array_equal(nodes, np.arange(n_nodes)[:, None])
-    same_cells = len(cells) == n_cells and np.array_equal(cells, np.arange(n_cells))
-    return Link(table, n_nodes, None if same_cells else cells, None if same_nodes else nodes)
+    def _add(self, step: CellStep | ChainStep, done: list[Latent], taken: dict[int, Scope]) -> None:
+        self.waiting = {i: scope for i, scope in self.waiting.items() if i not in taken}
+        self.left = [latent for latent in self.left if latent not in done]
+        message = Scope(done[0].name, step.outer, step.units, {})
+        self.waiting[len(self.scopes)] = message
+        self.scopes.append(message)
+        self.steps.append(step)

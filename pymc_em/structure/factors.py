@@ -17,6 +17,7 @@ from pytensor.tensor.math import Sum
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer, constant
 from pymc_em.graphs.stable import operands
+from pymc_em.structure.chains import read_chain
 from pymc_em.structure.mixtures import component_counts, density, support_ndim, unmix
 from pymc_em.structure.variables import Latent, Roles, Source
 
@@ -94,6 +95,9 @@ class FactorReader:
             logp = unmixed.density
             for label, choice in zip(labels, unmixed.choices):
                 factors.append(Factor(label.name, "latent", self._frozen(name, choice)))
+        elif latent and (chain := read_chain(rv, self.freezer)):
+            logp, *moves = chain.factors(value)
+            factors += [Factor(name, "latent", self._frozen(name, part)) for part in moves]
         else:
             logp = self._density(source)
         if (gaps := self.roles.gaps.get(name)) is not None:

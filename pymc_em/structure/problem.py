@@ -48,12 +48,12 @@ class Problem:
             site_units = renumbered[self.units.of_sites[latent.name]]
             if (kept := site_units >= 0).any():
                 value = pt.tensor(latent.name, dtype=latent.value.dtype, shape=(int(kept.sum()),))
-                steps = None if latent.first_steps is None else latent.first_steps[kept]
+                times = None if latent.times is None else latent.times[kept]
                 latents[latent] = replace(
                     latent,
                     value=value,
                     dims=None,
-                    first_steps=steps,
+                    times=times,
                     domain=latent.domain.take(kept),
                 )
                 of_sites[latent.name] = site_units[kept]
@@ -90,7 +90,7 @@ class Problem:
                 observed[units[~np.broadcast_to(gaps, units.shape)]] = True
         sizes = observed * 1.0
         for latent in self.latents:
-            if latent.first_steps is not None:
+            if latent.times is not None:
                 steps = np.bincount(self.units.of_sites[latent.name], minlength=len(sizes))
                 sizes = np.maximum(sizes, steps)
         parts = [part for part in self.units.parts if part.counted] or self.units.parts

@@ -44,10 +44,8 @@ class ScanChain:
         return self._parameter(dict.fromkeys(self.lags, self.initial[:1]), slice(1)).type.shape[-1]
 
     @property
-    def first_steps(self) -> np.ndarray:
-        flags = np.zeros(self.shape, bool)
-        flags.transpose(self.axes)[0] = True
-        return flags.ravel()
+    def times(self) -> np.ndarray:
+        return np.indices(self.shape)[self.axes[0]].ravel()
 
     def factors(self, value: Variable) -> list[Variable]:
         value, order = value.transpose(self.axes), max(self.lags.values())
@@ -79,7 +77,9 @@ class ScanChain:
             inner: pt.tensor(dtype=wide_dtype(outer.dtype), shape=outer.type.shape[1:])
             for inner, outer in by_step.items()
         }
-        shared = zip(op.inner_non_seqs(op.inner_inputs), map(self.freezer, op.outer_non_seqs(inputs)))
+        shared = zip(
+            op.inner_non_seqs(op.inner_inputs), map(self.freezer, op.outer_non_seqs(inputs))
+        )
         parameter = Freezer(one_step | dict(shared))(self.draw.owner.inputs[-1])
         return self.freezer(_by_step(parameter, {one_step[v]: by_step[v] for v in by_step}))
 
@@ -112,7 +112,9 @@ def read_scan(rv: Variable, freezer: Freezer) -> ScanChain | None:
         return None
     if any(v.owner and is_random(v.owner) for v in ancestors(draw.owner.inputs[-1:])):
         return None
-    kept = freezer.value(pt.arange(trace.shape[0])[numpy_index(states.owner.op, states.owner.inputs[1:])[:1]])
+    kept = freezer.value(
+        pt.arange(trace.shape[0])[numpy_index(states.owner.op, states.owner.inputs[1:])[:1]]
+    )
     if not np.array_equal(kept, np.arange(order, freezer.shape(trace)[0])):
         return None
     if freezer.shape(states)[1:] != freezer.shape(trace)[1:]:
@@ -136,7 +138,11 @@ def _plain(variable: Variable) -> Variable:
 def _unwrapped(variable: Variable) -> Variable:
     """The variable without the axes of length one that were added to it."""
     node = (variable := _plain(variable)).owner
-    if node and isinstance(node.op, DimShuffle) and list(node.op.shuffle) == sorted(node.op.shuffle):
+    if (
+        node
+        and isinstance(node.op, DimShuffle)
+        and list(node.op.shuffle) == sorted(node.op.shuffle)
+    ):
         return _unwrapped(node.inputs[0])
     return variable
 

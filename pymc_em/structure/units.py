@@ -110,7 +110,7 @@ def _part(terms: list[Term], latents: list[Latent], dims: dict[str, Any], units:
     name = data[0].name if len({term.name for term in data}) == 1 else "joint"
     counted = bool(data) and (count > 1 or bool(latents) or data[0].response is not None)
     for latent in latents:
-        if latent.size == count and latent.first_steps is None and latent.shape:
+        if latent.size == count and latent.times is None and latent.shape:
             if latent.dims or not any(term.n_rows == count for term in data):
                 return Part(name, units, latent.shape, latent.dims, counted)
     for term in data:

@@ -15,6 +15,7 @@ from pytensor.tensor.elemwise import DimShuffle
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer, constant, wide_dtype
 from pymc_em.graphs.numpy_ops import READS
+from pymc_em.structure.chains import read_chain
 from pymc_em.structure.domains import Domain, read_domain
 from pymc_em.structure.states import finite_states
 
@@ -42,8 +43,8 @@ class Latent(Quantity):
 
     states: np.ndarray | None = None
     """The values of a label; None if they cannot be listed."""
-    first_steps: np.ndarray | None = None
-    """For a Markov chain, whether each site begins a sequence."""
+    times: np.ndarray | None = None
+    """For a Markov chain, how many steps into its sequence each site lies."""
     domain: Domain = field(default_factory=Domain)
 
     @property
@@ -195,7 +196,8 @@ def assign_roles(
             states = finite_states(source.rv, freezer)
             if states is None and source.handle not in used:
                 continue  # Nothing depends on it, so it sums to one.
-            roles.latents[name] = Latent(name, value, source.dims, states)
+            chain = read_chain(source.rv, freezer)
+            roles.latents[name] = Latent(name, value, source.dims, states, chain and chain.times)
         elif source.missing is not None:
             holes = source.placeholder((int(source.missing.sum()),))
             whole = read_domain(source.rv, None, source.shape, freezer)

@@ -1,0 +1,54 @@
+"""The sum over all paths of a chain, as plain arrays.
+
+A path takes one of K values at each step. Its log-weight adds up ``singles[run, value, step]`` and
+``moves[run, window, kinds[step]]``, where a window numbers the last `order` + 1 values, the latest
+fastest. Values before a sequence begins count as zero. A *run* is one set of tables, such as a start.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Trellis:
+    """The shape of the sum."""
+
+    n_values: int
+    order: int
+    bounds: np.ndarray
+    """The first step of each sequence, and then the number of steps."""
+    kinds: np.ndarray
+    """Which of the moves each step makes."""
+
+    @property
+    def n_states(self) -> int:
+        """How many pasts the recursion tells apart."""
+        return self.n_values**self.order
+
+    @property
+    def n_steps(self) -> int:
+        return len(self.kinds)
+
+
+class Forward(Protocol):
+    """The outcome of going forward."""
+
+    heights: np.ndarray
+    """(run, sequence): the logarithm of the sum, or the best path's log-weight."""
+
+    def backward(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The expected use of the singles and moves, with a weight for each (run, sequence)."""
+
+
+class Recursion(Protocol):
+    """A way to take the sum."""
+
+    description: str
+
+    def forward(self, singles: np.ndarray, moves: np.ndarray, hard: bool) -> Forward:
+        """Sum over the paths; with `hard`, find the best."""
+
+    def prefixes(self, singles: np.ndarray, moves: np.ndarray) -> np.ndarray:
+        """(run, value, step): the logarithm of the sum over the paths that stop there."""
