@@ -5,6 +5,7 @@ takes a few calls for each doubling of its length, and not for each step. All ru
 The products are of logarithms, and so cannot underflow.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,25 +44,37 @@ class Halving:
         matrices[..., -1] = self.identity
         return matrices
 
+    def _reaching(self, matrices: np.ndarray, total: Callable) -> np.ndarray:
+        """The matrices plus the `total` over the paths that lead up to each."""
+        levels = [matrices]
+        for left, right in self.levels[:-1]:
+            levels.append(total(_triples(levels[-1], left, right), 1))
+        before = self.identity[0, :, None]
+        for (left, right), level in zip(self.levels[::-1], levels[::-1]):
+            finer = np.empty(level.shape[1:])
+            finer[..., right] = total(before[:, None] + level.take(left, -1), 0)
+            finer[..., left], before = before, finer
+        return before[:, None] + matrices
+
     def forward(self, singles: np.ndarray, moves: np.ndarray, hard: bool) -> "Halved":
         matrices, middles = self._matrices(singles, moves), []
+        if hard:  # Keep only the best way into each state, which leaves one path to each end.
+            normalise(best := self._reaching(matrices, np.max), 0, hard)
+            matrices[..., :-1][best[..., :-1] == 0] = -np.inf
         for left, right in self.levels:
-            middles.append(matrices.take(left, -1)[:, :, None] + matrices.take(right, -1))
-            matrices = normalise(middles[-1], 1, hard)
+            middles.append(_triples(matrices, left, right))
+            matrices = normalise(middles[-1], 1)
         last = matrices[0, ..., :-1]
         return Halved(normalise(last, 0, hard), self, last, middles)
 
     def prefixes(self, singles: np.ndarray, moves: np.ndarray) -> np.ndarray:
-        levels = [self._matrices(singles, moves)]
-        for left, right in self.levels:
-            levels.append(normalise(levels[-1][..., left][:, :, None] + levels[-1][..., right], 1))
-        before = np.broadcast_to(self.identity[0, :, None], levels[-1].shape[1:])
-        for (left, right), matrices in zip(self.levels[::-1], levels[-2::-1]):
-            finer = np.empty(matrices.shape[1:])
-            finer[..., right] = normalise(before[:, None] + matrices[..., left], 0)
-            finer[..., left], before = before, finer
-        after = (before[:, None] + levels[0]).reshape(-1, self.trellis.n_values, *before.shape[1:])
-        return normalise(after, 0)[..., :-1].swapaxes(0, 1)
+        reached = self._reaching(self._matrices(singles, moves), normalise)[..., :-1]
+        by_value = reached.reshape(-1, self.trellis.n_values, *reached.shape[2:])
+        return normalise(by_value, 0).swapaxes(0, 1)
+
+
+def _triples(matrices: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return matrices.take(left, -1)[:, :, None] + matrices.take(right, -1)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+TIE = 1e-13
+"""Log-weights this close, for their size, differ by rounding alone. The first of them wins."""
+
 
 def normalise(table: np.ndarray, axis: int, hard: bool = False) -> np.ndarray:
     """Make `table` into shares along `axis`, in place, and return the logarithm of each total.
@@ -10,7 +13,7 @@ def normalise(table: np.ndarray, axis: int, hard: bool = False) -> np.ndarray:
     """
     top = table.max(axis, keepdims=True)
     if hard:
-        best = table.argmax(axis, keepdims=True)
+        best = (table >= top - TIE * (100 + np.abs(top))).argmax(axis, keepdims=True)
         table[:] = 0
         np.put_along_axis(table, best, 1, axis)
         return top.squeeze(axis)
