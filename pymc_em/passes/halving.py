@@ -59,7 +59,8 @@ class Halving:
     def forward(self, singles: np.ndarray, moves: np.ndarray, hard: bool) -> "Halved":
         matrices, middles = self._matrices(singles, moves), []
         if hard:  # Keep only the best way into each state, which leaves one path to each end.
-            normalise(best := self._reaching(matrices, np.max), 0, hard)
+            best = self._reaching(matrices, np.max)
+            normalise(best[::-1], 0, hard)  # Ties go to the higher state, as they do in hmmlearn.
             matrices[..., :-1][best[..., :-1] == 0] = -np.inf
         for left, right in self.levels:
             middles.append(_triples(matrices, left, right))
