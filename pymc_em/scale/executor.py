@@ -10,6 +10,9 @@ import numpy as np
 
 from pymc_em.threads import using_threads
 
+# Data go inside tasks: the scheduler can compute those again if a worker is lost, unlike a scatter.
+_LARGE_TASKS = {"distributed.admin.large-graph-warning-threshold": "1EB"}
+
 
 @dataclass(frozen=True)
 class Executor:
@@ -20,6 +23,8 @@ class Executor:
 
     @classmethod
     def of(cls, executor: Any) -> "Executor":
+        if isinstance(executor, Executor):
+            return executor
         if executor is None:
             return cls()
         if isinstance(executor, Integral) and not isinstance(executor, bool) and int(executor) > 0:
@@ -39,20 +44,37 @@ class Executor:
         if self.client is None:
             yield from map(function, items)
             return
-        shared = self.place(cloudpickle.loads, cloudpickle.dumps(function))
-        futures = [self.place(on_worker, shared, item) for item in items]
+        shared = self.send(function)
+        futures = [self.client.submit(on_worker, shared, item, pure=False) for item in items]
         try:
             for future in futures:
                 yield future.result()
         finally:
             self.client.cancel(futures)
 
-    def place(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """A future that the scheduler can compute again if its worker is lost, unlike a scatter."""
+    def send(self, value: Any) -> Any:
+        """A future of `value`."""
         import dask
 
-        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1EB"}):
-            return self.client.submit(function, *arguments, pure=False, **options)
+        return self.compute(dask.delayed(cloudpickle.loads)(cloudpickle.dumps(value)))
+
+    def compute(self, task: Any, **home: Any) -> Any:
+        """A future of a delayed task."""
+        import dask
+
+        with dask.config.set(_LARGE_TASKS):
+            return self.client.compute(task, **home)
+
+    def homes(self) -> list[dict[str, Any]]:
+        """For each thread of each worker, the options that send a task there while it lives."""
+        self.client.wait_for_workers(1)
+        threads = self.client.nthreads()
+        return [
+            {"workers": [worker], "allow_other_workers": True}
+            for turn in range(max(threads.values()))
+            for worker in sorted(threads)
+            if turn < threads[worker]
+        ]
 
 
 def on_worker[R](function: Callable[..., R], *arguments: Any) -> R:
