@@ -3,11 +3,14 @@
 from pymc_em.estep.chain import ChainEStep
 from pymc_em.estep.contract import EStep
 from pymc_em.estep.enumerated import EnumeratedEStep
+from pymc_em.estep.gaussian.step import gaussian_e_step
 from pymc_em.structure.problem import Problem
 
 
 def choose_e_step(problem: Problem, method: str | None = None) -> EStep:
     """The cheapest E-step that is right for `problem`. `method` is the user's `e_step`."""
+    if len(problem.labels) < len(problem.latents) and (exact := gaussian_e_step(problem)):
+        return exact
     if any(label.times is not None for label in problem.labels):
         return ChainEStep(problem)
     return EnumeratedEStep(problem)

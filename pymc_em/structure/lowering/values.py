@@ -108,6 +108,10 @@ class Columns:
         if None not in axes and len(set(axes)) == len(axes):
             source = dict(zip(axes, (axis for axis, n in enumerate(shape) if n != 1)))
             return table.dimshuffle(*(source.get(axis, "x") for axis in range(-ndim, 0)))
+        if kept and all(isinstance(i, np.ndarray) and set(i.shape[-kept:]) == {1} for i in index):
+            picks = [padded(i, ndim).reshape(padded(i, ndim).shape[:-kept]) for i in index]
+            picks = [0 if n == 1 else i.item() if i.size == 1 else i for i, n in zip(picks, shape)]
+            return padded(table[tuple(picks)], ndim)
         entries = [self.graph(ZERO if n == 1 else i, ndim) for i, n in zip(index, shape)]
         for axis in range(-kept, 0):
             steps = pt.arange(table.shape[axis]) if shape[axis] is None else np.arange(shape[axis])

@@ -1,0 +1,92 @@
+"""A Gaussian term's share of Q, from the means and covariances of the latents that it reads.
+
+The term is quadratic in them, so its expectation is its mean over any points with those moments.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from pymc_em.structure.space import Layout
+from pymc_em.structure.terms import TermGraph
+
+BLOCK_ELEMENTS = 2**16
+
+
+@cache
+def slot_pairs(n_slots: int) -> tuple[np.ndarray, ...]:
+    """Every two slots, and each with itself."""
+    return np.tril_indices(n_slots)
+
+
+@cache
+def simplex(n_dimensions: int) -> np.ndarray:
+    """(point, dimension): the fewest points that have zero mean and unit covariance."""
+    return np.sqrt(n_dimensions + 1) * scipy.linalg.helmert(n_dimensions + 1).T
+
+
+class Moments(NamedTuple):
+    """The latents in a term's slots, given the data."""
+
+    mean: np.ndarray
+    """(start, slot, node, row)"""
+    covariance: np.ndarray
+    """(start, pair of slots, node, row)"""
+
+    def points(self) -> np.ndarray:
+        """(start, point, slot, node, row), to be weighted equally."""
+        n_slots = self.mean.shape[1]
+        left = np.zeros((n_slots, n_slots, len(self.mean), *self.mean.shape[2:]))
+        left[slot_pairs(n_slots)] = self.covariance.swapaxes(0, 1)
+        for slot in range(n_slots):  # Cholesky's steps, which here must pass over a zero pivot.
+            column = left[slot:, slot]
+            column *= np.where(column[0] > 0, column[0], np.inf) ** -0.5
+            left[slot + 1 :, slot + 1 :] -= column[1:, None] * column[1:]
+            left[:slot, slot] = 0
+        offsets = np.tensordot(simplex(n_slots), left, (1, 1))
+        return self.mean[:, None] + np.moveaxis(offsets, 2, 0)
+
+
+@dataclass(frozen=True)
+class Points:
+    """A graph at weighted points. Each array has leading axes (start, case); the cases add up."""
+
+    layout: Layout
+    graph: TermGraph
+    columns: tuple[np.ndarray, ...]
+    """The graph's first columns, which are the same for every start."""
+    arrays: tuple[np.ndarray, ...]
+    """Its other inputs."""
+    weights: np.ndarray
+    """(start, case, node, row)"""
+    by_row: bool = True
+    """Whether the rows can be taken in blocks."""
+
+    def take(self, starts: np.ndarray) -> "Points":
+        arrays = tuple(array[starts] for array in self.arrays)
+        return replace(self, arrays=arrays, weights=self.weights[starts])
+
+    def add_to(self, value: np.ndarray, slope: np.ndarray, x: np.ndarray) -> None:
+        graph, (*_, n_cases, n_nodes, n_rows) = self.graph, self.weights.shape
+        parameters = [self.layout.value(x[..., None, :], p.name) for p in graph.parameters]
+        by_case = np.zeros((*x.shape[:-1], n_cases, x.shape[-1]))
+        width = max((math.prod(column.shape[:-1]) for column in self.columns), default=1)
+        step = max(BLOCK_ELEMENTS // (value.size * n_cases * n_nodes * width), 128)
+        step = step if self.by_row else n_rows
+        for start in range(0, n_rows, step):
+            inputs = (*self.columns, *self.arrays, self.weights)
+            *values, weights = (array[..., start : start + step] for array in inputs)
+            logp, *slopes = graph.backward(*parameters, *values, weights)
+            total = np.vecdot(weights, logp).sum((-2, -1))
+            if not np.isfinite(total).all():
+                total = np.where(weights == 0, 0, weights * logp).sum((-3, -2, -1))
+            if np.isnan(sum(map(np.sum, slopes))):
+                slopes = graph.backward.absorbing(*parameters, *values, weights)[1:]
+            value += total
+            for parameter, part in zip(graph.parameters, slopes):
+                self.layout.add(by_case, parameter, part)
+        slope += by_case.sum(-2)

@@ -1,0 +1,188 @@
+"""What one Gaussian term adds to the latents' precision, and what it reads of their posterior."""
+
+from functools import cached_property
+
+import numpy as np
+import pytensor.tensor as pt
+import scipy.sparse
+
+from pymc_em.estep.contract import TermFit
+from pymc_em.estep.gaussian.moments import Moments, Points, slot_pairs
+from pymc_em.estep.gaussian.pattern import Pattern
+from pymc_em.estep.gaussian.reduction import Reduction, reduce_rows
+from pymc_em.graphs.function import Function, gradient
+from pymc_em.passes.grouping import Grouping, distinct_rows
+from pymc_em.structure.quadratic import curvature_columns
+from pymc_em.structure.space import Layout
+from pymc_em.structure.terms import Term, TermGraph
+
+FAR = 2.0**200
+"""This far along a slot, the gradient is a column of the Hessian, with no digit lost to the rest."""
+BLOCK_ELEMENTS = 2**16
+
+
+def _slope_function(graph: TermGraph) -> Function:
+    """The gradient in the latents. It stays with the graph, which subsets of the rows share."""
+    if "latent_slope" not in vars(graph):
+        slope = gradient(graph.logp, pt.ones_like(graph.logp), [graph.draws])
+        vars(graph)["latent_slope"] = Function(graph.inputs, slope)
+    return vars(graph)["latent_slope"]
+
+
+class TermReader:
+    """Ties a term to a system. A *state* is a joint state of the labels that a block reads."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        term: Term,
+        pattern: Pattern,
+        sites: np.ndarray,
+        blocks: Grouping,
+        nodes: np.ndarray | None,
+    ):
+        """`sites` is (slot, row). `nodes` is the node at each (state, row); None if they match."""
+        self.layout, self.term, self.blocks, self.nodes = layout, term, blocks, nodes
+        n_slots, n_sites = len(sites), pattern.n_sites
+        self.positions = np.append(pattern.positions, n_sites)[sites]
+        self.to_sites = _adding(self.positions, np.arange(sites.size), n_sites, sites.size)
+        first, second = (self.positions[slots] for slots in slot_pairs(n_slots))
+        unread = np.maximum(first, second) == n_sites
+        self.entries = np.where(unread, pattern.n_entries, pattern.entries(first, second))
+
+        # The Hessian is worked out once for each kind of row.
+        columns = [term.columns[number] for number in curvature_columns(term.graph) or ()]
+        by_row = nodes is not None and nodes.shape[1] > 1
+        if by_row or any(column.dtype.kind == "f" for column in columns):
+            self.kinds, kinds = term.columns, np.arange(term.n_rows)
+        else:
+            examples, kinds = distinct_rows(columns, term.n_rows)
+            self.kinds = tuple(column[..., examples] for column in term.columns)
+        self.n_kinds = int(kinds.max()) + 1
+        sources = np.arange(len(first))[:, None] * self.n_kinds + kinds
+        twice = (first == second) & np.not_equal(*slot_pairs(n_slots))[:, None]
+        shape = pattern.n_entries, len(first) * self.n_kinds
+        self.to_entries = _adding(self.entries, sources, *shape, 1.0 + twice.ravel())
+
+    def _run(
+        self, function: Function, x: np.ndarray, draws: np.ndarray, columns: tuple
+    ) -> np.ndarray:
+        """A function of the graph at `draws` (start, ..., slot, node, row), in blocks of rows."""
+        x = x.reshape(len(x), *[1] * (draws.ndim - 4), -1)
+        parameters = [self.layout.value(x, p.name) for p in self.term.graph.parameters]
+        width = max((column[..., 0].size for column in columns), default=1)
+        step = max(BLOCK_ELEMENTS // (width * draws[..., 0, :, 0].size), 512)
+        result = np.empty(0)
+        for start in range(0, draws.shape[-1], step):
+            rows = slice(start, start + step)
+            (part,) = function(*parameters, *(array[..., rows] for array in (*columns, draws)))
+            if not start:
+                core = part.shape[part.ndim - function.outputs[0].ndim : -2]
+                result = np.empty((*draws.shape[:-3], *core, *draws.shape[-2:]))
+            result[..., rows] = part
+        return result
+
+    def _by_state(self, values: np.ndarray) -> np.ndarray:
+        """(..., node, row) to (..., state, row), unless there is one node."""
+        if self.nodes is None or values.shape[-2] == 1:
+            return values
+        return np.take_along_axis(values, self.nodes[(None,) * (values.ndim - 2)], -2)
+
+    def _at(self, function: Function, x: np.ndarray, latents: np.ndarray) -> np.ndarray:
+        """A function at each state's own `latents` (position, start, state)."""
+        draws = np.moveaxis(latents.take(self.positions, 0), (0, 1), (1, 3))
+        if self.nodes is None:
+            return self._run(function, x, draws, self.term.columns)
+        draws = np.repeat(draws.swapaxes(1, 2)[..., None, :], self.term.n_nodes, -2)
+        values = np.moveaxis(self._run(function, x, draws, self.term.columns), 1, -3)
+        nodes = self.nodes[(None,) * (values.ndim - 3)][..., None, :]
+        return np.take_along_axis(values, nodes, -2)[..., 0, :]
+
+    def precision(self, x: np.ndarray) -> np.ndarray:
+        """(entry, start, state)"""
+        n_slots = len(self.positions)
+        shape = (len(x), n_slots, n_slots, self.term.n_nodes, self.n_kinds)
+        draws = np.broadcast_to(-FAR * np.eye(n_slots)[..., None, None], shape)
+        hessian = self._run(_slope_function(self.term.graph), x, draws, self.kinds)
+        return _added(self.to_entries, self._by_state(hessian[:, *slot_pairs(n_slots)]) / FAR)
+
+    def slope(self, x: np.ndarray, latents: np.ndarray | None = None) -> np.ndarray:
+        """The gradient (position, start, state) at these latents, or else at zero."""
+        function, term = _slope_function(self.term.graph), self.term
+        if latents is not None:
+            return _added(self.to_sites, self._at(function, x, latents))
+        zeros = np.broadcast_to(0.0, (len(x), len(self.positions), term.n_nodes, term.n_rows))
+        return _added(self.to_sites, self._by_state(self._run(function, x, zeros, term.columns)))
+
+    def heights(self, x: np.ndarray, latents: np.ndarray) -> np.ndarray:
+        """The log-probability (start, state, block) at these latents."""
+        return self.blocks.sum(self._at(self.term.graph.forward, x, latents))
+
+    def by_node(
+        self, mean: np.ndarray, covariance: np.ndarray, weights: np.ndarray
+    ) -> tuple[Moments, np.ndarray]:
+        """The moments and weight of each node, from a system's and the states' weights."""
+        mean, covariance = (
+            np.moveaxis(values.take(index, 0), (0, 1), (1, 3))
+            for values, index in ((mean, self.positions), (covariance, self.entries))
+        )
+        weights = weights.take(self.blocks.groups, -1)
+        if self.nodes is None:
+            return Moments(mean, covariance), weights
+        first, second = slot_pairs(len(self.positions))
+        nodes = []
+        for node in range(self.term.n_nodes):
+            own = np.where(self.nodes == node, weights, 0)[:, None]
+            total = own.sum(-2, keepdims=True)
+            shares = own / np.maximum(total, 1e-300)
+            centre = (shares * mean).sum(-2, keepdims=True)
+            offset = mean - centre
+            spread = covariance + offset[:, first] * offset[:, second]
+            nodes.append((centre, (shares * spread).sum(-2, keepdims=True), total[:, 0]))
+        mean, covariance, weights = (np.concatenate(part, -2) for part in zip(*nodes))
+        return Moments(mean, covariance), weights
+
+    @cached_property
+    def reduction(self) -> Reduction | None:
+        return reduce_rows(self.layout, self.term)
+
+    def share(self, moments: Moments, weights: np.ndarray) -> Points:
+        """The term's share of Q."""
+        if self.reduction:
+            return self.reduction(moments, weights)
+        draws = moments.points()
+        weights = np.repeat(weights[:, None] / draws.shape[1], draws.shape[1], 1)
+        return Points(self.layout, self.term.graph, self.term.columns, (draws,), weights)
+
+    def fit(self, x: np.ndarray, moments: Moments, weights: np.ndarray) -> TermFit:
+        """How the term fits its rows at one start."""
+        term, points = self.term, moments.points()
+        elements = self._run(term.graph.by_element, x, points, term.columns)[0].mean(0)
+
+        def nodes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            draws = np.moveaxis(points[0][..., rows], 2, 0)
+            own_node = np.repeat(np.eye(term.n_nodes), draws.shape[1], 0) / draws.shape[1]
+            return np.concatenate(draws), own_node[..., None] * weights[0][:, rows]
+
+        return TermFit(term, weights[0], elements, nodes=nodes)
+
+
+def _adding(
+    targets: np.ndarray,
+    sources: np.ndarray,
+    n_targets: int,
+    n_sources: int,
+    counts: np.ndarray | None = None,
+) -> scipy.sparse.csr_array:
+    """The matrix that adds each source to its target, and drops it if that is out of range."""
+    kept = targets.ravel() < n_targets
+    values = np.ones(kept.sum()) if counts is None else counts[kept]
+    ends = targets.ravel()[kept], sources.ravel()[kept]
+    return scipy.sparse.csr_array((values, ends), (n_targets, n_sources))
+
+
+def _added(matrix: scipy.sparse.csr_array, values: np.ndarray) -> np.ndarray:
+    """From (start, source, state, row) to (target, start, state)."""
+    n_starts, _, n_states, _ = values.shape
+    flat = values.transpose(1, 3, 0, 2).reshape(-1, n_starts * n_states)
+    return (matrix @ flat).reshape(-1, n_starts, n_states)

@@ -1,0 +1,147 @@
+"""Integrate the Gaussian latents out, and then sum over any labels."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_em.estep.chain import RULED_OUT
+from pymc_em.estep.contract import Expectation, Posterior, Share, TermFit
+from pymc_em.estep.enumerated import UNSEEDED
+from pymc_em.estep.gaussian.pattern import TooDenseError
+from pymc_em.estep.gaussian.system import Conditional, System
+from pymc_em.estep.summation import Summation, Summed
+from pymc_em.passes.term_pass import GeneralPass, choose_pass
+from pymc_em.structure.lowering.slots import CoupledError
+from pymc_em.structure.problem import Problem
+from pymc_em.structure.quadratic import curvature_columns
+from pymc_em.structure.units import components
+from pymc_em.structure.variables import Latent
+
+MOST_ROUNDING = 1e-3
+"""A likelihood that may have lost more nats than this is NaN, so that no search climbs on noise."""
+
+
+def gaussian_e_step(problem: Problem) -> "GaussianEStep | None":
+    """The exact E-step, if the graphs prove the latents Gaussian and its tables are small enough."""
+    effects = [latent for latent in problem.latents if not latent.is_label]
+    terms = [term for term in problem.terms if term.effects]
+    if not all(map(_is_real, effects)) or any(curvature_columns(t.graph) is None for t in terms):
+        return None
+    try:
+        return GaussianEStep(problem)
+    except (TooDenseError, CoupledError):
+        return None
+
+
+def _is_real(latent: Latent) -> bool:
+    domain = latent.domain
+    unbounded = np.isinf(domain.low).all() and np.isinf(domain.high).all()
+    return latent.value.dtype == "float64" and bool(unbounded) and not domain.obstacle
+
+
+def _find_systems(problem: Problem) -> list[System]:
+    effects = [latent for latent in problem.latents if not latent.is_label]
+    read = [[effects.index(slot.latent) for slot in term.effects] for term in problem.terms]
+    ties = [(np.array(own), np.roll(own, 1)) for own in read if own]
+    groups = components(len(effects), ties)
+    return [
+        System(problem, [latent for latent, g in zip(effects, groups) if g == group], numbers)
+        for group in np.unique(groups)
+        if (numbers := [i for i, own in enumerate(read) if own and groups[own[0]] == group])
+    ]
+
+
+class GaussianEStep:
+    """The tables of the labels' plan are the systems', and then those of the other terms."""
+
+    def __init__(self, problem: Problem):
+        self.problem, self.systems = problem, _find_systems(problem)
+        plain = [number for number, term in enumerate(problem.terms) if not term.effects]
+        terms = [problem.terms[number] for number in plain]
+        of_rows = [s.units for s in self.systems] + [problem.units.of_rows[i] for i in plain]
+        self.integrated = replace(
+            problem,
+            latents=tuple(problem.labels),
+            terms=(*(system.term for system in self.systems), *terms),
+            units=replace(problem.units, of_rows=tuple(of_rows)),
+        )
+        self.summation = Summation(self.integrated.plan)
+        self.passes = [choose_pass(problem.layout, term) for term in terms]
+
+    @property
+    def description(self) -> str:
+        parts = []
+        for system in self.systems:
+            sizes = np.bincount(system.site_blocks)
+            count = f"{len(sizes):,} blocks" if len(sizes) > 1 else "one sparse block"
+            size = f"{'up to ' * int(np.ptp(sizes) > 0)}{sizes.max():,}"
+            parts.append(f"{', '.join(v.name for v in system.latents)}: {count} of {size}")
+        labels = ", and sum over the labels" if self.problem.labels else ""
+        return f"exact Gaussian integral{labels} ({'; '.join(parts)})"
+
+    def expect(self, x: np.ndarray, hard: bool = False) -> Expectation:
+        given, passed = [system(x) for system in self.systems], [way(x) for way in self.passes]
+        tables = [each.table for each in given] + [table for table, _ in passed]
+        summed = self.summation(tables, self.problem.units.weights, hard)
+        resolved = sum(each.rounding for each in given) < MOST_ROUNDING
+        total = np.where(resolved, summed.log_likelihood, np.nan)
+        return Expectation(total, self._shares(given, passed, summed))
+
+    def seeded(self, x: np.ndarray, probabilities: Mapping[str, np.ndarray]) -> Expectation:
+        given, passed = [system(x) for system in self.systems], [way(x) for way in self.passes]
+        tables = [each.table for each in given] + [table for table, _ in passed]
+        possible = [np.where(table > -np.inf, 0.0, RULED_OUT) for table in tables]
+        bias = {name: np.log(seed + UNSEEDED) for name, seed in probabilities.items()}
+        summed = self.summation(possible, self.problem.units.weights, bias=bias)
+        return Expectation(summed.log_likelihood, self._shares(given, passed, summed))
+
+    def _shares(self, given: list[Conditional], passed: list, summed: Summed) -> list[Share]:
+        shares: list[Share] = [
+            reader.share(*reader.by_node(own.mean, own.covariance, summed.weights[number]))
+            for number, (system, own) in enumerate(zip(self.systems, given))
+            for reader in system.readers
+        ]
+        others = enumerate(passed, len(given))
+        return shares + [summarise(summed.weights[number]) for number, (_, summarise) in others]
+
+    def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
+        problem, ones = self.integrated, np.broadcast_to(1.0, len(self.problem.units))
+        given = [system(x[None]) for system in self.systems]
+        plain = problem.terms[len(given) :]
+        tables = [each.table for each in given]
+        tables += [GeneralPass(problem.layout, term)(x[None])[0] for term in plain]
+        soft = self.summation(tables, ones)
+        by_unit = np.sum([np.bincount(units, rows[0], len(ones)) for rows, units in soft.final], 0)
+        summed = self.summation(tables, ones, hard=True) if hard else soft
+        probabilities = {name: p[0] for name, p in self.summation.marginals(summed).items()}
+        summaries = self.summation.paths(tables, soft)
+        for label in problem.labels:
+            found = summaries.setdefault(label.name, {})
+            if hard or not found:
+                found["mode"] = probabilities[label.name].argmax(1)
+            found["mode"] = np.take(label.states, found["mode"])  # type: ignore[arg-type]
+        fits = []
+        for number, (system, own) in enumerate(zip(self.systems, given)):
+            weights = summed.weights[number]
+            summaries |= system.summaries(own, weights)
+            for reader in system.readers:
+                if reader.term.kind == "data":
+                    fits.append(
+                        reader.fit(x[None], *reader.by_node(own.mean, own.covariance, weights))
+                    )
+        for number, term in enumerate(plain, len(given)):
+            if term.kind == "data":
+                values = [problem.layout.value(x, p.name) for p in term.graph.parameters]
+                (elements,) = term.graph.by_element(*values, *term.columns)
+                fits.append(TermFit(term, summed.weights[number][0], elements))
+        entropy = self._label_entropy(by_unit, tables, soft) if problem.labels else 0.0
+        return Posterior(by_unit, probabilities, summaries, fits, entropy)
+
+    def _label_entropy(self, by_unit: np.ndarray, tables: list, summed: Summed) -> float:
+        unit_weights = self.problem.units.weights
+        entropy = float(unit_weights[unit_weights > 0] @ by_unit[unit_weights > 0])
+        for number, table in enumerate(tables):
+            weights = summed.weights[number][0] * self.integrated.row_weights(number)
+            entropy -= np.where(weights > 0, weights * table[0], 0).sum()
+        return max(entropy, 0.0)

@@ -1,0 +1,159 @@
+"""Integrate out Gaussian latents that some terms tie together.
+
+Their sites fall into *blocks* that no row links. For each joint state of the labels that a block's
+rows read, the integral is exact, and the results form a table over those labels like any term's.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+
+from pymc_em.estep.gaussian.pattern import Pattern, TooDenseError
+from pymc_em.estep.gaussian.reader import TermReader
+from pymc_em.estep.gaussian.sparse import Factorisation
+from pymc_em.passes.grouping import Grouping
+from pymc_em.structure.cells import Scope, as_slots, link, outer_members
+from pymc_em.structure.lowering.slots import Slot
+from pymc_em.structure.problem import Problem
+from pymc_em.structure.units import components
+from pymc_em.structure.variables import Latent
+
+MOST_STATES = 64
+"""Unless a block reads just one site of each label."""
+BATCH_ELEMENTS = 200_000
+EPSILON = np.finfo(float).eps
+
+
+@dataclass(frozen=True)
+class Conditional:
+    """The latents given the data and each state. Both moments end with a row of zeros."""
+
+    table: np.ndarray
+    """(start, state, block): the log-likelihood with the latents integrated out."""
+    mean: np.ndarray
+    """(position, start, state)"""
+    covariance: np.ndarray
+    """(entry, start, state)"""
+    rounding: np.ndarray
+    """For each start, how many nats the table may have lost to an ill-conditioned precision."""
+
+
+class System:
+    """The `latents`, and the terms of a problem that read them, by number."""
+
+    def __init__(self, problem: Problem, latents: Sequence[Latent], numbers: Sequence[int]):
+        self.latents, self.numbers = latents, numbers
+        terms = [problem.terms[number] for number in numbers]
+        ends = np.cumsum([0, *(latent.size for latent in latents)])
+        self.offsets, n_sites = dict(zip(latents, ends)), int(ends[-1])
+        sites = [
+            np.array(
+                [np.where(s.sites < 0, -1, s.sites + self.offsets[s.latent]) for s in t.effects]
+            )
+            for t in terms
+        ]
+        ties = [pair for read in sites for pair in combinations(read, 2)]
+        first, second = np.concatenate([np.empty((2, 0), int), *map(np.array, ties)], 1)
+        tied = np.minimum(first, second) >= 0
+        first, second = first[tied], second[tied]
+
+        self.site_blocks = components(n_sites, [(first, second)])
+        units = [np.empty(self.site_blocks.max() + 1, int)]
+        units[0][self.site_blocks] = np.concatenate(
+            [problem.units.of_sites[v.name] for v in latents]
+        )
+        blocks, scopes = {}, {}
+        for number, term, read in zip(numbers, terms, sites):
+            scopes[number] = Scope(term.name, term.labels, problem.units.of_rows[number], {})
+            blocks[number], loose = self.site_blocks[read.max(0)], read.max(0) < 0
+            blocks[number][loose] = sum(map(len, units)) + np.arange(loose.sum())
+            units.append(scopes[number].units[loose])
+        self.units = np.concatenate(units)
+        n_blocks = len(self.units)
+        labels = _block_labels(latents[0], scopes, blocks, n_blocks)
+        self.term = replace(
+            next((term for term in terms if term.kind == "data"), terms[0]),
+            columns=(),
+            labels=tuple(labels),
+            effects=(),
+            rows=np.arange(n_blocks),
+            response=None,
+        )
+        """Stands for the table, in the plan that sums the labels out."""
+
+        self.pattern = Pattern(n_sites, first, second)
+        self.to_blocks = Grouping(self.site_blocks[np.argsort(self.pattern.positions)], n_blocks)
+        self.readers = [
+            TermReader(
+                problem.layout,
+                term,
+                self.pattern,
+                read,
+                Grouping(blocks[number], n_blocks),
+                link(number, scopes[number], blocks[number], labels).nodes if labels else None,
+            )
+            for number, term, read in zip(numbers, terms, sites)
+        ]
+
+    def __call__(self, x: np.ndarray) -> Conditional:
+        """The latents' distribution at each `x` (start, P)."""
+        size = max(BATCH_ELEMENTS // (self.pattern.work * self.term.n_nodes), 1)
+        parts = [self._condition(x[start : start + size]) for start in range(0, len(x), size)]
+        if len(parts) == 1:
+            return Conditional(*parts[0])
+        return Conditional(*map(np.concatenate, zip(*parts), (0, 1, 1, 0)))
+
+    def _condition(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
+        n_sites, shape = self.pattern.n_sites, (len(x), self.term.n_nodes)
+        precision = np.zeros((self.pattern.n_entries, *shape))
+        for reader in self.readers:
+            precision += reader.precision(x)
+        diagonal = precision[:n_sites].copy()
+        factors = Factorisation(self.pattern, precision.reshape(len(precision), -1))
+        covariance = factors.covariances().reshape(-1, *shape)
+
+        def newton_step(latents: np.ndarray | None) -> np.ndarray:
+            slope = np.zeros((n_sites + 1, *shape))
+            for reader in self.readers:
+                slope[:-1] += reader.slope(x, latents)
+            return factors.solve(slope.reshape(len(slope), -1)).reshape(slope.shape)
+
+        mean = newton_step(None)
+        # In standard deviations, how far rounding may have moved the mean.
+        miss = EPSILON * (np.abs(mean[:-1]) * diagonal * np.sqrt(covariance[:n_sites])).sum(0)
+        if (miss > 1e-6).any():
+            mean += np.where(miss > 1e-6, newton_step(mean), 0)
+        widths = np.log(2 * np.pi / factors.pivots).T.reshape(*shape, n_sites) / 2
+        table = sum(
+            (reader.heights(x, mean) for reader in self.readers), self.to_blocks.sum(widths)
+        )
+        rounding = EPSILON * np.nan_to_num((diagonal * covariance[:n_sites]).sum(0)).max(-1)
+        if not np.isfinite(table).all():  # A state that is ruled out must add nothing to Q.
+            table = np.where(np.isfinite(table), table, -np.inf)
+            mean, covariance = (np.where(np.isfinite(m), m, 0) for m in (mean, covariance))
+        return table, mean, covariance, rounding
+
+    def summaries(self, given: Conditional, weights: np.ndarray) -> dict[str, dict]:
+        """Each latent's mean and standard deviation, for the first start's `weights`."""
+        shares = weights[0].T[self.site_blocks]
+        means, variances = (m[self.pattern.positions, 0] for m in (given.mean, given.covariance))
+        mean = np.vecdot(shares, means)
+        sd = np.sqrt(np.vecdot(shares, variances + (means - mean[:, None]) ** 2))
+        return {
+            latent.name: {"mean": mean[at : at + latent.size], "sd": sd[at : at + latent.size]}
+            for latent, at in self.offsets.items()
+        }
+
+
+def _block_labels(
+    latent: Latent, scopes: dict[int, Scope], blocks: dict[int, np.ndarray], n_blocks: int
+) -> list[Slot]:
+    """The sites of the labels that each block's rows read."""
+    found = outer_members(latent, scopes, blocks, n_blocks)
+    widths = {label: int(places[2].max()) + 1 for label, places in found.items()}
+    n_states = sum(width * np.log(label.n_states) for label, width in widths.items())
+    if n_states > np.log(MOST_STATES + 0.5) and max(widths.values()) > 1:
+        raise TooDenseError
+    return [slot for label, places in found.items() for slot in as_slots(label, places, n_blocks)]
