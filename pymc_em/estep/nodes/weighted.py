@@ -1,0 +1,73 @@
+"""Weighted values of the effects: their share of Q."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_em.estep.nodes.integrand import Integrand
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Values for some units, under some of the starts."""
+
+    integrand: Integrand
+    starts: np.ndarray
+    values: np.ndarray
+    """(start, node, site)."""
+    weights: np.ndarray
+    """(start, node, unit): probabilities, which add up to one over all of a unit's `Nodes`."""
+
+    def share(self, x: np.ndarray, seeds: Mapping[str, np.ndarray] | None = None) -> "NodesShare":
+        """Their part of Q, with the labels weighted as at `x` (every start, P), or by `seeds`."""
+        integrand, x, given = self.integrand, x[self.starts], None
+        if integrand.problem.labels:
+            seeds = seeds and {name: seed[self.starts] for name, seed in seeds.items()}
+            chunks = []
+            for nodes in integrand.chunks(x, self.values.shape[1]):
+                values = self.values[:, nodes]
+                summed = integrand.summed(integrand.tables(x, values), seeds)
+                chunks.append(integrand.state_weights(summed, values.shape))
+            given = [np.concatenate(parts, 1) for parts in zip(*chunks)]
+        return NodesShare(
+            replace(self, weights=self.weights * integrand.problem.units.weights), given
+        )
+
+
+@dataclass(frozen=True)
+class NodesShare:
+    """A part of Q. The rows' draws and weights are gathered at each use, and never kept."""
+
+    nodes: Nodes
+    given: list[np.ndarray] | None
+    """For each term, the labels' probabilities at each node."""
+
+    def take(self, starts: np.ndarray) -> "NodesShare":
+        nodes = self.nodes
+        new, own = np.nonzero(starts[:, None] == nodes.starts)
+        given = self.given and [weights[own] for weights in self.given]
+        return NodesShare(Nodes(nodes.integrand, new, nodes.values[own], nodes.weights[own]), given)
+
+    def add_to(self, value: np.ndarray, slope: np.ndarray, x: np.ndarray) -> None:
+        starts = self.nodes.starts
+        if not starts.size:
+            return
+        x = x[..., starts, :]
+        for chunk in self.nodes.integrand.chunks(x, self.nodes.values.shape[1]):
+            heights, slopes = self.by_node(x, chunk)
+            value[..., starts] += heights.sum(-1)
+            slope[..., starts, :] += slopes.sum(-2)
+
+    def by_node(self, x: np.ndarray, chunk: slice) -> tuple[np.ndarray, np.ndarray]:
+        """What each of some nodes adds to Q (..., start, node) and to its gradient."""
+        integrand, values = self.nodes.integrand, self.nodes.values[:, chunk]
+        heights = np.zeros((*x.shape[:-1], values.shape[1]))
+        slopes = np.zeros((*heights.shape, x.shape[-1]))
+        for number, units in enumerate(integrand.problem.units.of_rows):
+            weights = self.nodes.weights[:, chunk, None].take(units, -1)
+            if self.given:
+                weights = weights * self.given[number][:, chunk]
+            rows = integrand.rows(number, values).weighted(weights)
+            rows.add_to(heights, slopes, x[..., None, :])
+        return heights, slopes

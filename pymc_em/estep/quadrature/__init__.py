@@ -1,0 +1,1 @@
+"""Adaptive quadrature over a few continuous latents for each unit."""

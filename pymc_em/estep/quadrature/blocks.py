@@ -1,0 +1,102 @@
+"""Units of one dimension, in blocks of a bounded size, so that each is integrated as an array."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from pymc_em.estep.nodes.integrand import Integrand
+
+BLOCK_WORK = 50_000
+MOST_BRANCHES = 32
+LEAST_SAVING = 4000
+"""Making a smaller block costs about as much as this many log-probabilities."""
+
+
+def dimensions(integrand: Integrand) -> np.ndarray:
+    """How many coordinates each unit has."""
+    return np.bincount(integrand.site_units[integrand.sites.free], minlength=len(integrand.units))
+
+
+def positions(units: np.ndarray) -> np.ndarray:
+    """For each site, how many earlier sites its unit has."""
+    order, counts = np.argsort(units, kind="stable"), np.bincount(units)
+    result = np.empty(len(units), int)
+    result[order] = np.arange(len(units)) - (np.cumsum(counts) - counts)[units[order]]
+    return result
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """An integrand over `points` (start, node, unit, dimension)."""
+
+    integrand: Integrand
+    dimension: int
+
+    def __len__(self) -> int:
+        return len(self.integrand.units)
+
+    @cached_property
+    def prior(self) -> "Block":
+        return replace(self, integrand=self.integrand.prior)
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        units, free = self.integrand.site_units, self.integrand.sites.free
+        places = np.zeros(len(units), int)
+        places[free] = units[free] * self.dimension + positions(units[free])
+        return places
+
+    def by_site(self, points: np.ndarray) -> np.ndarray:
+        """The coordinates as (start, node, site)."""
+        t = points.reshape(*points.shape[:2], -1).take(self._places, -1)
+        t[..., ~self.integrand.sites.free] = 0
+        return t
+
+    def __call__(self, x: np.ndarray, points: np.ndarray) -> np.ndarray:
+        return self.integrand(x, self.by_site(points))
+
+    def narrowed(self, active: np.ndarray, n_nodes: int) -> tuple[np.ndarray, np.ndarray, "Block"]:
+        """Starts and units that cover the `active` (start, unit) pairs, and the block of those."""
+        starts, units = np.flatnonzero(active.any(1)), np.flatnonzero(active.any(0))
+        idle = 1 - len(units) / len(self)
+        if idle < 0.15 or idle * self.integrand.work * len(starts) * n_nodes < LEAST_SAVING:
+            return starts, np.arange(len(self)), self
+        return starts, units, replace(self, integrand=self.integrand.subset(units))
+
+    @cached_property
+    def branches(self) -> list["Block"]:
+        """One block for each joint state of the labels that belong to whole units.
+
+        The effects have a peak of their own in each such state. Other labels are summed at each node.
+        """
+        problem, choices, count = self.integrand.problem, {}, 1
+        for label in sorted(problem.labels, key=lambda v: v.size):
+            owners = problem.units.of_sites[label.name]
+            widths = np.bincount(owners, minlength=len(self))
+            width = int(widths[0])
+            few = (widths == width).all() and width <= max(self.dimension, 1)
+            if few and count * label.n_states**width <= MOST_BRANCHES:
+                count *= label.n_states**width
+                states = itertools.product(range(label.n_states), repeat=width)
+                choices[label.name] = [np.array(joint)[positions(owners)] for joint in states]
+        helds = (dict(zip(choices, joint)) for joint in itertools.product(*choices.values()))
+        return [replace(self, integrand=replace(self.integrand, held=held)) for held in helds]
+
+
+def split_into_blocks(whole: Integrand) -> Iterator[Block]:
+    """Blocks that hold every unit once."""
+    sizes = dimensions(whole)
+    for dimension in np.unique(sizes):
+        for part in _halved(whole.subset(np.flatnonzero(sizes == dimension))):
+            yield Block(part, int(dimension))
+
+
+def _halved(integrand: Integrand) -> Iterator[Integrand]:
+    if integrand.work <= BLOCK_WORK or len(integrand.units) == 1:
+        yield integrand
+    else:
+        for half in np.array_split(np.arange(len(integrand.units)), 2):
+            yield from _halved(integrand.subset(half))

@@ -1,0 +1,89 @@
+"""Look for every peak of each unit's integrand, because a rule on one is blind to a remote other."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pymc_em.estep.quadrature.blocks import Block
+from pymc_em.estep.quadrature.frames import Frames, adapt
+
+SCAN = np.array([-30, -8, -3, -1.2, 0, 1.2, 3, 8, 30])
+"""Where to look along each axis of the prior, in its standard deviations."""
+FIRST_WIDTH = 0.5
+PRIOR_STEPS = 15
+MOST_RIVALS = 2
+APART = 2.5
+"""Peaks nearer than this many standard deviations are one."""
+NEGLIGIBLE = 20.0
+"""In nats below the main peak."""
+
+
+def find_peaks(block: Block, x: np.ndarray) -> list[Frames]:
+    """The main peak of each (start, unit), and then further ones, which most do not have."""
+    prior = _prior_frames(block, x)
+    axes = np.eye(block.dimension)
+    points = prior.place((axes[:, None] * SCAN[:, None]).reshape(-1, block.dimension))
+    heights = block(x, points)
+
+    def climbed(centre: np.ndarray, height: np.ndarray, root: np.ndarray) -> Frames:
+        return adapt(block, x, Frames(centre, root, height))[0]
+
+    peaks = [climbed(*_highest(points, heights), FIRST_WIDTH * prior.root)]
+    others = [(*pair, FIRST_WIDTH * prior.root) for pair in _lesser_summits(points, heights)]
+    # A likelihood that cannot see an effect's sign has a twin across the prior's centre.
+    mirror = (2 * prior.centre - peaks[0].centre)[:, None]
+    height = block(x, mirror)[:, 0]
+    twin = height > peaks[0].height + NEGLIGIBLE - peaks[0].squared_distance(mirror)[:, 0] / 2
+    twin &= height > peaks[0].height - NEGLIGIBLE
+    others.append((mirror[:, 0], np.where(twin, height, -np.inf), peaks[0].root))
+    for centre, height, root in others:
+        if (height > -np.inf).any():
+            peak = climbed(centre, height, root)
+            new = peak.log_mass > peaks[0].log_mass - NEGLIGIBLE
+            for other in peaks:
+                new &= _apart(peak, other) | (other.height == -np.inf)
+            if new.any():
+                peaks.append(Frames(peak.centre, peak.root, np.where(new, peak.height, -np.inf)))
+    return peaks
+
+
+def _prior_frames(block: Block, x: np.ndarray) -> Frames:
+    """The prior's own location and scale, or 0 and 1 if it has none."""
+    standard = Frames.standard(len(x), block)
+    found, settled = adapt(block.prior, x, standard, PRIOR_STEPS)
+    centre = np.where(settled[..., None], found.centre, standard.centre)
+    root = np.where(settled[..., None, None], found.root, standard.root)
+    return Frames(centre, root, standard.height)
+
+
+def _highest(points: np.ndarray, heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    top = heights.argmax(1)[:, None, :, None]
+    return np.take_along_axis(points, top, 1)[:, 0], heights.max(1)
+
+
+def _lesser_summits(
+    points: np.ndarray, heights: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Points of the scan that are above both neighbours, and yet not the top of their line."""
+    lines = heights.reshape(len(heights), -1, len(SCAN), heights.shape[-1])
+    summits = np.arange(len(SCAN))[:, None] != lines.argmax(2)[:, :, None]
+    summits[:, :, 1:] &= lines[:, :, 1:] > lines[:, :, :-1]
+    summits[:, :, :-1] &= lines[:, :, :-1] > lines[:, :, 1:]
+    left = np.where(summits, lines, -np.inf).reshape(heights.shape)
+    for _ in range(MOST_RIVALS):
+        if (left > -np.inf).any():
+            yield _highest(points, left)
+            np.put_along_axis(left, left.argmax(1)[:, None], -np.inf, 1)
+
+
+def _apart(a: Frames, b: Frames) -> np.ndarray:
+    distances = a.squared_distance(b.centre[:, None]), b.squared_distance(a.centre[:, None])
+    return np.maximum(*distances)[:, 0] > APART**2
+
+
+def log_claim(peaks: list[Frames], number: int, points: np.ndarray) -> np.ndarray:
+    """The part of the integrand at `points` that one peak answers for. The parts add up to one."""
+    pulls = [
+        np.fmax(peak.height[:, None] - peak.squared_distance(points) / 2, -np.inf) for peak in peaks
+    ]
+    return np.fmax(pulls[number] - np.logaddexp.reduce(pulls), -np.inf)

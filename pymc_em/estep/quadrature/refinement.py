@@ -1,0 +1,131 @@
+"""Give each unit more nodes until its integral stops changing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_em.estep.quadrature.blocks import Block
+from pymc_em.estep.quadrature.frames import Frames
+from pymc_em.estep.quadrature.peaks import find_peaks, log_claim
+from pymc_em.estep.quadrature.rules import TOLERANCES, Rule, ladder
+
+MOST_ELEMENTS = 2**21
+"""The most (start, node, unit) entries that one piece may hold."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The nodes of the (start, unit) pairs that settled on one rule, at one peak of one branch."""
+
+    block: Block
+    branch: int
+    starts: np.ndarray
+    units: np.ndarray
+    """Their numbers in the block that was integrated."""
+    points: np.ndarray
+    log_weights: np.ndarray
+    """(start, node, unit): each node's part of the integral; -inf for a pair that is elsewhere."""
+    log_mass: np.ndarray
+    change: np.ndarray
+    """(start, unit): the relative change in the integral from the rule before."""
+
+
+def integrate(block: Block, x: np.ndarray) -> Iterator[Piece]:
+    """Pieces that add up to the integral of each (start, unit)."""
+    starts, units = np.arange(len(x)), np.arange(len(block))
+    if block.dimension == 0:
+        points = np.empty((len(x), 1, len(block), 0))
+        for number, branch in enumerate(block.branches):
+            heights = branch(x, points)
+            zeros = np.zeros(heights[:, 0].shape)
+            yield Piece(branch, number, starts, units, points, heights, heights[:, 0], zeros)
+        return
+    found = [find_peaks(branch, x) for branch in block.branches]
+    whole = np.logaddexp.reduce([peak.log_mass for peaks in found for peak in peaks])
+    for number, (branch, peaks) in enumerate(zip(block.branches, found)):
+        for which, peak in enumerate(peaks):
+            # A peak that holds little of the mass needs few digits.
+            tolerance = TOLERANCES[block.dimension] * np.exp(np.minimum(whole - peak.log_mass, 10))
+            task = _Task(x, peaks, which, number, tolerance)
+            yield from task.refine(branch, starts, units, peak.log_mass > whole - 40, 0, None)
+
+
+@dataclass(frozen=True)
+class _Task:
+    """The integral around one peak of one branch."""
+
+    x: np.ndarray
+    peaks: list[Frames]
+    which: int
+    branch: int
+    tolerance: np.ndarray
+
+    def refine(
+        self,
+        block: Block,
+        starts: np.ndarray,
+        units: np.ndarray,
+        active: np.ndarray,
+        level: int,
+        before: np.ndarray | None,
+    ) -> Iterator[Piece]:
+        """Apply the rule of this level to the `active` pairs, and finer ones where it falls short."""
+        if not active.any():
+            return
+        rules = ladder(block.dimension)
+        rule = rules[level]
+        for rows, columns, part in _portions(block, active, len(rule.points)):
+            at, own = np.ix_(rows, columns), (starts[rows], units[columns])
+            points, log_weights = self._apply(rule, part, *own)
+            top = log_weights.max(1, initial=-1e300)
+            weights = np.exp(log_weights - top[:, None])
+            mass = weights.sum(1, keepdims=True)
+            log_mass = top + np.log(mass[:, 0])
+            now = np.concatenate([log_mass[:, None], rule.probes @ weights / mass], 1).mT
+            going = active[at]
+            if before is not None:
+                change = np.abs(now - before[at])
+                settled = change.max(-1) <= self.tolerance[np.ix_(*own)] + 1e-13 * np.abs(log_mass)
+                settled = going & (settled | (level + 1 == len(rules)))
+                going = going & ~settled
+                if settled.any():
+                    i, j, kept = part.narrowed(settled, 4 * len(rule.points))
+                    nodes, pairs = np.ix_(i, range(len(rule.points)), j), np.ix_(i, j)
+                    yield Piece(
+                        kept,
+                        self.branch,
+                        own[0][i],
+                        own[1][j],
+                        points[nodes],
+                        np.where(settled[pairs][:, None], log_weights[nodes], -np.inf),
+                        np.where(settled, log_mass, -np.inf)[pairs],
+                        np.where(settled, np.fmin(change[..., 0], 1e3), 0)[pairs],
+                    )
+            del points, log_weights, weights
+            yield from self.refine(part, *own, going, level + 1, now)
+
+    def _apply(
+        self, rule: Rule, block: Block, starts: np.ndarray, units: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        peaks = [peak.take(starts, units) for peak in self.peaks]
+        points = peaks[self.which].place(rule.points)
+        log_weights = block(self.x[starts], points)
+        log_weights += rule.log_weights[:, None] + peaks[self.which].log_volume[:, None]
+        if len(peaks) > 1:
+            log_weights += log_claim(peaks, self.which, points)
+        return points, np.fmax(log_weights, -np.inf)
+
+
+def _portions(
+    block: Block, active: np.ndarray, n_nodes: int
+) -> Iterator[tuple[np.ndarray, np.ndarray, Block]]:
+    """Rectangles of starts and units that cover the active pairs, none of them too large."""
+    n_starts, columns = active.any(1).sum(), np.flatnonzero(active.any(0))
+    count = min(-(-n_starts * len(columns) * n_nodes // MOST_ELEMENTS), len(columns))
+    if count == 1:
+        yield block.narrowed(active, n_nodes)
+        return
+    for units in np.array_split(columns, count):
+        part = Block(block.integrand.subset(units), block.dimension)
+        yield np.flatnonzero(active[:, units].any(1)), units, part

@@ -1,0 +1,64 @@
+"""Ladders of ever finer rules, for integrands that are about as wide as a standard normal."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from scipy.special import roots_hermitenorm
+
+HERMITE_SIZES = {1: (6, 10, 16, 25), 2: (5, 8, 12, 18), 3: (4, 6, 9, 13, 19), 4: (3, 5, 7, 10, 14)}
+"""By dimension, the nodes along each axis."""
+TRAPEZOID_SIZES = {1: (49, 97, 193, 385, 769, 1537), 2: (41, 61, 91, 137), 3: (33,), 4: ()}
+"""These take over where heavy tails, a skew or a kink keep Gauss-Hermite from settling."""
+TOLERANCES = {1: 2e-5, 2: 1e-4, 3: 5e-4, 4: 2e-3}
+"""The change in nats, from one rule to the next, at which a unit has settled. The finer rule is
+then used, and its own error is far smaller."""
+MOST_DIMENSIONS = max(HERMITE_SIZES)
+REACH = 3.3
+"""The trapezoids span sinh(sinh(REACH)), over 300,000 standard deviations."""
+NEGLIGIBLE = 1e-13
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The integral of f is about the sum of exp(log_weights) f(points)."""
+
+    points: np.ndarray
+    """(node, dimension)."""
+    log_weights: np.ndarray
+
+    @property
+    def probes(self) -> np.ndarray:
+        """(function, node): bounded stand-ins for the first two moments.
+
+        Two rules may agree on an integral by chance, but hardly on these too.
+        """
+        bell = np.exp(-(self.points.T**2) / 32)
+        return np.concatenate([self.points.T * bell / 8, bell])
+
+
+def _product(line: np.ndarray, log_weights: np.ndarray, dimension: int) -> Rule:
+    index = np.indices((len(line),) * dimension).reshape(dimension, -1).T
+    return Rule(line[index], log_weights[index].sum(1))
+
+
+def hermite(size: int, dimension: int) -> Rule:
+    """The Gauss-Hermite product rule, without the corners that carry no weight."""
+    line, weights = roots_hermitenorm(size)
+    rule = _product(line, np.log(weights), dimension)
+    kept = (rule.log_weights > np.log(NEGLIGIBLE)) | (dimension == 1)
+    return Rule(rule.points[kept], (rule.log_weights + (rule.points**2).sum(1) / 2)[kept])
+
+
+def trapezoid(size: int, dimension: int) -> Rule:
+    """The trapezoid rule after a double-exponential stretch, under which any tail dies quickly."""
+    steps, width = np.linspace(-REACH, REACH, size, retstep=True)
+    inner = np.sinh(steps)
+    return _product(np.sinh(inner), np.log(width * np.cosh(steps) * np.cosh(inner)), dimension)
+
+
+@cache
+def ladder(dimension: int) -> list[Rule]:
+    """The rules to try, in order."""
+    rules = [hermite(size, dimension) for size in HERMITE_SIZES[dimension]]
+    return rules + [trapezoid(size, dimension) for size in TRAPEZOID_SIZES[dimension]]

@@ -1,0 +1,122 @@
+"""The quadrature E-step.
+
+It keeps nothing between calls, and a unit's nodes depend on that unit and on `x` alone. So the
+likelihood is a function of `x`, whatever the order of the calls or the split of the data.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+
+from pymc_em.errors import UnsupportedModelError
+from pymc_em.estep.contract import Expectation, Posterior
+from pymc_em.estep.nodes.integrand import Integrand
+from pymc_em.estep.nodes.posterior import posterior_of
+from pymc_em.estep.nodes.weighted import Nodes
+from pymc_em.estep.quadrature.blocks import Block, dimensions, split_into_blocks
+from pymc_em.estep.quadrature.refinement import integrate
+from pymc_em.estep.quadrature.repeats import first_of_each_kind
+from pymc_em.estep.quadrature.rules import ladder
+from pymc_em.structure.problem import Problem
+from pymc_em.threads import in_threads
+
+
+class QuadratureEStep:
+    """Integrates the continuous latents out numerically, and sums any labels exactly."""
+
+    def __init__(self, problem: Problem):
+        self.problem, self.whole = problem, Integrand.of(problem)
+        dimension = int(dimensions(self.whole).max())
+        self.n_nodes = len(ladder(max(dimension, 1))[2].points)
+        """About how many nodes a unit will take."""
+        plural = "s" * (dimension > 1)
+        self.description = (
+            f"adaptive Gauss-Hermite quadrature in {dimension} dimension{plural}"
+            + ", with an exact sum over the labels" * bool(problem.labels)
+        )
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        return list(split_into_blocks(self.whole))
+
+    @cached_property
+    def _distinct_blocks(self) -> list[Block]:
+        if (kinds := first_of_each_kind(self.problem)) is None:
+            return self._blocks
+        return list(split_into_blocks(Integrand.of(self.problem.subset(*kinds))))
+
+    def expect(self, x: np.ndarray, hard: bool = False) -> Expectation:
+        return _expectation(self._distinct_blocks, x, hard, None)
+
+    def seeded(self, x: np.ndarray, probabilities: Mapping[str, np.ndarray]) -> Expectation:
+        blocks = self._blocks if probabilities else self._distinct_blocks
+        return _expectation(blocks, x, False, probabilities)
+
+    def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
+        pieces, (by_unit, errors) = [], np.zeros((2, len(self.problem.units)))
+        for block in self._blocks:
+            nodes, heights, changes = _integrated(block, x[None], hard)
+            units = block.integrand.units
+            pieces, errors[units] = pieces + nodes, changes[0]
+            by_unit[units] = (_integrated(block, x[None], False)[1] if hard else heights)[0]
+        error = float(np.abs(errors @ self.problem.units.weights))
+        return posterior_of(self.problem, x, pieces, by_unit, error)
+
+
+def _expectation(
+    blocks: list[Block], x: np.ndarray, hard: bool, seeds: Mapping[str, np.ndarray] | None
+) -> Expectation:
+    def of_block(block: Block) -> tuple[np.ndarray, list]:
+        pieces, heights, _ = _integrated(block, x, hard)
+        weights = block.integrand.problem.units.weights
+        total = np.where(weights > 0, heights * weights, 0).sum(1)
+        return total, [piece.share(x, seeds) for piece in pieces]
+
+    totals, shares = zip(*in_threads(of_block, blocks))
+    return Expectation(np.sum(totals, 0), [share for part in shares for share in part])
+
+
+def _integrated(
+    block: Block, x: np.ndarray, hard: bool
+) -> tuple[list[Nodes], np.ndarray, np.ndarray]:
+    """The block's nodes, and the log-likelihood and its error for each (start, unit)."""
+    if hard:
+        _check_hard(block)
+    pieces = list(integrate(block, x))
+    by_branch = np.full((len(block.branches), len(x), len(block)), -np.inf)
+    for piece in pieces:
+        at = (piece.branch, *np.ix_(piece.starts, piece.units))
+        by_branch[at] = np.logaddexp(by_branch[at], piece.log_mass)
+    heights = by_branch.max(0) if hard else np.logaddexp.reduce(by_branch)
+    nodes, errors = [], np.zeros(heights.shape)
+    for piece in pieces:
+        at = np.ix_(piece.starts, piece.units)
+        weights = np.exp(piece.log_weights - np.maximum(heights[at], -1e300)[:, None])
+        if hard:
+            weights *= (by_branch.argmax(0)[at] == piece.branch)[:, None]
+        errors[at] += piece.change * weights.sum(1)
+        nodes.append(_without_idle_nodes(piece.block, piece.starts, piece.points, weights))
+    return nodes, heights, errors
+
+
+def _without_idle_nodes(
+    block: Block, starts: np.ndarray, points: np.ndarray, weights: np.ndarray
+) -> Nodes:
+    """Far in the tails a node adds nothing to Q but time, and the risk of an overflow."""
+    idle = weights < 1e-14
+    likeliest = np.take_along_axis(points, weights.argmax(1)[:, None, :, None], 1)
+    used = ~idle.all((0, 2))
+    used[weights.sum((0, 2)).argmax()] = True
+    points = np.where(idle[:, used, :, None], likeliest, points[:, used])
+    values = block.integrand.sites.values(block.by_site(points))[0]
+    return Nodes(block.integrand, starts, values, np.where(idle, 0, weights)[:, used])
+
+
+def _check_hard(block: Block) -> None:
+    for label in block.integrand.problem.labels:
+        if label.name not in block.branches[0].integrand.held:
+            raise UnsupportedModelError(
+                f"assignment=\"hard\" needs the best states of each unit, but '{label.name}' has "
+                'many labels that share a continuous latent. Use assignment="soft".'
+            )
