@@ -12,14 +12,17 @@ from pytensor.gradient import DisconnectedGrad
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
+from pytensor.sparse.type import SparseTensorType
 from pytensor.tensor import TensorConstant, TensorType
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
+from pytensor.typed_list.basic import MakeList
 from pytensor.xtensor.type import XTensorType
 
 from pymc_em.graphs import stable
 from pymc_em.graphs.numpy_ops import implement_node
+from pymc_em.graphs.plain import spelled_out
 
 
 def compact(array: np.ndarray) -> np.ndarray:
@@ -76,7 +79,10 @@ class Freezer:
     def _leaf(self, variable: Variable) -> Variable:
         if variable not in self.frozen:
             frozen = variable
-            if isinstance(variable.type, TensorType | XTensorType):
+            if isinstance(variable.type, SparseTensorType):
+                if isinstance(variable, SharedVariable):
+                    frozen = variable.type.make_constant(variable.get_value(borrow=True))
+            elif isinstance(variable.type, TensorType | XTensorType):
                 if isinstance(variable, SharedVariable):
                     frozen = constant(variable.get_value(borrow=True))
                 elif isinstance(variable, Constant):
@@ -100,8 +106,13 @@ class Freezer:
                 return [self(plain)]
             inner = Freezer(dict(zip(op.inner_inputs, inputs)))
             return [self(inner(output)) for output in op.inner_outputs]
-        if all(isinstance(variable, Constant) for variable in inputs):
+        if all(isinstance(variable, Constant) for variable in inputs) and not isinstance(
+            op, MakeList
+        ):
             return _evaluated(node, [variable.data for variable in inputs])
+        if not (_is_tensor(inputs[0]) and None in inputs[0].type.shape):
+            if (plain := spelled_out(op, inputs)) is not None:
+                return [self(output) for output in plain]
         if isinstance(op, Elemwise) and len(node.outputs) == 1:
             return [self._elemwise(op, inputs)]
         if isinstance(op, DimShuffle) and op.new_order == tuple(range(inputs[0].ndim)):
@@ -148,7 +159,7 @@ def _length(length: int | None) -> Variable:
 
 
 def _is_tensor(variable: Variable) -> bool:
-    return isinstance(variable.type, TensorType)
+    return isinstance(variable.type, TensorType) and not isinstance(variable.type, SparseTensorType)
 
 
 def _typed(variable: Variable, shape: tuple | None) -> Any:

@@ -24,6 +24,7 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.sort import ArgSortOp, SortOp
 
 Implementation = Callable[..., Any]
 UNCOMPILED = pytensor.compile.Mode(linker="py", optimizer=None)
@@ -287,6 +288,13 @@ def _cumulate(op: CumOp, node: Apply) -> Implementation:
     return lambda x: function(x, op.axis % ndim - ndim)
 
 
+@implement.register(SortOp)
+@implement.register(ArgSortOp)
+def _sort(op: Op, node: Apply) -> Implementation:
+    ndim, function = node.inputs[0].ndim, np.sort if isinstance(op, SortOp) else np.argsort
+    return lambda x: function(x, op.axis % ndim - ndim, kind="stable")
+
+
 @implement.register
 def _diagonal(op: basic.ExtractDiag, node: Apply) -> Implementation:
     ndim = node.inputs[0].ndim
@@ -297,16 +305,26 @@ def _positions(shape: tuple[int, ...], index: tuple) -> np.ndarray:
     return np.arange(math.prod(shape)).reshape(shape)[index]
 
 
+def _taken_axis(op: Op, indices: list, ndim: int) -> int | None:
+    """The axis, counted from the end, if one array of integers is the whole index."""
+    if len(indices) != 1 or not rank(indices[0]) or indices[0].dtype == "bool":
+        return None
+    return [isinstance(entry, slice) for entry in op.idx_list].index(False) - ndim
+
+
 @implement.register(subtensor.Subtensor)
 @implement.register(subtensor.AdvancedSubtensor)
 def _read(op: Op, node: Apply) -> Implementation:
     ndim, ranks = node.inputs[0].ndim, [rank(index) for index in node.inputs[1:]]
     one_by_one = _looped(node, lambda x, *indices: np.asarray(x)[numpy_index(op, indices)])
     basic_index = isinstance(op, subtensor.Subtensor)
+    axis = _taken_axis(op, node.inputs[1:], ndim)
 
     def run(x: np.ndarray, *indices: Any) -> np.ndarray:
         if any(map(batch_shape, indices, ranks)):
             return one_by_one(x, *indices)
+        if axis is not None:
+            return x.take(indices[0], axis)
         batch, index = batch_shape(x, ndim), numpy_index(op, indices)
         if basic_index or not batch:
             return x[(slice(None),) * len(batch) + index]
@@ -364,10 +382,17 @@ def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
 def _solve_triangular(op: Op, matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
     # An upper triangle needs no pivoting, so the general solver keeps full accuracy on it.
     flip = slice(None, None, -1 if op.lower else 1)
-    upper = np.triu(matrix[..., flip, flip])
+    upper, right = np.triu(matrix[..., flip, flip]), right[..., flip, :]
+    size, batch = upper.shape[-1], np.broadcast_shapes(upper.shape[:-2], right.shape[:-2])
     if op.unit_diagonal:
-        upper = np.triu(upper, 1) + np.eye(upper.shape[-1])
-    return _solve(upper, right[..., flip, :])[..., flip, :]
+        upper = np.triu(upper, 1) + np.eye(size)
+    if math.prod(batch) < 4 * size:
+        return _solve(upper, right)[..., flip, :]
+    solution = np.empty(batch + right.shape[-2:])
+    for i in reversed(range(size)):  # Many small systems go faster together, a row at a time.
+        known = np.einsum("...j,...jk->...k", upper[..., i, i + 1 :], solution[..., i + 1 :, :])
+        solution[..., i, :] = (right[..., i, :] - known) / upper[..., i, i, None]
+    return solution[..., flip, :]
 
 
 def _with_vector(op: Op, solver: Implementation) -> Implementation:

@@ -12,7 +12,7 @@ from pytensor.compile import SharedVariable
 from pytensor.graph import Apply, Constant, Variable, graph_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle
-from pytensor.tensor.math import Sum
+from pytensor.tensor.math import Dot, Sum
 
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer, constant
@@ -172,21 +172,34 @@ def summands(total: Variable) -> Iterator[Variable]:
     parts = operands(total, ps.Add) or operands(total, ps.Sub) or operands(total, ps.Neg) or []
     scalar = all(length == 1 for length in shape)
     hides_sum = scalar or any(part.owner and isinstance(part.owner.op, Sum) for part in parts)
-    scaled = operands(total, ps.Mul) or []
-    if node and (isinstance(node.op, Sum) or (scalar and isinstance(node.op, DimShuffle))):
+    if None in shape:
+        yield total.sum()
+    elif node and (isinstance(node.op, Sum) or (scalar and isinstance(node.op, DimShuffle))):
         yield from summands(node.inputs[0])
+    elif node and scalar and isinstance(node.op, Dot):
+        yield node.inputs[0][0] * node.inputs[1][:, 0]
     elif parts and hides_sum and all(part.type.shape == shape for part in parts):
         for position, part in enumerate(parts, 1):
             negative = position == len(parts) and not operands(total, ps.Add)
             yield from (-piece if negative else piece for piece in summands(part))
-    elif scalar and len(scaled) == 2 and any(isinstance(part, Constant) for part in scaled):
-        number, rest = sorted(scaled, key=lambda part: not isinstance(part, Constant))
-        yield from (number.data.item() * piece for piece in summands(rest))
+    elif scalar and (operands(total, ps.Mul) or operands(total, ps.TrueDiv)):
+        yield from _distributed(total)
     elif node and type(node.op).__name__ == "CheckParameterValue" and (scalar or _is_sum(node)):
         yield from summands(node.inputs[0])
         yield node.op(constant(0.0), *node.inputs[1:])
     else:
         yield total
+
+
+def _distributed(product: Variable) -> Iterator[Variable]:
+    """A scalar product, or ratio, multiplied out over the longest sum in it."""
+    op, inputs = product.owner.op, [part.squeeze() for part in product.owner.inputs]
+    linear = product.owner.inputs[: None if operands(product, ps.Mul) else 1]
+    pieces = [list(summands(part)) for part in linear]
+    sizes = [max(np.prod(piece.type.shape) for piece in own) for own in pieces]
+    at = int(np.argmax(sizes))
+    for piece in pieces[at]:
+        yield op(*inputs[:at], piece, *inputs[at + 1 :])
 
 
 def _is_sum(node: Apply) -> bool:

@@ -17,7 +17,7 @@ from pymc_em.graphs.freeze import Freezer, constant, wide_dtype
 from pymc_em.graphs.numpy_ops import READS
 from pymc_em.structure.chains import read_chain
 from pymc_em.structure.domains import Domain, read_domain
-from pymc_em.structure.states import finite_states
+from pymc_em.structure.states import finite_states, one_hot_width
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +46,8 @@ class Latent(Quantity):
     times: np.ndarray | None = None
     """For a Markov chain, how many steps into its sequence each site lies."""
     domain: Domain = field(default_factory=Domain)
+    one_hot: bool = False
+    """Whether the model holds each site as a vector, with a one at its state."""
 
     @property
     def is_label(self) -> bool:
@@ -192,6 +194,10 @@ def assign_roles(
             value = constant(source.data)
             if source.missing is not None:
                 roles.gaps[name] = source.missing
+        elif name not in fixed and (width := one_hot_width(source.rv, freezer)):
+            label, dims = source.placeholder(source.shape[:-1]), source.dims and source.dims[:-1]
+            roles.latents[name] = Latent(name, label, dims, np.arange(width), one_hot=True)
+            value = constant(np.eye(width, dtype=int))[label]
         elif source.discrete and name not in fixed:
             states = finite_states(source.rv, freezer)
             if states is None and source.handle not in used:

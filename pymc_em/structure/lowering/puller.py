@@ -6,14 +6,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Apply, Constant, Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import ancestors, toposort
 
+from pymc_em.graphs.freeze import Freezer, constant
 from pymc_em.structure.lowering.rules import PLAIN_OPS, NoRule, lower
-from pymc_em.structure.lowering.slots import CoupledError, SlotTable
+from pymc_em.structure.lowering.slots import CoupledError, SlotTable, joint_states
 from pymc_em.structure.lowering.values import ZERO, Columns, Index, Value, depth, gather, narrowed
 from pymc_em.structure.variables import Latent
 
 PLACEHOLDER = np.zeros((1, 1))
+MAX_UNROLLED = 256
+"""The most joint states for which an operation without a rule is written out once for each."""
 
 
 @dataclass(frozen=True)
@@ -106,11 +109,36 @@ class Puller:
                 return lower(node.op, node, variable, request, self)
             except NoRule:
                 if latent:
-                    cause = f"it enters the operation {node.op}, which may tie units together"
-                    raise CoupledError(latent.name, self.slots.factor_name, cause) from None
+                    return self._unrolled(variable, request)
             finally:
                 self._path.pop()
         return self.columns.take(pt.as_tensor(variable), request.index)
+
+    def _unrolled(self, variable: Variable, request: Request) -> Value:
+        """Work `variable` out whole for each joint state of all the labels that enter it."""
+        latents = [self.latents[v] for v in ancestors([variable]) if v in self.latents]
+        bits = sum(v.size * np.log2(v.n_states) if v.is_label else np.inf for v in latents)
+        if bits > np.log2(MAX_UNROLLED):
+            cause = f"it enters the operation {_cause(variable).op}, which may tie units together"
+            largest = max(latents, key=lambda latent: latent.size)
+            raise CoupledError(largest.name, self.slots.factor_name, cause)
+        sizes, code = [], ZERO
+        for latent in latents:
+            for site in np.ndindex(latent.shape):
+                value = self._read(latent, Request(tuple(ZERO + i for i in site)))
+                code = code * latent.n_states + np.searchsorted(latent.states, value)
+                sizes.append(latent.n_states)
+        if self.tracing:
+            return ZERO
+        ends, options = np.cumsum([latent.size for latent in latents]), []
+        for states in joint_states(sizes).T:
+            parts = zip(latents, np.split(states, ends))
+            given = {v.value: constant(v.states[part].reshape(v.shape)) for v, part in parts}
+            options.append(Freezer(given)(variable))
+        table = Freezer()(pt.stack(options))
+        if isinstance(table, Constant):
+            return gather(table.data, (code, *request.index))
+        return self.columns.take(table, (code, *request.index))
 
     def _read(self, latent: Latent, request: Request) -> Value:
         sites = ZERO
@@ -132,3 +160,9 @@ class Puller:
             return pt.as_tensor(PLACEHOLDER)
         draws = self.columns.take(self.draws, (narrowed(found),), kept=2)
         return draws.astype(latent.value.dtype)
+
+
+def _cause(variable: Variable) -> Apply:
+    """The node of `variable`, or the earlier one whose shape depends on values."""
+    unknown = [v for v in variable.owner.inputs if None in getattr(v.type, "shape", ())]
+    return _cause(unknown[0]) if unknown and unknown[0].owner else variable.owner

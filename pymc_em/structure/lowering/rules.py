@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import replace
 from functools import reduce, singledispatch
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import All, Dot, Prod, Sum
 from pytensor.tensor.shape import Reshape
+from pytensor.tensor.sort import ArgSortOp, SortOp
 
 from pymc_em.graphs import stable
 from pymc_em.graphs.freeze import Freezer, constant
@@ -261,7 +263,9 @@ def reduced(op: CAReduce, value: Value, sizes: tuple[int, ...], kept: int) -> Va
 
 
 @lower.register(CumOp)
-def _cumulate(op: CumOp, node: Apply, out: Variable, request: Request, puller: Puller) -> Value:
+@lower.register(SortOp)
+@lower.register(ArgSortOp)
+def _along_axis(op: Op, node: Apply, out: Variable, request: Request, puller: Puller) -> Value:
     axis = op.axis % out.ndim
     length, index = out.type.shape[axis], list(request.index)
     if length in puller.row_lengths and not puller.latent_in(out):
@@ -271,7 +275,10 @@ def _cumulate(op: CumOp, node: Apply, out: Variable, request: Request, puller: P
     if puller.tracing:
         return ZERO
     whole = _filled(value, (length,), request.depth, puller)
-    return puller.columns.take(CumOp(axis=0, mode=op.mode)(whole), (wanted,), request.depth)
+    leading = copy(op)
+    leading.axis = 0
+    result = pt.specify_shape(leading(whole), whole.type.shape)
+    return puller.columns.take(result, (wanted,), request.depth)
 
 
 def _filled(value: Value, sizes: tuple[int, ...], kept: int, puller: Puller) -> Variable:
@@ -377,14 +384,18 @@ def _blockwise(
     ]
     if puller.tracing:
         return ZERO
+    graphs = [_filled(value, shape, kept, puller) for value, shape in zip(values, shapes)]
+    graphs, kinds = puller.columns.by_kind(graphs)
     inputs = [
-        _filled(value, shape, kept, puller).dimshuffle(
-            *range(len(shape), len(shape) + kept), *range(len(shape))
-        )
-        for value, shape in zip(values, shapes)
+        graph.dimshuffle(*range(len(shape), len(shape) + kept), *range(len(shape)))
+        for graph, shape in zip(graphs, shapes)
     ]
     result = op.make_node(*inputs).outputs[out.index]
     core_shape = out.type.shape[n_batch:]
     result = pt.specify_shape(result, result.type.shape[:kept] + core_shape)
     result = result.dimshuffle(*range(kept, result.ndim), *range(kept))
-    return puller.columns.take(result, wanted, kept)
+    if kinds is None:
+        return puller.columns.take(result, wanted, kept)
+    if any(index.shape[-1] > 1 for index in wanted):
+        return puller.columns.take(result[..., kinds], wanted, kept)
+    return puller.columns.take(result, wanted, kept)[..., kinds]

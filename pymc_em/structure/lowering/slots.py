@@ -10,6 +10,9 @@ from pymc_em.structure.variables import Latent
 MAX_STATES = 2**14
 """The most joint states that the labels of one unit may have."""
 MAX_SLOTS = 128
+MAX_TABLE = 2**22
+"""The most pairs of a state and a row in one unit, once it has over `MANY_STATES` states."""
+MANY_STATES = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +78,10 @@ class SlotTable:
             cause = f"the operation {tied} ties its elements together, so " if tied else ""
             limit = f"{MAX_STATES:,} joint states" if latent.is_label else f"{MAX_SLOTS} latents"
             raise CoupledError(latent.name, self.factor_name, f"{cause}a unit has over {limit}")
+        if n_states > MANY_STATES and n_states * self.n_rows > MAX_TABLE * latent.size:
+            size = f"{n_states:,.0f} states for each of {self.n_rows // latent.size:,} rows"
+            limit = f"over the limit of {MAX_TABLE:,} in all"
+            raise CoupledError(latent.name, self.factor_name, f"a unit has {size}, {limit}")
         return len(slots) - 1
 
     def states(self) -> np.ndarray:

@@ -4,13 +4,16 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph import Variable
+from pytensor.graph import Variable, graph_replace
+from pytensor.graph.traversal import graph_inputs
 
 from pymc_em.graphs.freeze import compact, constant
 
 Value = Any  # np.ndarray | Variable
 Index = tuple[np.ndarray, ...]
 ZERO = np.zeros((1, 1), "int64")
+MAX_KINDS = 256
+"""Past this many kinds of row, a table of them costs more than a block of rows."""
 
 
 def lengths(value: Value) -> tuple:
@@ -94,6 +97,26 @@ class Columns:
         variable = pt.tensor(dtype=str(value.dtype), shape=(*value.shape[:-1], None))
         self.arrays[variable] = value
         return padded(variable, ndim)
+
+    def by_kind(self, graphs: list[Variable]) -> tuple[list[Variable], Variable | None]:
+        """The graphs on one row of each kind, and each row's kind, if there are few kinds.
+
+        So a covariance is factored once for each group, or each pattern of missing cells.
+        """
+        by_row = [v for v in graph_inputs(graphs) if None in getattr(v.type, "shape", ())]
+        if not by_row or any(v not in self.arrays or v.dtype == "float64" for v in by_row):
+            return graphs, None
+        lines = [
+            line for v in by_row for line in self.arrays[v].reshape(-1, self.arrays[v].shape[-1])
+        ]
+        kinds = np.zeros(len(lines[0]), "int64")
+        for line in lines:
+            codes = kinds * (int(line.max()) - int(line.min()) + 1) + line - int(line.min())
+            _, first, kinds = np.unique(codes, return_index=True, return_inverse=True)
+            if len(first) > min(MAX_KINDS, len(kinds) / 2):
+                return graphs, None
+        few = {v: constant(self.arrays[v][..., first]) for v in by_row}
+        return graph_replace(graphs, few, strict=False), self.graph(kinds[None])[0]
 
     def take(self, table: Variable, index: tuple[Value, ...], kept: int = 0) -> Variable:
         """Index the leading axes of `table`. Its last `kept` axes are already lowered."""
