@@ -65,7 +65,9 @@ def _elementwise(space: Space, name: str) -> list[Variable]:
 def _through_transform(analysis: Analysis, name: str) -> Variable:
     model, parameters = analysis.model, analysis.layout.parameters
     known = {
-        source.handle: parameters[source.name].value if source.data is None else constant(source.data)
+        source.handle: parameters[source.name].value
+        if source.data is None
+        else constant(source.data)
         for source in analysis.blueprint.sources
         if source.name in parameters or source.data is not None
     }

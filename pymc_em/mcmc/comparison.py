@@ -1,0 +1,98 @@
+"""`compare_to_mcmc`: the estimate beside the posterior."""
+
+import warnings
+from collections.abc import Sequence
+
+import arviz_stats
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_em.inference.fitted import ModelLike, resolve
+from pymc_em.inference.summary import summary
+from pymc_em.mcmc.modes import mode_of_fit
+from pymc_em.mcmc.relabelling import packed_draws, posterior_of, relabelled
+from pymc_em.mcmc.rivals import ModeWarning, shortfall
+
+
+def compare_to_mcmc(
+    idata: xr.DataTree,
+    mcmc: xr.DataTree,
+    model: ModelLike = None,
+    *,
+    var_names: str | Sequence[str] | None = None,
+) -> pd.DataFrame:
+    """Set the fit beside MCMC draws, after giving them its label order.
+
+    Parameters
+    ----------
+    idata : xarray.DataTree
+        A result of `fit`.
+    mcmc : xarray.DataTree
+        From `pm.sample` or `sample`.
+    model : pm.Model or EM, optional
+        By default, the model on the context stack.
+    var_names : str or list of str, optional
+        By default, the parameters. Deterministics may be named too.
+
+    Returns
+    -------
+    pandas.DataFrame
+        One row for each scalar: ``estimate``, ``se``, ``mcmc_mean``, ``mcmc_sd``, ``z`` (the
+        estimate less the mean, over ``mcmc_sd``) and ``r_hat``. Its ``attrs["worse_chains"]`` maps
+        each chain that sits in a worse mode than the fit to its shortfall in nats.
+
+    Warns
+    -----
+    ModeWarning
+        If there are such chains.
+    """
+    table, _ = side_by_side(idata, mcmc, model, var_names)
+    return table
+
+
+def side_by_side(
+    idata: xr.DataTree, mcmc: xr.DataTree, model: ModelLike, var_names: str | Sequence[str] | None
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """The table of `compare_to_mcmc`, and the relabelled draws as (row, chain, draw)."""
+    fitted = resolve(idata, model)
+    with fitted.em.working():
+        fitted.check_data()
+        # Under maximum likelihood the fit's order is arbitrary, so the priors have no say in it.
+        posterior = relabelled(fitted, mcmc)
+    if var_names is None:
+        var_names = [name for name in fitted.analysis.layout.parameters if name in posterior]
+    names = [var_names] if isinstance(var_names, str) else list(var_names)
+    table = summary(idata, fitted.em, var_names=names)[["estimate", "se"]].copy()
+    if absent := [name for name in names if name not in posterior]:
+        raise ValueError(f"var_names has '{absent[0]}', but the draws do not.")
+    lead = posterior.sizes["chain"], posterior.sizes["draw"]
+    columns = np.concatenate(
+        [posterior[n].values.reshape(*lead, -1) for n in names], -1, dtype=float
+    )
+    draws = np.moveaxis(columns, -1, 0)
+    varies = np.ptp(draws, (1, 2)) > 1e-12 * np.abs(draws).max((1, 2))
+    table["mcmc_mean"], table["mcmc_sd"] = draws.mean((1, 2)), draws.std((1, 2), ddof=1) * varies
+    table["z"] = (table["estimate"] - table["mcmc_mean"]) / table["mcmc_sd"].where(varies)
+    table["r_hat"] = np.nan
+    if varies.any() and lead[0] > 1:
+        table.loc[varies, "r_hat"] = arviz_stats.rhat(draws[varies], chain_axis=1, draw_axis=2)
+
+    table.attrs["worse_chains"] = worse = _worse_chains(idata, fitted.em, mcmc)
+    if worse:
+        listed = ", ".join(f"chain {chain} by {nats:.1f} nats" for chain, nats in worse.items())
+        warnings.warn(
+            f"{len(worse)} of {lead[0]} chains sit in a worse mode than the fit: {listed}. Their "
+            "draws are in the table. Start the chains at the fit, with `pymc_em.sample`.",
+            ModeWarning,
+            stacklevel=3,
+        )
+    return table, draws
+
+
+def _worse_chains(idata: xr.DataTree, model: ModelLike, mcmc: xr.DataTree) -> dict[int, float]:
+    fitted, posterior = resolve(idata, model, objective="map"), posterior_of(mcmc)
+    with fitted.em.working():
+        mode, chains = mode_of_fit(fitted), packed_draws(fitted.analysis, posterior)
+        gaps = [shortfall(mode, fitted.analysis.space.with_fixed(draws)) for draws in chains]
+    return {chain: gap for chain, gap in zip(posterior["chain"].values.tolist(), gaps) if gap}

@@ -1,0 +1,97 @@
+"""The modes of the posterior density over `u`, and the Gaussian that matches each."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pymc_em.inference.curvature import find_curvature
+from pymc_em.inference.fitted import Fitted
+from pymc_em.inference.jacobian import with_jacobian
+from pymc_em.search.climb import Climb, Run
+from pymc_em.search.landscape import Landscape
+from pymc_em.search.ordering import best_labelling
+from pymc_em.settings import Effort
+from pymc_em.structure.space import Scale
+
+TOL = 1e-4
+MAX_ITER = 300
+SAME_HEIGHT = 0.02
+DECISIVE = 3.0
+"""A label order that the priors favour by this many nats replaces that of the fit."""
+
+
+@dataclass(frozen=True, eq=False)
+class Mode:
+    """A local maximum of a landscape that includes the Jacobian."""
+
+    landscape: Landscape
+    u: np.ndarray
+    height: float
+
+    @cached_property
+    def root(self) -> np.ndarray:
+        """(axis, coordinate): moves of one standard deviation that span every free direction."""
+        space = self.landscape.space
+        curvature = find_curvature(self.landscape, space.natural(self.u))
+        level = np.eye(space.size)[curvature.held != ""]
+        return np.concatenate([curvature.root, curvature.blind, level])
+
+    @property
+    def log_mass(self) -> float:
+        """Laplace's approximation, up to a constant that all modes share."""
+        space, root = self.landscape.space, self.root.copy()
+        # Each mode holds its own entry of a simplex still, so measure all from their means.
+        if (at := space.where[Scale.SIMPLEX]).size:
+            root[:, at] -= space.simplex_total(root[:, at]) / space.simplex_total(np.ones(len(at)))
+        return self.height + float(np.log(np.abs(np.diag(np.linalg.qr(root.T, "r")))).sum())
+
+    def falls(self, q: np.ndarray) -> np.ndarray:
+        """How far below the mode the density is at each `q`, given in standard deviations."""
+        return self.height - heights(self.landscape, self.landscape.space.natural(self.at(q)))
+
+    def at(self, q: np.ndarray) -> np.ndarray:
+        return self.u + q @ self.root
+
+    def misfit(self, rng: np.random.Generator) -> float:
+        """How far the mode is from Gaussian: the typical relative error of the predicted fall."""
+        q = rng.normal(size=(64, len(self.root)))
+        errors = np.abs(self.falls(q) / (np.vecdot(q, q) / 2) - 1)
+        return float(np.quantile(np.fmin(errors, 1e6), 0.75))
+
+
+def heights(landscape: Landscape, x: np.ndarray) -> np.ndarray:
+    """The objective at each row of `x`."""
+    return np.concatenate([landscape.expect(batch)[1] for batch in landscape.batches(x)])
+
+
+def climb(landscape: Landscape, x: np.ndarray) -> list[Run]:
+    """Run EM from each row of `x`."""
+    u = np.nan_to_num(landscape.space.unconstrained(x), neginf=-10, posinf=10)
+    runs = [Run("draw") for _ in u]
+    ascent = Climb(landscape, landscape.off_boundary(u), runs, Effort(tol=TOL, max_iter=MAX_ITER))
+    ascent.advance(np.arange(len(u)), TOL, MAX_ITER)
+    return runs
+
+
+def mode_of_fit(fitted: Fitted) -> Mode:
+    """The mode that the estimate leads to. `fitted` must include the priors."""
+    landscape = with_jacobian(fitted.analysis)
+    (run,) = climb(landscape, _in_order_of_priors(fitted)[None])
+    if not run.points:
+        raise ValueError(
+            "The model's priors rule out this estimate, so a sampler cannot start there. "
+            'Fit with objective="map".'
+        )
+    return Mode(landscape, run.u, run.objective)
+
+
+def _in_order_of_priors(fitted: Fitted) -> np.ndarray:
+    """Maximum likelihood gives the labels in an order that knows nothing of the priors."""
+    if fitted.idata["fit_settings"].attrs["objective"] == "map":
+        return fitted.x
+    terrain, space = fitted.analysis.terrain, fitted.analysis.space
+    u = terrain.landscape.off_boundary(space.unconstrained(fitted.x))
+    x = space.natural(np.stack([u, u[best_labelling(terrain.landscape, terrain.symmetries, u)]]))
+    before, after = fitted.analysis.blueprint.prior(x)[0]
+    return x[1] if after > np.fmax(before, -np.inf) + DECISIVE else fitted.x

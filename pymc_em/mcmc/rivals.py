@@ -1,0 +1,70 @@
+"""Modes that chains miss, and chains that sit in the wrong one."""
+
+import numpy as np
+
+from pymc_em.inference.fitted import Fitted
+from pymc_em.mcmc.modes import SAME_HEIGHT, Mode, climb, heights
+
+NEARBY = 15.0
+"""Starts that ended further below the best than this many nats are not followed up."""
+MOST_STARTS = 12
+MOST_RIVALS = 3
+COMPARABLE = 0.1
+"""The least mass of a rival, as a multiple of that of the fit's mode."""
+WORSE = 2.0
+
+
+class ModeWarning(UserWarning):
+    """The chains and the fit disagree about the posterior's modes, which R-hat cannot see."""
+
+
+def unvisited_mass(fitted: Fitted, mode: Mode, draws: np.ndarray) -> float:
+    """The mass of the fit's other optima that no draw leads to, as a multiple of that of `mode`."""
+    ratios = {rival: np.exp(rival.log_mass - mode.log_mass) for rival in _rivals(fitted, mode)}
+    ratios = {rival: ratio for rival, ratio in ratios.items() if ratio >= COMPARABLE}
+    if not ratios:
+        return 0.0
+    reached = np.array([run.objective for run in climb(mode.landscape, _spaced(draws, 48))])
+    return sum(
+        float(ratio)
+        for rival, ratio in ratios.items()
+        if np.abs(reached - rival.height).min() > SAME_HEIGHT
+    )
+
+
+def _rivals(fitted: Fitted, mode: Mode) -> list[Mode]:
+    result, layout = fitted.idata["optimizer_result"], fitted.analysis.layout
+    ends = result["start_objective"].values
+    proper = np.isin(result["start_fate"].values, ["lower optimum", "dropped"])
+    starts = np.flatnonzero(proper & (ends > float(result["objective"]) - NEARBY))
+    starts = starts[np.unique(-ends[starts].round(2), return_index=True)[1][:MOST_STARTS]]
+    if not starts.size:
+        return []
+    points = fitted.idata["starts"].to_dataset().isel(start=starts)
+    x = np.hstack([points[name].values.reshape(len(starts), -1) for name in layout.parameters])
+    found = [mode]
+    for run in sorted(climb(mode.landscape, x), key=lambda run: -run.objective):
+        new = all(abs(run.objective - other.height) > SAME_HEIGHT for other in found)
+        if new and run.state == "converged":
+            found.append(Mode(mode.landscape, run.u, run.objective))
+    return found[1 : 1 + MOST_RIVALS]
+
+
+def shortfall(mode: Mode, draws: np.ndarray) -> float:
+    """By how many nats a chain (draw, P) sits in a worse mode; zero if it visits one as good."""
+    draws = _spaced(draws, 200)
+    levels = heights(mode.landscape, draws)
+    typical = mode.height - mode.landscape.space.n_free / 2
+    below = typical - float(np.median(levels))
+    if below < WORSE:
+        return 0.0
+    # EM can revive a component that the chain has lost, so the draws' own density comes first.
+    if len(draws) >= 50 and levels.max() < typical - WORSE:
+        return below
+    tries = np.concatenate([draws[np.argsort(levels)[-3:]], _spaced(draws, 5)])
+    gap = mode.height - max(run.objective for run in climb(mode.landscape, tries))
+    return gap if gap > WORSE else 0.0
+
+
+def _spaced(draws: np.ndarray, count: int) -> np.ndarray:
+    return draws[np.unique(np.linspace(0, len(draws) - 1, count).astype(int))]

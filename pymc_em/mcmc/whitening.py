@@ -1,0 +1,87 @@
+"""Coordinates in which the posterior is close to a standard normal."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pymc_em.analysis import Analysis
+from pymc_em.mcmc.modes import Mode
+from pymc_em.structure.space import Scale, Space
+
+NUDGE = 0.01
+MOST_FOLLOWED = 5_000_000
+"""The latents follow the parameters only while the matrix for that has fewer entries."""
+
+
+@dataclass(frozen=True, eq=False)
+class Whitening:
+    """A linear map from `q` to `u`: the parameters' axes, then one for each continuous latent."""
+
+    centre: np.ndarray
+    root: np.ndarray
+    """(axis, coordinate), over the leading coordinates of `order`."""
+    spreads: np.ndarray
+    """Of the latents' coordinates, given the parameters."""
+    order: np.ndarray
+    """The coordinates of `u`: the parameters', those with `spreads`, and those that stay still."""
+    n_parameters: int
+
+    @property
+    def size(self) -> int:
+        return len(self.root) + len(self.spreads)
+
+    def __call__(self, q: Any, xp: Any = np) -> Any:
+        """`u` for `q`, which is an array with any batch axes, or a vector if `xp` is PyTensor."""
+        (n_axes, width), n_own = self.root.shape, len(self.spreads)
+        moves = xp.dot(q[..., :n_axes], self.root)
+        if len(self.order) == self.n_parameters:
+            return self.centre + moves
+        own = q[..., n_axes:] * self.spreads
+        if width > self.n_parameters:
+            own = own + moves[..., self.n_parameters :]
+        still = xp.zeros_like(own[..., : len(self.order) - self.n_parameters - n_own])
+        moves = xp.concatenate([moves[..., : self.n_parameters], own, still], axis=-1)
+        return self.centre + moves[..., np.argsort(self.order)]
+
+    def pull_back(self, slope: np.ndarray) -> np.ndarray:
+        """The gradient in `q` from that in `u`."""
+        slope = slope[self.order]
+        own = slope[self.n_parameters :][: len(self.spreads)] * self.spreads
+        return np.concatenate([self.root @ slope[: self.root.shape[1]], own])
+
+
+def whiten(mode: Mode, marginal: Analysis, joint: Space) -> Whitening:
+    """The map onto `joint`, in which the continuous latents of `marginal` are parameters too.
+
+    The joint density of a hierarchical model has no useful mode. So the parameters take the shape
+    of their marginal posterior, and the latents that of their posterior given the parameters.
+    """
+    space, every = mode.landscape.space, np.arange(joint.size)
+    parameters = np.concatenate([every[joint.blocks[name]] for name in space.blocks])
+    latents = np.setdiff1d(every, parameters)
+    if not latents.size:
+        return Whitening(mode.u, mode.root, np.empty(0), every, joint.size)
+
+    def conditional(u: np.ndarray, deviations: tuple[float, ...] = (0.0,)) -> list[np.ndarray]:
+        x = space.natural(u)
+        point, summaries = space.layout.unpack(x), marginal.posterior(x).summaries
+        hidden = {name: summaries[name] for name in joint.blocks if name not in point}
+        shifted = ({n: s["mean"] + by * s["sd"] for n, s in hidden.items()} for by in deviations)
+        return [joint.unconstrained(joint.layout.pack(point | values)) for values in shifted]
+
+    centre, nudged = conditional(mode.u, (0.0, NUDGE))
+    centre[parameters] = mode.u
+    simplex = joint.where[Scale.SIMPLEX]
+    still = np.intersect1d(latents, simplex[np.unique(joint.groups[simplex], return_index=True)[1]])
+    latents = np.setdiff1d(latents, still)
+    spreads = np.abs(nudged - centre)[latents] / NUDGE
+    # Shifting all of a constrained vector's entries says little about any one of them.
+    alone = np.isin(joint.scale[latents], (Scale.IDENTITY, Scale.LOG, Scale.LOGIT))
+    spreads = np.where(alone & (spreads > 0) & np.isfinite(spreads), spreads, 1.0)
+    root = mode.root
+    if len(root) * len(latents) < MOST_FOLLOWED:
+        slopes = [(conditional(mode.u + axis / 2)[0] - centre)[latents] * 2 for axis in root]
+        root = np.hstack([root, np.nan_to_num(slopes, posinf=0, neginf=0)])
+    order = np.concatenate([parameters, latents, still])
+    return Whitening(centre, root, spreads, order, len(parameters))

@@ -1,0 +1,1 @@
+"""Figures of a fit, each returned as an ArviZ `PlotCollection`."""

@@ -1,0 +1,229 @@
+"""An observed variable's fitted components, read from the model's own distribution."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pymc.distributions.censored import CensoredRV
+from pymc.distributions.distribution import support_point
+from pymc.distributions.moments.means import mean as mean_of
+from pymc.exceptions import UndefinedMomentException
+from pytensor.compile import SharedVariable
+from pytensor.graph import Apply, Constant, Variable, graph_replace
+from pytensor.graph.traversal import ancestors
+
+from pymc_em.estep.contract import Posterior
+from pymc_em.graphs.freeze import Freezer, constant
+from pymc_em.inference.fitted import Fitted
+from pymc_em.results.datasets import labelled
+from pymc_em.results.latents import latent_dataset
+from pymc_em.structure.terms import Term
+from pymc_em.structure.variables import Latent, Source
+
+MOST_EVALUATIONS = 1_000_000
+SIMULATED_ROWS = 20_000
+
+
+@dataclass(frozen=True, eq=False)
+class Observed:
+    """One observed variable. Its rows run along the first axis, and the rest are its columns."""
+
+    name: str
+    data: np.ndarray
+    """(row, column), NaN where missing."""
+    columns: list[str]
+    discrete: bool
+    label: Latent | None
+    components: list[Variable]
+    """Its distribution in each state of the label, with the parameters at the estimate."""
+    shares: np.ndarray
+    """(row, column, state): the responsibilities, times the frequency weights."""
+    units: np.ndarray | None
+    """The unit of each row, if continuous latents make the units differ."""
+    covariates: list[tuple[str, np.ndarray]]
+    """The vectors with a value for each row that the distribution reads."""
+    shape: tuple[int, ...]
+
+    @property
+    def states(self) -> list[str]:
+        return ["fit"] if self.label is None else [str(s) for s in np.asarray(self.label.states)]
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """(row, column, state): `shares` without the missing values."""
+        return self.shares * ~np.isnan(self.data)[..., None]
+
+    @cached_property
+    def means(self) -> np.ndarray:
+        """(state, row, column): each component's mean, or its centre if PyMC knows no mean."""
+        return np.stack([self._by_row(_centre(rv)) for rv in self.components])
+
+    def _by_row(self, values: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(values, self.shape).reshape(self.data.shape).astype(float)
+
+    def densities(self, grid: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+        """(state, group, grid): the components' densities, summed over each group's `weights`.
+
+        `groups` (row, column) numbers the values, and by default is their column. Where that would
+        take too long, each value of the grid gets a random part of the rows.
+        """
+        groups = np.indices(self.data.shape)[1] if groups is None else groups
+        n_groups, repeats = int(groups.max()) + 1, MOST_EVALUATIONS // self.data.size
+        firsts = np.random.default_rng(0).permutation(self.data.size).reshape(self.data.shape)
+        at = (firsts + np.arange(np.clip(repeats, 1, len(grid)))[:, None, None]) % len(grid)
+        values, cells = (
+            constant(grid[at].reshape(-1, *self.shape)),
+            (groups * len(grid) + at).ravel(),
+        )
+
+        def total(array: np.ndarray) -> np.ndarray:
+            flat = np.broadcast_to(array, at.shape).ravel()
+            return np.bincount(cells, flat, n_groups * len(grid)).reshape(n_groups, -1)
+
+        results = []
+        for rv, weights in zip(self.components, np.moveaxis(self.weights, -1, 0)):
+            logp = Freezer().value(pm.logp(rv, values, warn_rvs=False))
+            density = np.nan_to_num(np.exp(np.reshape(logp, at.shape)), posinf=0)
+            mass = np.bincount(groups.ravel(), weights.ravel(), n_groups)[:, None]
+            results.append(mass * total(density * weights) / np.maximum(total(weights), 1e-300))
+        return np.stack(results)
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each component's mean and covariance over the columns, from draws of the rows it owns."""
+        repeats, means, covariances = -(-SIMULATED_ROWS // len(self.data)), [], []
+        for state, rv in enumerate(self.components):
+            with pytensor.config.change_flags(cxx=""):
+                draws = pm.draw(rv, repeats, random_seed=0, mode="FAST_COMPILE")
+            draws = np.reshape(draws, (-1, self.data.shape[1])).astype(float)
+            centres = self.means[state]
+            same = np.allclose(centres, centres[0], rtol=1e-12, atol=0)
+            weights = None if same else np.tile(self.shares[..., state].mean(1) + 1e-300, repeats)
+            means.append(centres[0] if same else np.average(draws, 0, weights))
+            covariances.append(np.cov(draws.T, aweights=weights, bias=True))
+        return np.array(means), np.array(covariances)
+
+
+def _centre(rv: Variable) -> np.ndarray:
+    for moment in (mean_of, support_point):
+        try:
+            if (value := Freezer().value(moment(rv))) is not None:
+                return value
+        except (NotImplementedError, UndefinedMomentException):
+            continue
+    return np.array(np.nan)
+
+
+def read_observed(fitted: Fitted) -> Iterator[Observed]:
+    """Each variable with data, with the other latents at their likeliest values or their means."""
+    analysis = fitted.analysis
+    posterior = analysis.posterior(fitted.x, fitted.hard)
+    latents, point = latent_dataset(analysis, posterior), analysis.layout.unpack(fitted.x)
+    values = {}
+    for source in analysis.blueprint.sources:
+        reports = [f"{source.name}_{suffix}" for suffix in ("mode", "mean")]
+        found = [latents[name].values for name in reports if name in latents]
+        value = point.get(source.name, found[0] if found else source.data)
+        values[source.handle] = pt.as_tensor(np.nan_to_num(value).astype(source.handle.dtype))
+    terms = {term.name: term for term in reversed(analysis.problem.terms) if term.kind == "data"}
+    for source in analysis.blueprint.sources:
+        if source.data is not None and source.shape and source.name in terms:
+            yield _observed(fitted, source, terms[source.name], posterior, values)
+
+
+def _observed(
+    fitted: Fitted, source: Source, term: Term, posterior: Posterior, values: dict
+) -> Observed:
+    model, problem, shape = fitted.analysis.model, fitted.analysis.problem, source.shape
+    assert source.data is not None
+    data = np.where(False if source.missing is None else source.missing, np.nan, source.data)
+
+    def spread(by_row: np.ndarray) -> np.ndarray:
+        """From the term's rows to (row, column, ...)."""
+        lengths = [n if axis in term.row_axes else 1 for axis, n in enumerate(shape)]
+        rest = by_row.shape[1:]
+        whole = np.broadcast_to(by_row.reshape(*lengths, *rest), (*shape, *rest))
+        return whole.reshape(shape[0], -1, *rest)
+
+    number = problem.terms.index(term)
+    shares, label, components = problem.row_weights(number)[:, None], None, []
+    # A label of the model's own says more than one inside the variable, such as that of its zeros.
+    for slot in sorted(term.labels, key=lambda s: s.latent.name not in model.named_vars)[:1]:
+        label = slot.latent
+        shares = (
+            shares * posterior.probabilities[label.name][slot.sites] * (slot.sites >= 0)[:, None]
+        )
+        own = next(
+            (s.handle for s in fitted.analysis.blueprint.sources if s.name == label.name), None
+        )
+        for position, state in enumerate(np.asarray(label.states)):
+            if own is None:
+                components.append(_only(_given(source.rv, values), position, label.n_states))
+            else:
+                held = pt.as_tensor(np.full(label.shape, state, own.dtype))
+                components.append(_given(source.rv, values | {own: held}))
+    array = labelled(model, source.name, data, source.dims)
+    names = [[str(v) for v in array[dim].values] for dim in array.dims[1:]]
+    columns = [", ".join(n[i] for n, i in zip(names, at)) for at in np.ndindex(shape[1:])]
+    if not any((source.dims or ())[1:]):
+        columns = [f"{source.name}[{column}]" if column else source.name for column in columns]
+    return Observed(
+        source.name,
+        data.reshape(shape[0], -1),
+        columns,
+        source.discrete,
+        label,
+        components or [_given(source.rv, values)],
+        spread(shares),
+        spread(problem.units.of_rows[number])[:, 0] if term.effects else None,
+        _covariates(source, fitted.analysis.blueprint.sources),
+        shape,
+    )
+
+
+def _given(rv: Variable, values: dict[Variable, Variable]) -> Variable:
+    """The distribution with its parents at these values."""
+    node = rv.owner
+    used = set(ancestors(node.inputs, blockers=values))
+    swaps = {old: new for old, new in values.items() if old in used}
+    return _rebuilt(rv, graph_replace(node.inputs, swaps, strict=False) if swaps else node.inputs)
+
+
+def _rebuilt(rv: Variable, inputs: list[Variable]) -> Variable:
+    outputs = [output.type() for output in rv.owner.outputs]
+    return Apply(rv.owner.op, inputs, outputs).outputs[rv.index]
+
+
+def _only(mixture: Variable, position: int, count: int) -> Variable:
+    """The mixture with all of its weight on one component."""
+    inputs = list(mixture.owner.inputs)
+    if isinstance(mixture.owner.op, CensoredRV):
+        inputs[0] = _only(inputs[0], position, count)
+    else:
+        shape = Freezer().shape(inputs[1])
+        inputs[1] = pt.as_tensor(
+            np.broadcast_to(np.eye(count)[position], shape), dtype=inputs[1].dtype
+        )
+    return _rebuilt(mixture, inputs)
+
+
+def _covariates(source: Source, sources: tuple[Source, ...]) -> list[tuple[str, np.ndarray]]:
+    others = {other.handle: other for other in sources if other is not source}
+    found = []
+    for variable in ancestors(source.rv.owner.inputs, blockers=others):
+        if variable in others:
+            values = others[variable].data
+        elif isinstance(variable, Constant | SharedVariable) and getattr(variable.type, "ndim", 0):
+            values = Freezer().value(variable)
+        else:
+            continue
+        if values is not None and values.ndim in (1, 2) and len(values) == source.shape[0]:
+            matrix = values.reshape(len(values), -1)
+            for number, column in enumerate(matrix.T[:50]):
+                name = f"{variable.name}[{number}]" if matrix.shape[1] > 1 else variable.name
+                if np.isfinite(column).all() and column.min() < column.max():
+                    found.append((name if variable.name else "covariate", column))
+    return found

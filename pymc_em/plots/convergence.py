@@ -1,0 +1,58 @@
+"""`plot_convergence`: what became of each start."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from arviz_plots import PlotCollection
+from matplotlib.ticker import MaxNLocator
+
+from pymc_em.inference.fitted import ModelLike, require_fit
+from pymc_em.plots.canvas import GREY, colours, legend, panels
+
+PROPER = ("best", "lower optimum", "dropped")
+
+
+def plot_convergence(
+    idata: xr.DataTree, model: ModelLike = None, *, figure_kwargs: Mapping[str, Any] | None = None
+) -> PlotCollection:
+    """Plot each start's climb and where it ended, in nats from the result, coloured by its fate.
+
+    Parameters
+    ----------
+    idata : xarray.DataTree
+        A result of `fit`.
+    model : optional
+        Not needed.
+    figure_kwargs : dict, optional
+        For Matplotlib's `subplots`, such as ``figsize``.
+    """
+    require_fit(idata)
+    result = idata["optimizer_result"]
+    best, fates = float(result["objective"]), result["start_fate"].values.astype(str)
+    paths, ends = result["start_path"].values - best, result["start_objective"].values - best
+    faults = sorted(set(fates) - set(PROPER))
+    first, second, *others = colours(3 + len(faults))
+    shades = dict(zip((*PROPER, *faults), (first, second, GREY, *others[1:])))
+    ranks = np.argsort(np.argsort(-np.nan_to_num(ends, nan=-np.inf), kind="stable")) + 1
+
+    collection, (climbs, ranking) = panels(["paths", "ends"], figure_kwargs, sharey=True)
+    for depth, (fate, shade) in enumerate(shades.items()):
+        if (own := fates == fate).any():
+            style = {"color": shade, "zorder": 10 - depth}
+            climbs.plot(paths[own].T, linewidth=1, alpha=0.6, **style)
+            marker = "x" if fate in faults else "o"
+            label = f"{fate} ({own.sum()})"
+            ranking.scatter(ranks[own], ends[own], 16, marker=marker, label=label, **style)
+    climbs.set_yscale("symlog", linthresh=1)
+    climbs.yaxis.set_major_formatter("{x:g}")
+    seen = paths[np.isfinite(paths)]
+    climbs.set_ylim(min(1.3 * seen.min(initial=0), -1), max(1.5 * seen.max(initial=0), 0.3))
+    climbs.set(xlabel="iteration", ylabel=f"objective less the result's ({best:,.2f})")
+    ranking.set(xlabel="start, ranked by where it ended")
+    for ax in (climbs, ranking):
+        ax.axhline(0, color=GREY, linewidth=0.6, linestyle=":", zorder=0)
+        ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    legend(ranking)
+    return collection

@@ -1,0 +1,196 @@
+"""`plot_latents`: memberships, states over time, and continuous latents with their errors."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from arviz_plots import PlotCollection
+from matplotlib.axes import Axes
+
+from pymc_em.inference.fitted import ModelLike, require_fit
+from pymc_em.plots.canvas import GREY, colours, legend, name_ticks, panels, plain, thinned
+
+Panel = tuple[str, Callable[[Axes], None]]
+
+MOST_PER_LATENT = 4
+"""Sequences of a chain, or columns of a continuous latent."""
+MOST_PANELS = 12
+MOST_BARS = 1500
+MOST_NAMED = 30
+SERIAL = 0.8
+"""Means that correlate this much with the one before are drawn in order, as a path."""
+Z_95 = 1.96
+
+
+def plot_latents(
+    idata: xr.DataTree,
+    model: ModelLike = None,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    figure_kwargs: Mapping[str, Any] | None = None,
+) -> PlotCollection:
+    """Plot the latents given the data.
+
+    A label gets each unit's membership, sorted. A Markov chain gets its states over time, below
+    the data. A continuous latent gets its means with 95% intervals.
+
+    Parameters
+    ----------
+    idata : xarray.DataTree
+        A result of `fit`.
+    model : optional
+        Not needed.
+    var_names : str or list of str, optional
+        The latents to plot, such as ``"z"`` or ``"y_component"``. By default, all.
+    coords : dict, optional
+        A selection along the latents' dimensions, as for xarray's `sel`. Without one, the first
+        four sequences or columns of each latent are drawn.
+    figure_kwargs : dict, optional
+        For Matplotlib's `subplots`, such as ``figsize``.
+    """
+    require_fit(idata)
+    latents = (
+        idata["latent_posterior"].to_dataset() if "latent_posterior" in idata else xr.Dataset()
+    )
+    observed = idata["observed_data"].to_dataset() if "observed_data" in idata else xr.Dataset()
+    parts = [str(name).rpartition("_") for name in latents]
+    known = [name for name, _, suffix in parts if suffix in ("probs", "sd")]
+    names = [var_names] if isinstance(var_names, str) else list(var_names or dict.fromkeys(known))
+    if not known or set(names) - set(known):
+        listed = f"its latents are {', '.join(map(repr, known))}" if known else "it has no latents"
+        raise ValueError(f"Cannot plot {names or 'latents'} of this result: {listed}.")
+    if unknown := set(coords or ()) - set(map(str, latents.dims)):
+        raise ValueError(f"coords has {min(unknown)!r}, which is not a dimension of the latents.")
+
+    found: list[Panel] = []
+    for name in names:
+        if f"{name}_filtered" in latents:
+            found += _chain_panels(name, _with_data(name, latents, observed).sel(coords))
+        elif f"{name}_probs" in latents:
+            found.append((name, partial(_memberships, name, latents.sel(coords)[f"{name}_probs"])))
+        else:
+            found += _continuous_panels(name, latents.sel(coords))
+    found = found[:MOST_PANELS]
+    collection, axes = panels([title for title, _ in found], figure_kwargs, 1, (8.5, 2.3))
+    for ax, (_, draw) in zip(axes, found):
+        draw(ax)
+    return collection
+
+
+def _slices(name: str, array: xr.DataArray, dims: Sequence[Any]) -> Iterator[tuple[str, dict]]:
+    """The first few positions along `dims`, each with its title."""
+    for _, at in zip(range(MOST_PER_LATENT), product(*(range(array.sizes[d]) for d in dims))):
+        labels = ", ".join(str(array[dim].values[i]) for dim, i in zip(dims, at))
+        yield f"{name}[{labels}]" if dims else name, dict(zip(dims, at))
+
+
+def _axis_name(dim: Any, otherwise: str) -> str:
+    return otherwise if "_dim_" in str(dim) else plain(dim)
+
+
+def _stack(ax: Axes, name: str, edges: np.ndarray, probs: np.ndarray, states: np.ndarray) -> None:
+    shares, labels = np.vstack([probs, probs[-1:]]).T, [plain(state) for state in states]
+    ax.stackplot(edges, shares, colors=colours(len(states)), labels=labels, step="post", lw=0)
+    ax.set(xlim=edges[[0, -1]], ylim=(0, 1), ylabel="probability")
+    legend(ax, name, loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _memberships(name: str, array: xr.DataArray, ax: Axes) -> None:
+    probs = array.values.reshape(-1, array.shape[-1])
+    likeliest = probs.argmax(1)
+    order = np.lexsort((probs @ np.arange(probs.shape[1]), likeliest))
+    kept = order[thinned(len(order), MOST_BARS)]
+    edges = np.linspace(0, len(order), len(kept) + 1) - 0.5
+    _stack(ax, name, edges, probs[kept], array[array.dims[-1]].values)
+    unit = _axis_name(array.dims[0], "unit") if array.ndim == 2 else "unit"
+    ax.set_xlabel(f"{unit}, sorted by likeliest state")
+    if array.ndim == 2 and len(order) <= MOST_NAMED:
+        name_ticks(ax, list(array[array.dims[0]].values[order]), MOST_NAMED)
+
+
+def _with_data(name: str, latents: xr.Dataset, observed: xr.Dataset) -> xr.Dataset:
+    """The latents, with the first observed variable that has the chain's shape as `data`."""
+    mode = latents[f"{name}_mode"]
+    alike = [array for array in observed.values() if array.shape == mode.shape]
+    alike.sort(key=lambda array: array.dims != mode.dims)
+    if not alike:
+        return latents
+    return latents.assign(data=mode.copy(data=alike[0].values).assign_attrs(name=alike[0].name))
+
+
+def _chain_panels(name: str, latents: xr.Dataset) -> Iterator[Panel]:
+    mode = latents[f"{name}_mode"]
+    for title, at in _slices(name, mode, mode.dims[:-1]):
+        own = latents.isel(at)
+        if "data" in own:
+            yield (
+                f"{title} data",
+                partial(_series, own["data"], own[mode.name], own[f"{name}_probs"]),
+            )
+        yield title, partial(_states, title, own[f"{name}_probs"])
+
+
+def _times(array: xr.DataArray) -> np.ndarray:
+    """The coordinates of the first axis if they are numbers or dates that rise, else positions."""
+    values = array[array.dims[0]].values
+    rising = values.dtype.kind in "iufM" and (values[1:] > values[:-1]).all()
+    return values if rising else np.arange(len(values))
+
+
+def _series(data: xr.DataArray, path: xr.DataArray, probs: xr.DataArray, ax: Axes) -> None:
+    kept, states = thinned(len(data)), probs[probs.dims[-1]].values
+    times, values = _times(data)[kept], data.values[kept]
+    ax.plot(times, values, color=GREY, linewidth=0.6, zorder=1)
+    shades = colours(len(states))[np.searchsorted(states, path.values[kept])]
+    ax.scatter(times, values, 12, shades, linewidths=0, zorder=2)
+    ax.set(xlim=_edges(times)[[0, -1]], ylabel=plain(data.attrs["name"]))
+
+
+def _edges(times: np.ndarray) -> np.ndarray:
+    if len(times) == 1:
+        return np.array([-0.5, 0.5])
+    times = times.astype("datetime64[ms]") if times.dtype.kind == "M" else times
+    halves = np.diff(times) / 2
+    return np.concatenate([times[:1] - halves[:1], times[:-1] + halves, times[-1:] + halves[-1:]])
+
+
+def _states(title: str, probs: xr.DataArray, ax: Axes) -> None:
+    kept = thinned(len(probs))
+    _stack(ax, title, _edges(_times(probs)[kept]), probs.values[kept], probs[probs.dims[1]].values)
+    ax.set_xlabel(_axis_name(probs.dims[0], "time"))
+
+
+def _continuous_panels(name: str, latents: xr.Dataset) -> Iterator[Panel]:
+    mean, sd = latents[f"{name}_mean"], latents[f"{name}_sd"]
+    if not mean.ndim:
+        mean, sd = (array.expand_dims(f"{name}_dim_0") for array in (mean, sd))
+    longest = mean.dims[int(np.argmax(mean.shape))]
+    for title, at in _slices(name, mean, [dim for dim in mean.dims if dim != longest]):
+        if (sd.isel(at) > 0).any():  # Observed values have no error.
+            yield title, partial(_intervals, title, mean.isel(at), sd.isel(at))
+
+
+def _intervals(title: str, array: xr.DataArray, errors: xr.DataArray, ax: Axes) -> None:
+    mean, reach, (colour,) = array.values, Z_95 * errors.values, colours(1)
+    ax.set_ylabel(plain(title))
+    centred = np.nan_to_num(mean - np.nanmean(mean))
+    if len(mean) >= 20 and centred[1:] @ centred[:-1] > SERIAL * (centred @ centred) > 0:
+        kept = thinned(len(mean))
+        times, mean, reach = _times(array)[kept], mean[kept], reach[kept]
+        ax.fill_between(times, mean - reach, mean + reach, color=colour, alpha=0.25, linewidth=0)
+        ax.plot(times, mean, color=colour)
+        ax.set_xlabel(_axis_name(array.dims[0], "position"))
+        return
+    order = np.argsort(mean)
+    order = order[reach[order] > 0]
+    at = thinned(len(order), MOST_BARS)
+    mean, reach, few = mean[order[at]], reach[order[at]], len(order) <= MOST_NAMED
+    ax.vlines(at, mean - reach, mean + reach, color=colour, alpha=0.8 if few else 0.3, linewidth=1)
+    ax.plot(at, mean, "o", color=colour, markersize=4 if few else 2)
+    ax.set_xlabel(f"{_axis_name(array.dims[0], 'unit')}, sorted by mean")
+    if few:
+        name_ticks(ax, list(array[array.dims[0]].values[order]), MOST_NAMED)
