@@ -22,19 +22,23 @@ KEPT_BYTES = 2**27
 
 
 class Block:
-    """Whole units with their E-step. With a `stowage`, its arrays rest on disk between passes."""
+    """Whole units with their E-step. With a `stowage`, its arrays rest on disk between passes.
+
+    `problem` is None for a block in which no unit has weight.
+    """
 
     def __init__(
         self,
-        problem: Problem,
+        problem: Problem | None,
         make_e_step: Callable[[Problem], EStep],
         stowage: Stowage | None = None,
         survey: Any = None,
     ):
         self.problem, self.make_e_step = problem, make_e_step
         self.stowage, self.survey = stowage, survey
-        with self.opened():
-            self.e_step = make_e_step(problem)
+        if problem:
+            with self.opened():
+                self.e_step = make_e_step(problem)
 
     def __reduce__(self) -> tuple:
         return Block, (self.problem, self.make_e_step, self.stowage, self.survey)
@@ -47,6 +51,8 @@ class Block:
 
     def tally(self, x: np.ndarray, hard: bool) -> tuple[float, float]:
         """The log-likelihood and the labels' entropy."""
+        if not self.problem:
+            return 0.0, 0.0
         with self.opened():
             posterior = self.e_step.posterior(x, hard)
             total = self.problem.units.weights @ posterior.unit_log_likelihood
@@ -96,7 +102,8 @@ class Shard:
             return (expectation if self._room >= 0 else None), sums
 
         statistics, parts, height = _Statistics(), [], np.zeros(1)
-        for block, (expectation, sums) in zip(self.blocks, in_threads(visit, self.blocks)):
+        blocks = [block for block in self.blocks if block.problem]
+        for block, (expectation, sums) in zip(blocks, in_threads(visit, blocks)):
             if sums:
                 statistics.by_row.append((block, expectation))
                 parts.append(sums)

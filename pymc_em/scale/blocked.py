@@ -1,0 +1,158 @@
+"""Analyse a model for `data=`: search on a sample of the rows, and finish on all of them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+import pymc as pm
+
+from pymc_em.analysis import Analysis
+from pymc_em.estep.contract import EStep
+from pymc_em.scale.arrays import read_data
+from pymc_em.scale.dataset import Dataset
+from pymc_em.scale.executor import Executor, on_worker
+from pymc_em.scale.pieces import CannotCutError, Cut, joined
+from pymc_em.scale.placement import place_blocks, with_e_step
+from pymc_em.scale.probe import Probe, parameter_shapes, probe
+from pymc_em.scale.shards import Shard, ShardedEStep
+from pymc_em.scale.survey import in_block, read_block
+from pymc_em.scale.template import Template
+from pymc_em.search.landscape import Landscape
+from pymc_em.settings import Target
+from pymc_em.structure.problem import Problem
+
+BLOCK_CELLS = 2**23
+"""A block's rows times what each costs: its numbers, its states and `ROW_CELLS`."""
+ROW_CELLS = 5
+MOST_BLOCKS_AS_ONE = 8
+"""Data that cannot be cut are read whole, up to the size of this many blocks."""
+SAMPLE_CELLS = 2**19
+LEAST_SAMPLE = 200
+
+
+class BlockedAnalysis(Analysis):
+    """`e_step` and `landscape` cover all of the data; `model` and `problem` hold the sample."""
+
+    def __init__(self, dataset: Dataset, template: Template, target: Target, block_rows: int):
+        import dask
+
+        self.dataset, self.template = dataset, template
+        self.probes: tuple[Probe, Probe] = probe(dataset, template, block_rows)
+        n_blocks = -(-dataset.n_rows // block_rows)
+        self.cuts = dataset.cuts(np.arange(1, n_blocks) * -(-dataset.n_rows // n_blocks))
+        if max(cut.rows.stop - cut.rows.start for cut in self.cuts) > MOST_BLOCKS_AS_ONE * block_rows:
+            raise CannotCutError("One group of rows is too long to fit a block.")
+
+        levels = dataset.shelving.levels
+        per_cluster = dataset.n_rows / (levels[0].size if levels else dataset.n_rows)
+        rows = max(SAMPLE_CELLS // (dataset.width + ROW_CELLS) / n_blocks, LEAST_SAMPLE)
+        size = max(int(rows / per_cluster), -(-LEAST_SAMPLE // n_blocks), 2)
+        task = dask.delayed(on_worker)
+        job = read_block, self.delayed_template, parameter_shapes(self.probes[1].analysis), size
+        blocks = [task(*job, cut, dataset.unread(cut)) for cut in self.cuts]
+        self.shards = place_blocks(blocks, dataset.executor)
+        self.surveys = [survey for own in self.shards.call(Shard.surveys) for survey in own]
+        if not (samples := [survey.sample for survey in self.surveys if survey.sample]):
+            raise ValueError("freq_weights are all zero, which leaves nothing to fit.")
+
+        sample = joined(samples)
+        plain = template.analyse(sample).problem
+        weights = template.unit_weights(plain, sample, template.clusters_of_units(plain, sample), True)
+        weights = np.concatenate([weights[part.units] for part in plain.units.parts if part.counted])
+        on_sample = replace(template.target, freq_weights=weights)
+        super().__init__(template.model(sample), on_sample, template.make_e_step)
+        self.target = target
+
+    @cached_property
+    def delayed_template(self) -> Any:
+        import dask
+
+        return dask.delayed(self.template, traverse=False, pure=False)
+
+    @cached_property
+    def e_step(self) -> ShardedEStep:  # type: ignore[override]
+        return ShardedEStep(self.shards, self._counted.e_step)
+
+    def count_units(self) -> tuple[float, float]:
+        n_units, sample_size = sum(survey.counts for survey in self.surveys)  # type: ignore[misc]
+        return float(n_units), float(sample_size)
+
+    @cached_property
+    def _landscapes(self) -> tuple[Landscape, Landscape]:
+        n_units = sum(survey.n_weighted for survey in self.surveys)
+        nat = min(sum(survey.weight for survey in self.surveys) / n_units, 1.0)
+        whole = replace(self._counted, nat_size=nat)
+        sample = replace(whole, nat_size=nat * n_units / len(whole.problem.units))
+        for guide in (sample.summary(), sample):
+            if self._is_possible(guide.pooled):
+                return with_e_step(whole, self.e_step, guide), guide
+        self._refuse_impossible(self.space.natural(sample.pooled))
+
+    def tallies(self, x: np.ndarray, hard: bool) -> np.ndarray:
+        """Each block's log-likelihood, and its labels' entropy."""
+        return np.concatenate(self.shards.call(Shard.tallies, x, hard))
+
+    def _refuse_impossible(self, x: np.ndarray) -> NoReturn:
+        cut: Cut = self.cuts[int(np.isfinite(self.tallies(x, False)[:, 0]).argmin())]
+        try:
+            self.template.analyse(self.dataset.piece(cut))._refuse_impossible(x)
+        except ValueError as error:
+            raise in_block(error, cut) from None
+
+
+def analyse_data(
+    model: pm.Model,
+    data: Mapping[str, Any],
+    target: Target,
+    make_e_step: Callable[[Problem], EStep],
+    executor: Executor,
+) -> Analysis:
+    """The analysis of `model` with `data` in its `pm.Data`: in blocks, unless the data are small."""
+    try:
+        import dask.array  # noqa: F401
+    except ImportError as error:
+        raise ImportError("data= needs Dask: pip install 'pymc-em[dask]'") from error
+    arrays = read_data(model, data)
+    few = Analysis(model, replace(target, freq_weights=None), make_e_step).problem
+    dataset = Dataset.of(model, arrays, [latent.name for latent in few.latents], executor)
+    held = max(model[name].get_value(borrow=True).size for name in dataset.shelving.by_row)
+    per_row = max(arrays[name].width for name in dataset.shelving.by_row) / max(held, 1)
+    table = max(term.n_nodes * max(term.n_rows * per_row, 1) for term in few.terms)
+    block_rows = max(int(BLOCK_CELLS / (dataset.width + table + ROW_CELLS)), 1)
+    if dataset.n_rows > block_rows:
+        try:
+            return _in_blocks(model, dataset, target, make_e_step, block_rows)
+        except CannotCutError as error:
+            if dataset.n_rows > (limit := MOST_BLOCKS_AS_ONE * block_rows):
+                raise CannotCutError(
+                    f"{error} Otherwise `data=` can read this model's rows only whole, which it "
+                    f"does up to {limit:,} rows; for more, put them in the model itself."
+                ) from error.__cause__
+    template = Template(model, dataset.shelving, target, make_e_step)
+    coords = {dim: labels for array in arrays.values() for dim, labels in array.coords.items()}
+    return Analysis(template.model(dataset.piece(dataset.whole), coords), target, make_e_step)
+
+
+def _in_blocks(
+    model: pm.Model,
+    dataset: Dataset,
+    target: Target,
+    make_e_step: Callable[[Problem], EStep],
+    block_rows: int,
+) -> BlockedAnalysis:
+    if target.e_step == "sampled":
+        raise CannotCutError('e_step="sampled" keeps a draw for every unit, so it has no blocks.')
+    dataset = dataset.in_order().with_weights(target.freq_weights)
+    levels = dataset.shelving.levels
+    try:
+        template = Template(model, dataset.shelving, target, make_e_step)
+        return BlockedAnalysis(dataset, template, target, block_rows)
+    except CannotCutError:
+        if not any(level.renumbered and not level.is_lengths for level in levels):
+            raise
+    # The model may hold something for each group itself, such as a covariate.
+    dataset = dataset.with_levels([replace(v, renumbered=v.is_lengths) for v in levels])
+    template = Template(model, dataset.shelving, target, make_e_step)
+    return BlockedAnalysis(dataset, template, target, block_rows)

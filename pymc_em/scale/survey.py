@@ -1,0 +1,78 @@
+"""Read one block: make its E-step, count its units, and pick those that join the sample."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pymc_em.scale.pieces import CannotCutError, Cut, Piece
+from pymc_em.scale.probe import check_parameters
+from pymc_em.scale.shards import Block
+from pymc_em.scale.template import Template
+from pymc_em.search.summary import summarise
+from pymc_em.structure.problem import Problem
+from pymc_em.structure.units import Units
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the search and the result need to know of a block."""
+
+    sample: Piece | None
+    """Weighted clusters that stand for the block; None if all of its weights are zero."""
+    counts: np.ndarray
+    """The number of units, and the sample size for BIC."""
+    weight: float
+    n_weighted: int
+    """The units of positive weight."""
+
+
+def read_block(
+    template: Template,
+    shapes: dict[str, tuple[int, ...]],
+    sample_size: int,
+    cut: Cut,
+    read: Mapping[str, Any],
+) -> Block:
+    """The block of `cut`, from its span of each array."""
+    piece = template.shelving.piece(cut, read)
+    if piece.weights is not None and not (np.isfinite(piece.weights) & (piece.weights >= 0)).all():
+        raise ValueError("freq_weights must be finite and not negative.")
+    try:
+        analysis = template.analyse(piece)
+    except ValueError as error:
+        raise in_block(error, cut) from None
+    check_parameters(analysis, shapes)
+    problem = template.with_shared_graphs(analysis.problem)
+    clusters = template.clusters_of_units(problem, piece)
+    weights = template.unit_weights(problem, piece, clusters, cut.rows.start == 0)
+    problem = replace(problem, units=replace(problem.units, weights=weights))
+    counts = np.array(problem.count_units())
+    survey = Survey(None, counts, float(weights.sum()), np.count_nonzero(weights))
+    if not survey.n_weighted:
+        return Block(None, template.make_e_step, None, survey)
+    survey = replace(survey, sample=_sample(problem, piece, clusters, sample_size))
+    if survey.n_weighted < len(weights):
+        problem = problem.subset(np.flatnonzero(weights))
+    return Block(problem, template.make_e_step, template.stowage, survey)
+
+
+def in_block(error: ValueError, cut: Cut) -> ValueError:
+    """The error, with the place of the rows that it names."""
+    if isinstance(error, CannotCutError) or type(error) is not ValueError or not cut.rows.start:
+        return error
+    return ValueError(f"{error} (Rows are counted here from row {cut.rows.start:,} of the data.)")
+
+
+def _sample(problem: Problem, piece: Piece, clusters: np.ndarray, size: int) -> Piece | None:
+    """`summarise` sees every row and favours the remote, so a rare component keeps its rows."""
+    weights = np.broadcast_to(1.0, piece.n_clusters) if piece.weights is None else piece.weights
+    chosen = np.flatnonzero(weights)
+    if len(chosen) <= size:
+        return piece.take(chosen, weights[chosen]) if len(chosen) else None
+    of_rows = {t: clusters[units] for t, units in zip(problem.terms, problem.units.of_rows)}
+    of_rows = {t: own for t, own in of_rows.items() if t.columns and own.max() >= 0}
+    terms = tuple(t if own.min() >= 0 else t.take(own >= 0) for t, own in of_rows.items())
+    units = Units(tuple(own[own >= 0] for own in of_rows.values()), {}, weights)
+    return piece.take(*summarise(Problem(problem.layout, (), terms, units), size))
