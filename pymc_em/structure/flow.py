@@ -9,6 +9,7 @@ import pymc as pm
 import pytensor.scalar as ps
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.mixture import MixtureRV
+from pymc.distributions.timeseries import AutoRegressiveRV, RandomWalkRV
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor import TensorType
@@ -77,7 +78,9 @@ class Tracer:
         flows, tracks = [self(variable) for variable in inputs], set()
         for position, (flow, core) in enumerate(zip(flows, cores or [0] * len(flows))):
             component = isinstance(node.op, MixtureRV) and position > 0
-            by_cell = position == 0 and core == support and rv.dtype.startswith("float")
+            # The first input is the location, but for a walk's steps and an autoregression's lags.
+            by_cell = position == isinstance(node.op, RandomWalkRV) and core == support
+            by_cell &= rv.dtype.startswith("float") and not isinstance(node.op, AutoRegressiveRV)
             for track in flow.tracks:
                 if track.axis < -core:
                     tracks.add(track._replace(axis=track.axis + core - support))

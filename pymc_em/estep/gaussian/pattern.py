@@ -136,7 +136,7 @@ def _order(
         n_parts, parts = connected_components(graph, connection="strong")
         sizes = np.bincount(parts)[parts]
         sparse = (degrees < LEAST_DENSE_DEGREE) | (degrees <= DENSE_SHARE * sizes)
-        dense = np.bincount(parts, sparse, n_parts)[parts] == 0
+        dense = np.bincount(parts, sparse, n_parts)[parts] < sizes / 2
         if np.square(sizes, dtype=float).sum() < SMALL_WORK and n_parts < 50:
             dense[:] = True
         for size in np.unique(sizes[dense]):
@@ -150,7 +150,8 @@ def _order(
         chosen = least & sparse & ~dense
         chosen &= graph @ chosen.astype(int) == 1  # Two neighbours may tie.
         budget -= sizes[dense].sum() + np.square(degrees[chosen]).sum() // 2
-        if budget < 0:
+        to_come = np.minimum(sizes, np.median(degrees) ** 2 / 2)[~chosen & ~dense].sum()
+        if to_come > budget:
             raise TooDenseError
         kept = np.flatnonzero(~chosen & ~dense)
         links = graph[np.flatnonzero(chosen)][:, kept]
