@@ -17,6 +17,7 @@ MOST_IN_LEGEND = 12
 
 
 def most_panels() -> int:
+    """ArviZ's limit on the panels of one figure."""
     return rcParams["plot.max_subplots"] or 10**6
 
 
