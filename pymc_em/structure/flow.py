@@ -9,7 +9,7 @@ import pymc as pm
 import pytensor.scalar as ps
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.mixture import MixtureRV
-from pymc.distributions.timeseries import AutoRegressiveRV, RandomWalkRV
+from pymc.distributions.timeseries import AutoRegressiveRV, EulerMaruyamaRV, GARCH11RV, RandomWalkRV
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor import TensorType
@@ -21,6 +21,7 @@ from pytensor.tensor.math import Dot
 from pymc_em.graphs.freeze import Freezer, is_random
 from pymc_em.graphs.numpy_ops import READS, WRITES, numpy_index
 
+SERIES = (RandomWalkRV, AutoRegressiveRV, EulerMaruyamaRV, GARCH11RV)
 LINEAR = (ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.Cast, ps.Identity, ps.Second, ps.Switch)
 
 
@@ -100,7 +101,14 @@ class Tracer:
             return flow
         shape, name = self.freezer.shape(rv), frozenset([rv.name])
         own = {Track(rv.name, axis) for axis in range(-len(shape), 0) if shape[axis] != 1}
-        return Flow(flow.tracks | own, name, name)
+        # What governs a whole series, such as its own step size, has a value for a group of steps.
+        inherited = {
+            track._replace(grouped=True)
+            if isinstance(rv.owner.op, SERIES) and track.axis < -1
+            else track
+            for track in flow.tracks
+        }
+        return Flow(frozenset(inherited | own), name, name)
 
     def _computed(self, node: Apply, out: Variable, flows: list[Flow]) -> Flow:
         names = _union(flow.names for flow in flows)

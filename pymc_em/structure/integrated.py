@@ -5,22 +5,15 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.distributions.timeseries import (
-    AutoRegressiveRV,
-    EulerMaruyamaRV,
-    GARCH11RV,
-    RandomWalkRV,
-)
 from pytensor.graph import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer
 from pymc_em.structure.factors import summands
-from pymc_em.structure.flow import Flow, Tracer, is_draw, is_tensor
+from pymc_em.structure.flow import SERIES, Flow, Tracer, is_draw, is_tensor
 from pymc_em.structure.variables import Source
 
-SERIES = (RandomWalkRV, AutoRegressiveRV, EulerMaruyamaRV, GARCH11RV)
 LOCATIONS = {
     **dict.fromkeys(("normal", "multivariate_normal", "laplace", "cauchy", "logistic"), 0),
     **dict.fromkeys(("gumbel", "lognormal", "skewnormal", "truncated_normal"), 0),
