@@ -1,0 +1,174 @@
+"""The sampled E-step.
+
+A fit drives `Chains` itself. Everything else asks this E-step about a point, and is answered from
+an *anchor*: a long run there, or close enough to be reweighted. So the likelihood is smooth near a
+fit, and its score can be differenced.
+"""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_em.errors import UnsupportedModelError
+from pymc_em.estep.contract import Expectation, Posterior, Share
+from pymc_em.estep.nodes.integrand import Integrand
+from pymc_em.estep.nodes.posterior import posterior_of
+from pymc_em.estep.nodes.weighted import Nodes
+from pymc_em.estep.sampled.annealing import estimate_likelihood
+from pymc_em.estep.sampled.chains import Chains
+from pymc_em.estep.sampled.density import Density
+from pymc_em.estep.sampled.metropolis import colours
+from pymc_em.estep.sampled.sample import Reweighted, Sample, equally_weighted
+from pymc_em.structure.problem import Problem
+
+LIKELIHOOD_ERROR = 0.02
+"""In nats: the Monte Carlo error to aim for."""
+ANCHOR_WORK = 2_000_000
+FEWEST_DRAWS, MOST_DRAWS = 256, 16384
+MOST_ANCHORS = 3
+MOST_UNEVENNESS = 0.02
+"""The variance that reweighting may add to the log-likelihood."""
+MOST_REPORTED_STATES = 1000
+_ANCHORING = threading.RLock()
+
+
+@dataclass(frozen=True, eq=False)
+class Anchor:
+    """A long run of the chains at one point, with the likelihood there."""
+
+    sample: Sample
+    by_unit: np.ndarray
+    error: float
+
+    def distance(self, x: np.ndarray) -> float:
+        """About the variance of the log-weights at `x`."""
+        return float(np.var(np.nan_to_num(self.sample.scores) @ (x - self.sample.x)))
+
+
+@dataclass(frozen=True)
+class EachStart:
+    """Q for starts that have draws of their own."""
+
+    parts: list[Expectation]
+
+    def take(self, starts: np.ndarray) -> "EachStart":
+        return EachStart([self.parts[start] for start in starts])
+
+    def add_to(self, value: np.ndarray, slope: np.ndarray, x: np.ndarray) -> None:
+        for start, part in enumerate(self.parts):
+            own = part.q(x[..., [start], :])
+            value[..., [start]] += own[0]
+            slope[..., [start], :] += own[1]
+
+
+class SampledEStep:
+    """Draws the effects by Markov chain Monte Carlo, and sums any labels exactly."""
+
+    sampled = True
+
+    def __init__(self, problem: Problem):
+        self.problem, self.density = problem, Density(Integrand.of(problem))
+        self.colours = colours(self.density)
+        self.anchors: list[Anchor] = []
+        self._rough: tuple[np.ndarray, Nodes] | None = None
+        moves = ["Hamiltonian"] * bool(self.density.moving.any()) + ["Metropolis"] * bool(self.colours)
+        self.description = (
+            f"sampled, with {' and '.join(moves)} moves (stochastic approximation EM)"
+            + ", and an exact sum over the labels" * bool(problem.labels)
+        )
+
+    def chains(self, x: np.ndarray, rng: np.random.Generator) -> Chains:
+        """New chains, warmed up at `x` (P,)."""
+        return Chains(self.density, self.colours, x, rng)
+
+    def anchor(self, chains: Chains) -> Anchor:
+        """Run the chains at length where they stand, and answer from that run from now on."""
+        count = np.clip(ANCHOR_WORK // self.density.work, FEWEST_DRAWS, MOST_DRAWS)
+        state = chains.draw(-(-count // chains.count))
+        sample = Sample(self.density, chains.target.x, state)
+        anchor = Anchor(sample, *estimate_likelihood(chains, state.t, LIKELIHOOD_ERROR))
+        self.anchors = [anchor, *self.anchors][:MOST_ANCHORS]
+        return anchor
+
+    def _near(self, x: np.ndarray) -> tuple[Anchor, Reweighted, float]:
+        """The anchor that serves `x`, its draws reweighted, and the log-likelihood's error."""
+        weights = self.problem.units.weights
+        with _ANCHORING:
+            if anchor := min(self.anchors, key=lambda a: a.distance(x), default=None):
+                found = anchor.sample.reweighted(x)
+                variance = weights**2 @ found.unevenness
+                even = found.unevenness.max() * len(found.t) < 20
+                own = np.array_equal(x, anchor.sample.x)
+                if own or (even and variance < MOST_UNEVENNESS * weights.mean() ** 2):
+                    self.anchors = [anchor, *(a for a in self.anchors if a is not anchor)]
+                    return anchor, found, float(np.sqrt(anchor.error**2 + 2 * variance))
+            chains = self.chains(x, np.random.default_rng(0))
+            chains.draw(20)
+            anchor = self.anchor(chains)
+            return anchor, anchor.sample.reweighted(x), anchor.error
+
+    def expect(self, x: np.ndarray, hard: bool = False) -> Expectation:
+        _refuse_hard(hard)
+        weights, parts, heights, errors = self.problem.units.weights, [], [], []
+        for point in x:
+            anchor, found, error = self._near(point)
+            parts.append(anchor.sample.expectation(point, found))
+            base = weights[weights > 0] @ anchor.by_unit[weights > 0]
+            heights.append(base + parts[-1].log_likelihood[0])
+            errors.append(error)
+        return Expectation(np.array(heights), [EachStart(parts)], max(errors))
+
+    def _rough_nodes(self, x: np.ndarray) -> Nodes:
+        """A few draws: enough to start from, and not to estimate anything by."""
+        rough = self._rough
+        if rough is None or not np.array_equal(x, rough[0]):
+            state = self.chains(x, np.random.default_rng(0)).state
+            self._rough = rough = x.copy(), equally_weighted(self.density, state)
+        return rough[1]
+
+    def is_possible(self, x: np.ndarray) -> bool:
+        """Whether the chains find latents under which the data can arise, at `x` (P,)."""
+        return bool(self._rough_nodes(x).weights[0].any(0)[self.problem.units.weights > 0].all())
+
+    def seeded(self, x: np.ndarray, probabilities: Mapping[str, np.ndarray]) -> Expectation:
+        parts = []
+        for start, point in enumerate(x):
+            seeds = {name: seed[[start]] for name, seed in probabilities.items()}
+            share: Share = self._rough_nodes(point).share(point[None], seeds)
+            parts.append(Expectation(np.zeros(1), [share]))
+        return Expectation(np.zeros(len(x)), [EachStart(parts)])
+
+    def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
+        _refuse_hard(hard)
+        anchor, found, error = self._near(x)
+        posterior = posterior_of(self.problem, x, [found.nodes], anchor.by_unit + found.gains, error)
+        summaries = dict(posterior.summaries)
+        for effect in self.density.sites.effects:
+            at = self.density.sites.slices[effect.name]
+            if self.density.sites.discrete[at].any():
+                weights = found.nodes.weights[0][:, self.problem.units.of_sites[effect.name]]
+                low, high = float(np.min(effect.domain.low)), float(np.max(effect.domain.high))
+                summaries[effect.name] |= _tallied(found.t[:, at].astype(int), weights, low, high)
+        return replace(posterior, summaries=summaries)
+
+
+def _tallied(draws: np.ndarray, weights: np.ndarray, low: float, high: float) -> dict:
+    """The mode of each discrete site, and its probabilities from the lowest state or zero upwards."""
+    first, last = int(low) if low > -np.inf else 0, int(high) if high < np.inf else draws.max()
+    if draws.min() < first or last - first >= MOST_REPORTED_STATES:
+        tallies = (np.unique(column, return_counts=True) for column in draws.T)
+        return {"mode": np.array([states[counts.argmax()] for states, counts in tallies])}
+    width, n_sites = last - first + 1, draws.shape[1]
+    cells = (draws - first + width * np.arange(n_sites)).ravel()
+    chances = np.bincount(cells, weights.ravel(), width * n_sites).reshape(n_sites, width)
+    return {"probs": chances, "mode": first + chances.argmax(1)}
+
+
+def _refuse_hard(hard: bool) -> None:
+    if hard:
+        raise UnsupportedModelError(
+            'assignment="hard" needs the best state of each unit, which a sampled E-step cannot '
+            'find. Use assignment="soft".'
+        )
