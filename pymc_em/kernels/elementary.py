@@ -8,12 +8,23 @@ import math
 from collections.abc import Sequence
 
 from llvmlite import ir
+from numpy.polynomial import Chebyshev, Polynomial
 
 DOUBLE = ir.DoubleType()
 LN2_HIGH, LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
 UNDERFLOW, OVERFLOW = -708.0, 709.4
 """Outside these, `exp` is zero or infinite. Subnormal numbers would stall the processor."""
 _ROOT_HALF_BITS, _ONE_BITS, _TWO_TO_52_BITS = 0x3FE6A09E667F3BCD, 0x3FF << 52, 0x433 << 52
+
+
+def _economised(taylor: list[float], low: float, high: float, n_terms: int) -> list[float]:
+    """The first terms of a series, with the rest folded in as Chebyshev's polynomials allow."""
+    rest = Polynomial([0.0] * n_terms + taylor[n_terms:]).convert([low, high], Chebyshev)
+    return (rest.truncate(n_terms).convert(kind=Polynomial).coef + taylor[:n_terms]).tolist()
+
+
+_EXP_SERIES = _economised([1 / math.factorial(i) for i in range(1, 16)], -0.3466, 0.3466, 10)
+_LOG_SERIES = _economised([2 / (2 * i + 1) for i in range(13)], 0, 0.02944, 8)
 
 
 def call(b: ir.IRBuilder, name: str, *values: ir.Value) -> ir.Value:
@@ -47,21 +58,31 @@ def _polynomial(b: ir.IRBuilder, x: ir.Value, coefficients: Sequence[float]) -> 
     return call(b, "fmuladd", halves[1], x, halves[0])
 
 
-def exp(b: ir.IRBuilder, x: ir.Value, minus_one: bool = False) -> ir.Value:
-    """exp(x), or exp(x) - 1."""
+def _reduce(b: ir.IRBuilder, x: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """2**n, r and (exp(r) - 1) / r, for x = n log 2 + r."""
     # Adding this rounds to a whole number, and leaves the exponent of 2**n in the last bits.
     rounder = like(x, 1.5 * 2**52 + 1023)
     rounded = call(b, "fmuladd", x, like(x, 1 / math.log(2)), rounder)
     n, bits = b.fsub(rounded, rounder), _bits(b, rounded)
     r = call(b, "fmuladd", n, like(x, -LN2_LOW), call(b, "fmuladd", n, like(x, -LN2_HIGH), x))
-    series = _polynomial(b, r, [1 / math.factorial(i) for i in range(1, 13)])
-    inside = b.fcmp_unordered(">", x, like(x, UNDERFLOW))
-    power = b.select(inside, b.bitcast(b.shl(bits, like(bits, 52)), x.type), like(x, 0.0))
+    return b.bitcast(b.shl(bits, like(bits, 52)), x.type), r, _polynomial(b, r, _EXP_SERIES)
+
+
+def exp_up_to_one(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """exp(x) for x <= 0, and zero for NaN."""
+    power, r, series = _reduce(b, x)
+    y = b.fmul(call(b, "fmuladd", r, series, like(x, 1.0)), power)
+    return b.select(b.fcmp_ordered(">", x, like(x, UNDERFLOW)), y, like(x, 0.0))
+
+
+def exp(b: ir.IRBuilder, x: ir.Value, minus_one: bool = False) -> ir.Value:
+    """exp(x), or exp(x) - 1."""
+    power, r, series = _reduce(b, x)
     if minus_one:
         y = call(b, "fmuladd", b.fmul(r, series), power, b.fsub(power, like(x, 1.0)))
     else:
         y = b.fmul(call(b, "fmuladd", r, series, like(x, 1.0)), power)
-    y = b.select(inside, y, like(x, -1.0 if minus_one else 0.0))
+    y = b.select(b.fcmp_unordered(">", x, like(x, UNDERFLOW)), y, like(x, float(-minus_one)))
     return b.select(b.fcmp_ordered(">", x, like(x, OVERFLOW)), like(x, math.inf), y)
 
 
@@ -84,7 +105,7 @@ def log(b: ir.IRBuilder, x: ir.Value, plus_one: bool = False) -> ir.Value:
     if plus_one:
         f = b.select(b.fcmp_ordered("==", n, zero), x, f)
     s = b.fdiv(f, b.fadd(f, like(x, 2.0)))
-    series = _polynomial(b, b.fmul(s, s), [2 / (2 * i + 1) for i in range(10)])
+    series = _polynomial(b, b.fmul(s, s), _LOG_SERIES)
     y = call(b, "fmuladd", n, like(x, math.log(2)), b.fmul(s, series))
     y = b.select(b.fcmp_ordered("<", whole, like(x, math.inf)), y, whole)
     edge = b.select(b.fcmp_ordered("==", whole, zero), like(x, -math.inf), like(x, math.nan))

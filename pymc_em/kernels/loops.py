@@ -1,0 +1,147 @@
+"""Write a `Program` as a loop over a block's rows, and its derivative as another."""
+
+import math
+from functools import cached_property
+
+from pymc_em.kernels.assembly import STRIP, Memory, Value, Variable, pack
+from pymc_em.kernels.elementary import DOUBLE
+from pymc_em.kernels.program import OPERATIONS, TRUTH_INPUTS, Program
+from pymc_em.kernels.slate import BLOCK, Slate
+
+
+class Loops:
+    """The loops of one program. Its lines hold its cells, its costly results, and running sums."""
+
+    def __init__(self, program: Program):
+        self.program, steps = program, program.steps
+        costly = (n for n, s in enumerate(steps) if s.name in OPERATIONS and OPERATIONS[s.name].costly)
+        self.kept = {number: line for line, number in enumerate(costly, program.n_cells)}
+        self.summed = [n for n, step in enumerate(steps) if step.name == "coefficient"]
+        self.sums_line = program.n_cells + len(self.kept)
+        self.n_lines = self.sums_line + math.ceil(len(self.summed) * STRIP / BLOCK)
+
+    @cached_property
+    def varying(self) -> set[int]:
+        """The steps that have a derivative in some coefficient."""
+        found: set[int] = set()
+        for number, step in enumerate(self.program.steps):
+            smooth = step.name in OPERATIONS and OPERATIONS[step.name].partial
+            if step.name in ("coefficient", "lookup") or (smooth and found & set(step.inputs)):
+                found.add(number)
+        return found
+
+    def fill(self, lines: Slate, coefficients: Memory, table: Slate) -> None:
+        """Add the program's outputs to the table; -inf where they are not defined."""
+        for row in lines.rows():
+            strip = _Strip(self, lines, coefficients, row, first_time=True)
+            for node, output in enumerate(self.program.outputs):
+                table[node].add(row, strip.number(output).at_least(-math.inf))
+
+    def pull(self, lines: Slate, coefficients: Memory, weights: Slate, sums: Memory) -> None:
+        """Add the weighted outputs' gradient to `sums`, and after it their weighted sum."""
+        assembler, running = lines.assembler, lines[self.sums_line]
+        for place in assembler.range(0, len(self.summed) * STRIP, STRIP):
+            running[place] = assembler.number(0)
+        total = Variable(assembler.number(0))
+        places = {number: place * STRIP for place, number in enumerate(self.summed)}
+        for row in lines.rows():
+            strip = _Strip(self, lines, coefficients, row, first_time=False)
+            adjoints: dict[int, Value] = {}
+            seeds: dict[int, list[int]] = {}
+            for node, output in enumerate(self.program.outputs):
+                seeds.setdefault(output, []).append(node)
+            for number, step in reversed(list(enumerate(self.program.steps))):
+                for node in seeds.get(number, ()):
+                    weight = weights[node].load(row)
+                    total.value += _absorbing(weight, strip.number(number).at_least(-math.inf))
+                    _collect(adjoints, number, weight)
+                if (adjoint := adjoints.pop(number, None)) is None or number not in self.varying:
+                    continue
+                if step.name == "coefficient":
+                    running.add(places[number], adjoint)
+                elif step.name == "lookup":
+                    for place, amount in zip(strip.places(number), adjoint.lanes()):
+                        sums.add(place, amount)
+                else:
+                    self._hand_back(strip, number, adjoint, adjoints)
+        for number, place in places.items():
+            sums.add(self.program.steps[number].number, running.load(place).total())
+        sums.add(self.program.n_coefficients, total.value.total())
+
+    def _hand_back(
+        self, strip: "_Strip", number: int, adjoint: Value, adjoints: dict[int, Value]
+    ) -> None:
+        step = self.program.steps[number]
+        rule = OPERATIONS[step.name].partial
+        assert rule
+        for position, source in enumerate(step.inputs):
+            if source not in self.varying:
+                continue
+            partial = rule(position, strip.number(number), *strip.inputs(number))
+            if isinstance(partial, Value) and partial.element != DOUBLE:
+                _collect(adjoints, source, partial.choose(adjoint, 0))
+            elif isinstance(partial, Value):
+                _collect(adjoints, source, _absorbing(adjoint, partial))
+            elif partial:
+                _collect(adjoints, source, adjoint if partial == 1 else -adjoint)
+
+
+def _absorbing(weight: Value, factor: Value) -> Value:
+    """The product, with zero times anything as zero: an impossible state adds nothing."""
+    return weight * weight.differs(0).choose(factor, 0)
+
+
+def _collect(adjoints: dict[int, Value], number: int, amount: Value) -> None:
+    adjoints[number] = adjoints[number] + amount if number in adjoints else amount
+
+
+class _Strip:
+    """The steps' values on one strip of rows. Each is written when it is first needed."""
+
+    def __init__(
+        self, loops: Loops, lines: Slate, coefficients: Memory, row: Value, first_time: bool
+    ):
+        self.program, self.kept, self.first_time = loops.program, loops.kept, first_time
+        self.lines, self.coefficients, self.row = lines, coefficients, row
+        self._values: dict[int, Value] = {}
+
+    def number(self, step: int) -> Value:
+        value = self._value(step)
+        return value if value.element == DOUBLE else value.choose(1, 0)
+
+    def truth(self, step: int) -> Value:
+        value = self._value(step)
+        return value.differs(0) if value.element == DOUBLE else value
+
+    def inputs(self, number: int) -> list[Value]:
+        step = self.program.steps[number]
+        n_truths = TRUTH_INPUTS.get(step.name, 0)
+        return [(self.truth if i < n_truths else self.number)(s) for i, s in enumerate(step.inputs)]
+
+    def places(self, lookup: int) -> list[Value]:
+        """The coefficient that each row reads. Even a spare row's stays among the coefficients."""
+        place = self.inputs(lookup)[0].at_least(0).at_most(self.program.n_coefficients - 1)
+        return [lane.to_index() for lane in place.lanes()]
+
+    def _value(self, number: int) -> Value:
+        if number not in self._values:
+            self._values[number] = self._write(number)
+        return self._values[number]
+
+    def _write(self, number: int) -> Value:
+        step = self.program.steps[number]
+        match step.name:
+            case "constant":
+                return self.lines.assembler.number(step.number)
+            case "cell":
+                return self.lines[step.number].load(self.row)
+            case "coefficient":
+                return self.coefficients[step.number].spread(STRIP)
+            case "lookup":
+                return pack([self.coefficients[place] for place in self.places(number)])
+        if number in self.kept and not self.first_time:
+            return self.lines[self.kept[number]].load(self.row)
+        value = OPERATIONS[step.name].value(*self.inputs(number))
+        if number in self.kept:
+            self.lines[self.kept[number]][self.row] = value
+        return value

@@ -1,0 +1,198 @@
+"""Write a whole pass: for each block read the cells, fill the table, share out, and sum up.
+
+Nothing of a block leaves the processor's cache unless the caller asks for it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from pymc_em.kernels import linear, softmax
+from pymc_em.kernels.assembly import Assembler, Memory, Value, Variable
+from pymc_em.kernels.loops import Loops
+from pymc_em.kernels.program import Program
+from pymc_em.kernels.slate import BLOCK, Slate
+
+
+@dataclass(frozen=True)
+class Design:
+    """All that the machine code depends on. It holds no data, so other data reuse the code.
+
+    The coefficients are those of the features, then of each program with one spare, then of the
+    codes. Their sums have the same layout, and the log-likelihood comes last.
+    """
+
+    n_nodes: int
+    n_features: int
+    programs: tuple[Program, ...]
+    dtypes: tuple[str, ...]
+    """Those of the cells."""
+    has_codes: bool
+
+    @property
+    def offsets(self) -> list[int]:
+        """Where the coefficients of each program start, and then those of the codes."""
+        sizes = (program.n_coefficients + 1 for program in self.programs)
+        return list(accumulate(sizes, initial=self.n_features * self.n_nodes))
+
+    @property
+    def lines(self) -> list[int]:
+        """Where the lines of each program start, and then those of the table."""
+        sizes = (Loops(program).n_lines for program in self.programs)
+        return list(accumulate(sizes, initial=self.n_features))
+
+    @property
+    def n_lines(self) -> int:
+        return self.lines[-1] + 2 * self.n_nodes + softmax.N_ROW_LINES
+
+
+class Arguments(NamedTuple):
+    """Counts, and addresses of arrays. An address of zero means that there is no such array."""
+
+    cells: Any
+    """(cell, 3): its address, its line, and the place of its dtype in the design."""
+    scaling: Any
+    """(cell, 2): what to subtract, and what to multiply by."""
+    n_cells: Any
+    products: Any
+    """(product, 3): the lines of two factors and of the result."""
+    n_products: Any
+    codes: Any
+    codes_per_row: Any
+    n_rows: Any
+    first_row: Any
+    last_row: Any
+    chunk: Any
+    """The rows that share one set of sums."""
+    n_turns: Any
+    """Turn 0 sets the nodes' weights, and later turns weigh other coefficients with them."""
+    n_starts: Any
+    first_start: Any
+    last_start: Any
+    size: Any
+    coefficients: Any
+    """(turn, start, size)"""
+    sums: Any
+    """(chunk, turn, start, size + 1)"""
+    slate: Any
+    row_weights: Any = 0
+    hard: Any = 0
+    given_weights: Any = 0
+    """(start, node, row), in place of the softmax."""
+    table: Any = 0
+    """(start, node, row), to be filled. The pass then does nothing else."""
+    weights: Any = 0
+    """(start, node, row), to be filled."""
+    heights: Any = 0
+    """(start, row), to be filled with each row's log-likelihood."""
+
+
+@lru_cache(256)
+def machine_code(design: Design) -> Callable[..., None]:
+    """The pass as a function of `Arguments`."""
+    assembler = Assembler(len(Arguments._fields))
+    given = Arguments(*assembler.arguments)
+    for first in assembler.range(given.first_row, given.last_row, BLOCK):
+        block = _Block(design, assembler, given, first)
+        block.read()
+        for start in assembler.range(given.first_start, given.last_start):
+            for turn in assembler.range(0, given.n_turns):
+                block.visit(start, turn)
+    return assembler.compile()
+
+
+class _Block:
+    def __init__(self, design: Design, assembler: Assembler, given: Arguments, first: Value):
+        self.design, self.assembler, self.given, self.first = design, assembler, given, first
+        count = (given.last_row - first).at_most(BLOCK)
+        self.features = Slate(assembler, assembler.memory(given.slate), count)
+        *lines, table_line = design.lines
+        self.loops = [
+            (Loops(program), self.features + line, offset)
+            for program, line, offset in zip(design.programs, lines, design.offsets)
+        ]
+        self.table = self.features + table_line
+        self.weights = self.table + (design.n_nodes if design.programs else 0)
+        self.by_row = self.weights + design.n_nodes
+        self.codes = assembler.memory(given.codes, "int32") + first * given.codes_per_row
+
+    def read(self) -> None:
+        assembler, given, slate = self.assembler, self.given, self.features
+        for cell in assembler.range(0, given.n_cells):
+            entry = assembler.memory(given.cells, "int64") + 3 * cell
+            scaling, line = assembler.memory(given.scaling) + 2 * cell, slate[entry[1]]
+            centre, factor = scaling[0], scaling[1]
+            for number, dtype in enumerate(self.design.dtypes):
+                with assembler.when(entry[2].equals(number)):
+                    source = assembler.memory(entry[0], dtype) + self.first
+                    for row, n in assembler.exactly(slate.count):
+                        line[row] = (source.load(row, n) - centre.spread(n)) * factor.spread(n)
+        for product in assembler.range(0, given.n_products):
+            entry = assembler.memory(given.products, "int64") + 3 * product
+            left, right, result = (slate[entry[position]] for position in range(3))
+            for row in slate.rows():
+                result[row] = left.load(row) * right.load(row)
+        with assembler.when(given.row_weights.differs(0)):
+            self.by_row.read(softmax.ROW_WEIGHT, assembler.memory(given.row_weights) + self.first)
+
+    def visit(self, start: Value, turn: Value) -> None:
+        assembler, given, n_nodes = self.assembler, self.given, self.design.n_nodes
+        point, chunk = turn * given.n_starts + start, self.first // given.chunk
+        coefficients = assembler.memory(given.coefficients) + point * given.size
+        sums = assembler.memory(given.sums)
+        sums += (chunk * given.n_turns * given.n_starts + point) * (given.size + 1)
+        sets_weights = turn.equals(0) & given.given_weights.equals(0)
+        self._fill(coefficients, sets_weights)
+        with assembler.when(given.table.differs(0)):
+            for node in assembler.range(0, n_nodes):
+                self.table.write(node, self._line(given.table, start * n_nodes + node))
+        with assembler.when(given.table.equals(0)):
+            with assembler.when(sets_weights):
+                sums.add(given.size, self._share_out(start))
+            with assembler.when(turn.equals(0) & ~sets_weights):
+                for node in assembler.range(0, n_nodes):
+                    self.weights.read(node, self._line(given.given_weights, start * n_nodes + node))
+            with assembler.when(given.n_turns.equals(1)):
+                linear.sum_features(
+                    self.features, self.design.n_features, sums, self.weights, n_nodes
+                )
+                if self.design.has_codes:
+                    own = sums + self.design.offsets[-1]
+                    linear.sum_by_code(self.codes, given.codes_per_row, own, self.weights, n_nodes)
+            with assembler.when(given.n_turns.equals(1) | ~sets_weights):
+                for loops, lines, offset in self.loops:
+                    loops.pull(lines, coefficients + offset, self.weights, sums + offset)
+
+    def _line(self, address: Value, number: Value) -> Memory:
+        """This block's part of one line of an array that has the rows on its last axis."""
+        return self.assembler.memory(address) + (number * self.given.n_rows + self.first)
+
+    def _fill(self, coefficients: Memory, whole: Value) -> None:
+        design, table = self.design, self.table
+        with self.assembler.when(whole):
+            linear.fill_from_features(
+                self.features, design.n_features, coefficients, table, design.n_nodes
+            )
+            if design.has_codes:
+                own, per_row = coefficients + design.offsets[-1], self.given.codes_per_row
+                linear.fill_from_codes(self.codes, per_row, own, table, design.n_nodes)
+        for loops, lines, offset in self.loops:
+            loops.fill(lines, coefficients + offset, table)
+
+    def _share_out(self, start: Value) -> Value:
+        assembler, given, n_nodes = self.assembler, self.given, self.design.n_nodes
+        softmax.share_out(self.table, n_nodes, self.by_row, self.weights, given.hard.differs(0))
+        height = Variable(assembler.number(0, 1))
+        plain = (given.row_weights | given.heights).equals(0)
+        with assembler.when(plain):
+            height.value = softmax.total_height(self.by_row)
+        with assembler.when(~plain):
+            height.value = softmax.weighted_height(self.by_row)
+        with assembler.when(given.heights.differs(0)):
+            self.by_row.write(softmax.TOP, self._line(given.heights, start))
+        with assembler.when(given.weights.differs(0)):
+            for node in assembler.range(0, n_nodes):
+                self.weights.write(node, self._line(given.weights, start * n_nodes + node))
+        return height.value

@@ -1,0 +1,141 @@
+"""A compiled pass together with its data. It runs on threads, with one result on any number."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pymc_em.kernels.program import Program
+from pymc_em.kernels.row_code import Arguments, Design, machine_code
+from pymc_em.kernels.slate import BLOCK, PITCH
+from pymc_em.threads import in_threads, thread_count
+
+MOST_CHUNKS = 64
+LEAST_CHUNK = 32 * BLOCK
+LEAST_SHARED_WORK = 100_000
+"""Waking a thread takes as long as a pass over a table of this many entries."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one term gives the table: products with features, a program, or lookups by code."""
+
+    cells: Sequence[np.ndarray] = ()
+    scaling: np.ndarray | None = None
+    """(cell, 2): the centre of each cell, and the factor to multiply it by."""
+    pairs: np.ndarray = field(default_factory=lambda: np.empty((0, 2), int))
+    program: Program | None = None
+    codes: np.ndarray | None = None
+    """(row, position): the entries whose coefficients add up to each row's log-probability."""
+    n_codes: int = 0
+
+
+class RowKernel:
+    """The pass over `parts`. `slices` says where the coefficients of each one lie.
+
+    The first `n_nodes` coefficients are a constant, which all parts share.
+    """
+
+    def __init__(self, n_rows: int, n_nodes: int, parts: Sequence[Part]):
+        self.n_rows, self.n_nodes, self.parts = n_rows, n_nodes, parts
+        self._cells = [_readable(cell) for part in parts for cell in part.cells]
+        dtypes = sorted({cell.dtype.name for cell in self._cells})
+        n_features = 1 + sum(len(p.cells) + len(p.pairs) for p in parts if not p.program)
+        programs = tuple(part.program for part in parts if part.program)
+        has_codes = any(part.n_codes for part in parts)
+        design = Design(n_nodes, n_features, programs, tuple(dtypes), has_codes)
+        self._code, self._n_lines = machine_code(design), design.n_lines
+        lines = self._lay_out(design)
+        entries = [(c.ctypes.data, n, dtypes.index(c.dtype.name)) for c, n in zip(self._cells, lines)]
+        self._entries = np.array(entries, "int64")
+        self._chunk = max(-(-n_rows // (MOST_CHUNKS * BLOCK)) * BLOCK, LEAST_CHUNK)
+
+    def __reduce__(self) -> tuple:
+        return RowKernel, (self.n_rows, self.n_nodes, self.parts)
+
+    def _lay_out(self, design: Design) -> list[int]:
+        """Place the coefficients, products and codes, and give the line of each cell."""
+        self.slices, self.size = [], design.offsets[-1]
+        lines: list[int] = []
+        scaling, products, codes = [np.empty((0, 2))], [np.empty((0, 3))], []
+        feature, for_programs = 1, zip(design.lines, design.offsets)
+        for part in self.parts:
+            line, n_cells = feature, len(part.cells)
+            if part.program:
+                line, offset = next(for_programs)
+                self.slices.append(slice(offset, offset + part.program.n_coefficients + 1))
+            elif part.codes is not None:
+                earlier = (self.size - design.offsets[-1]) // self.n_nodes
+                codes.append(part.codes + earlier if earlier else part.codes)
+                self.slices.append(slice(self.size, self.size + part.n_codes * self.n_nodes))
+                self.size = self.slices[-1].stop
+            else:
+                feature += n_cells + len(part.pairs)
+                self.slices.append(slice(line * self.n_nodes, feature * self.n_nodes))
+                products.append(np.c_[part.pairs + line, line + n_cells : feature])
+            lines += range(line, line + n_cells)
+            scaling.append(np.tile([0, 1], (n_cells, 1)) if part.scaling is None else part.scaling)
+        self._scaling = np.ascontiguousarray(np.concatenate(scaling), float)
+        self._products = np.ascontiguousarray(np.concatenate(products), "int64")
+        joined = codes[0] if len(codes) == 1 else np.hstack(codes or [np.empty((0, 0))])
+        self._codes = np.ascontiguousarray(joined, "int32")
+        return lines
+
+    def __call__(
+        self, coefficients: np.ndarray, hard: bool = False, **arrays: np.ndarray | None
+    ) -> np.ndarray:
+        """The sums (turn, start, size + 1) for `coefficients` (turn, start, size).
+
+        `arrays` are the optional ones of `Arguments`, as C-ordered float64.
+        """
+        coefficients = np.ascontiguousarray(coefficients, float)
+        n_turns, n_starts, size = coefficients.shape
+        n_chunks = -(-self.n_rows // self._chunk)
+        sums = np.zeros((n_chunks, n_turns, n_starts, size + 1))
+        addresses = {name: a.ctypes.data for name, a in arrays.items() if a is not None}
+
+        def run(share: tuple[int, int, int, int]) -> None:
+            first_chunk, last_chunk, first_start, last_start = share
+            slate = np.ones(self._n_lines * PITCH + 8)
+            arguments = Arguments(
+                cells=self._entries.ctypes.data,
+                scaling=self._scaling.ctypes.data,
+                n_cells=len(self._cells),
+                products=self._products.ctypes.data,
+                n_products=len(self._products),
+                codes=self._codes.ctypes.data,
+                codes_per_row=self._codes.shape[1],
+                n_rows=self.n_rows,
+                first_row=first_chunk * self._chunk,
+                last_row=min(last_chunk * self._chunk, self.n_rows),
+                chunk=self._chunk,
+                n_turns=n_turns,
+                n_starts=n_starts,
+                first_start=first_start,
+                last_start=last_start,
+                size=size,
+                coefficients=coefficients.ctypes.data,
+                sums=sums.ctypes.data,
+                slate=-(-slate.ctypes.data // 64) * 64,
+                hard=hard,
+                **addresses,
+            )
+            self._code(*arguments)
+
+        work = self.n_rows * self._n_lines * n_turns * n_starts // 3
+        in_threads(run, _shares(n_chunks, n_starts, work))
+        return sums.sum(0)
+
+
+def _readable(cell: np.ndarray) -> np.ndarray:
+    """The cell as the machine code can read it, with no copy if it already can."""
+    native = cell.dtype.kind != "f" and cell.dtype.isnative
+    return np.ascontiguousarray(cell, None if native else float)
+
+
+def _shares(n_chunks: int, n_starts: int, work: int) -> list[tuple[int, int, int, int]]:
+    """A range of chunks and of starts for each thread. No two threads write to the same sums."""
+    longer = max(n_chunks, n_starts)
+    count = max(min(thread_count(), longer, work // LEAST_SHARED_WORK), 1)
+    ranges = [(longer * i // count, longer * (i + 1) // count) for i in range(count)]
+    return [(*r, 0, n_starts) if longer == n_chunks else (0, n_chunks, *r) for r in ranges]
