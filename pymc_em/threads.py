@@ -31,6 +31,11 @@ def using_threads(count: int | None) -> Iterator[None]:
         _n_threads.reset(token)
 
 
+def thread_count() -> int:
+    """How many threads `in_threads` would use here."""
+    return _n_threads.get()
+
+
 def in_threads[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`function` of each item, in order. Cut the items by size alone, so results never vary."""
     items, count = list(items), _n_threads.get()
@@ -38,4 +43,12 @@ def in_threads[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return [function(item) for item in items]
     context = copy_context()
     context.run(_n_threads.set, 1)
-    return list(_pool(count, os.getpid()).map(lambda i: context.copy().run(function, i), items))
+
+    def run(item: T) -> R:
+        return context.copy().run(function, item)
+
+    pool = _pool(count, os.getpid())
+    if len(items) > count:
+        return list(pool.map(run, items))
+    others = pool.map(run, items[1:])
+    return [run(items[0]), *others]  # The caller would otherwise sleep, and be slow to wake.

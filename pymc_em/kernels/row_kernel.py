@@ -1,7 +1,9 @@
 """A compiled pass together with its data. It runs on threads, with one result on any number."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
@@ -20,7 +22,10 @@ LEAST_SHARED_WORK = 100_000
 class Part:
     """What one term gives the table: products with features, a program, or lookups by code."""
 
-    cells: Sequence[np.ndarray] = ()
+    columns: Sequence[np.ndarray] = ()
+    """With the rows on the last axis."""
+    cells: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    """Which of the columns' cells to read, counted through all of them."""
     scaling: np.ndarray | None = None
     """(cell, 2): the centre of each cell, and the factor to multiply it by."""
     pairs: np.ndarray = field(default_factory=lambda: np.empty((0, 2), int))
@@ -38,25 +43,24 @@ class RowKernel:
 
     def __init__(self, n_rows: int, n_nodes: int, parts: Sequence[Part]):
         self.n_rows, self.n_nodes, self.parts = n_rows, n_nodes, parts
-        self._cells = [_readable(cell) for part in parts for cell in part.cells]
-        dtypes = sorted({cell.dtype.name for cell in self._cells})
+        self._columns = [_readable(column) for part in parts for column in part.columns]
+        dtypes = sorted({column.dtype.name for column in self._columns})
         n_features = 1 + sum(len(p.cells) + len(p.pairs) for p in parts if not p.program)
         programs = tuple(part.program for part in parts if part.program)
         has_codes = any(part.n_codes for part in parts)
         design = Design(n_nodes, n_features, programs, tuple(dtypes), has_codes)
         self._code, self._n_lines = machine_code(design), design.n_lines
-        lines = self._lay_out(design)
-        entries = [(c.ctypes.data, n, dtypes.index(c.dtype.name)) for c, n in zip(self._cells, lines)]
-        self._entries = np.array(entries, "int64")
-        self._chunk = max(-(-n_rows // (MOST_CHUNKS * BLOCK)) * BLOCK, LEAST_CHUNK)
+        self._lay_out(design)
+        least = max(n_rows / MOST_CHUNKS, LEAST_CHUNK, 8 * self.size / n_nodes)
+        self._chunk = math.ceil(least / BLOCK) * BLOCK
 
     def __reduce__(self) -> tuple:
         return RowKernel, (self.n_rows, self.n_nodes, self.parts)
 
-    def _lay_out(self, design: Design) -> list[int]:
-        """Place the coefficients, products and codes, and give the line of each cell."""
+    def _lay_out(self, design: Design) -> None:
+        """Place the coefficients, cells, products and codes."""
         self.slices, self.size = [], design.offsets[-1]
-        lines: list[int] = []
+        cells, columns = [np.empty((0, 4))], iter(enumerate(self._columns))
         scaling, products, codes = [np.empty((0, 2))], [np.empty((0, 3))], []
         feature, for_programs = 1, zip(design.lines, design.offsets)
         for part in self.parts:
@@ -73,13 +77,25 @@ class RowKernel:
                 feature += n_cells + len(part.pairs)
                 self.slices.append(slice(line * self.n_nodes, feature * self.n_nodes))
                 products.append(np.c_[part.pairs + line, line + n_cells : feature])
-            lines += range(line, line + n_cells)
+            places = [
+                (number, cell, design.dtypes.index(column.dtype.name))
+                for number, column in islice(columns, len(part.columns))
+                for cell in range(column.size // self.n_rows)
+            ]
+            cells.append(np.c_[np.reshape(places, (-1, 3))[part.cells], line : line + n_cells])
             scaling.append(np.tile([0, 1], (n_cells, 1)) if part.scaling is None else part.scaling)
         self._scaling = np.ascontiguousarray(np.concatenate(scaling), float)
         self._products = np.ascontiguousarray(np.concatenate(products), "int64")
         joined = codes[0] if len(codes) == 1 else np.hstack(codes or [np.empty((0, 0))])
         self._codes = np.ascontiguousarray(joined, "int32")
-        return lines
+        self._cells = np.concatenate(cells).astype("int64")
+
+    def _locate_cells(self) -> np.ndarray:
+        """`Arguments.cells`. Addresses are never kept, because the columns may move to disk."""
+        column, cell, dtype, line = self._cells.T
+        starts = np.array([(c.ctypes.data, c.itemsize) for c in self._columns], "int64")
+        address, itemsize = starts.reshape(-1, 2)[column].T
+        return np.column_stack([address + cell * self.n_rows * itemsize, line, dtype])
 
     def __call__(
         self, coefficients: np.ndarray, hard: bool = False, **arrays: np.ndarray | None
@@ -92,13 +108,14 @@ class RowKernel:
         n_turns, n_starts, size = coefficients.shape
         n_chunks = -(-self.n_rows // self._chunk)
         sums = np.zeros((n_chunks, n_turns, n_starts, size + 1))
+        cells = self._locate_cells()
         addresses = {name: a.ctypes.data for name, a in arrays.items() if a is not None}
 
         def run(share: tuple[int, int, int, int]) -> None:
             first_chunk, last_chunk, first_start, last_start = share
             slate = np.ones(self._n_lines * PITCH + 8)
             arguments = Arguments(
-                cells=self._entries.ctypes.data,
+                cells=cells.ctypes.data,
                 scaling=self._scaling.ctypes.data,
                 n_cells=len(self._cells),
                 products=self._products.ctypes.data,
@@ -127,10 +144,10 @@ class RowKernel:
         return sums.sum(0)
 
 
-def _readable(cell: np.ndarray) -> np.ndarray:
-    """The cell as the machine code can read it, with no copy if it already can."""
-    native = cell.dtype.kind != "f" and cell.dtype.isnative
-    return np.ascontiguousarray(cell, None if native else float)
+def _readable(column: np.ndarray) -> np.ndarray:
+    """The column as the machine code can read it, with no copy if it already can."""
+    native = column.dtype.kind != "f" and column.dtype.isnative
+    return np.ascontiguousarray(column, None if native else float)
 
 
 def _shares(n_chunks: int, n_starts: int, work: int) -> list[tuple[int, int, int, int]]:

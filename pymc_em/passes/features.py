@@ -16,10 +16,13 @@ from pymc_em.structure.terms import Term
 
 @dataclass(frozen=True)
 class Features:
-    """The features of a row are 1, its `cells`, and the listed products of two cells."""
+    """The features of a row are 1, its varying cells, and the listed products of two cells."""
 
-    cells: np.ndarray
-    """Every column's cells, centred and scaled, as (cell, row). Flags stay 0 and 1."""
+    columns: tuple[np.ndarray, ...]
+    varying: np.ndarray
+    """The cells that differ between rows, counted through all columns."""
+    scaling: np.ndarray
+    """(cell, 2): the centre of each of those, and the factor that standardises it."""
     pairs: np.ndarray
     anchors: tuple[np.ndarray, ...]
     """The term's columns at the anchor rows."""
@@ -27,11 +30,12 @@ class Features:
     """(feature, anchor): from the values at the anchors to the coefficients."""
 
     def __len__(self) -> int:
-        return 1 + len(self.cells) + len(self.pairs)
+        return 1 + len(self.varying) + len(self.pairs)
 
     def of_rows(self, rows: slice = slice(None)) -> np.ndarray:
         """The features as (feature, row)."""
-        cells = self.cells[:, rows]
+        cells = np.concatenate([_lines(c[..., rows]) for c in self.columns], dtype=float)
+        cells = (cells[self.varying] - self.scaling[:, :1]) * self.scaling[:, 1:]
         products = cells[self.pairs[:, 0]] * cells[self.pairs[:, 1]]
         return np.concatenate([np.ones((1, cells.shape[1])), cells, products])
 
@@ -48,10 +52,14 @@ def _last_axis(matrix: scipy.sparse.sparray, values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray((matrix @ flat.T).T).reshape(values.shape)
 
 
+def _lines(column: np.ndarray) -> np.ndarray:
+    return column.reshape(-1, column.shape[-1])
+
+
 def find_features(term: Term, at_most: float) -> Features | None:
     """The term's features, if its graph shows that it has some and they are few enough."""
     polynomial = monomials(term.graph) if term.columns and not term.effects else None
-    if polynomial is None or not all(np.isfinite(column).all() for column in term.columns):
+    if polynomial is None:
         return None
     ends = np.cumsum([0, *(column[..., 0].size for column in term.columns)])
     ids = [np.arange(a, b).reshape(c.shape[:-1]) for a, b, c in zip(ends, ends[1:], term.columns)]
@@ -59,26 +67,37 @@ def find_features(term: Term, at_most: float) -> Features | None:
     pairs = _pairs(polynomial, ids, at_most)
     if pairs is None:
         return None
+    centre, step = np.array([_extent(cell) for c in term.columns for cell in _lines(c)]).T
+    varying = np.flatnonzero(step)
     pairs = pairs[(pairs[:, 0] != pairs[:, 1]) | ~flags[pairs[:, 0]]]  # A flag is its own square.
-    if 1 + len(flags) + len(pairs) > at_most:
+    pairs = np.searchsorted(varying, pairs[step[pairs].all(1)])
+    if 1 + len(varying) + len(pairs) > at_most or not np.isfinite(centre + step).all():
         return None
-    cells = np.concatenate(
-        [column.reshape(-1, term.n_rows) for column in term.columns], dtype=float
-    )
-    centre = np.where(flags, 0, cells.mean(1))[:, None]
-    cells -= centre
-    spread = np.sqrt(np.einsum("ij,ij->i", cells, cells) / term.n_rows)
-    scale = np.where(flags | (spread == 0), 1, spread)[:, None]
-    # A step that is exact in floating point, however far the data lie from zero.
-    scale = np.ldexp(1.0, np.frexp(np.maximum(scale, 4 * np.spacing(np.abs(centre))))[1] - 1)
-    cells /= scale
-    steps, interpolation = _design(len(cells), pairs)
-    points = centre + scale * steps
+    steps, interpolation = _design(len(varying), pairs)
+    points = np.repeat(centre[:, None], steps.shape[1], 1)
+    points[varying] += step[varying, None] * steps
     anchors = tuple(
         points[i].astype(bool if column.dtype == bool else float)
         for i, column in zip(ids, term.columns)
     )
-    return Features(cells, pairs, anchors, interpolation)
+    scaling = np.c_[centre[varying], 1 / step[varying]]
+    return Features(term.columns, varying, scaling, pairs, anchors, interpolation)
+
+
+@np.errstate(all="ignore")
+def _extent(cell: np.ndarray) -> tuple[float, float]:
+    """A centre, and a step from it that is exact in floating point; zero if nothing varies."""
+    if cell[0] == cell[-1] and cell.min() == cell.max():
+        return float(cell[0]), 0.0
+    if cell.dtype == bool:
+        return 0.0, 1.0
+    centre = cell.mean(dtype=float)
+    offsets = cell - centre
+    spread = max(np.sqrt(offsets @ offsets / len(cell)), 4 * np.spacing(abs(centre)))
+    if not 1e-150 < spread < np.inf:
+        return np.nan, 1.0
+    step = np.ldexp(1.0, np.frexp(spread)[1] - 1)
+    return centre - np.fmod(centre, step / 4), step
 
 
 def _pairs(polynomial: Polynomial, ids: list[np.ndarray], at_most: float) -> np.ndarray | None:

@@ -35,5 +35,26 @@ def distinct_rows(columns: list[np.ndarray], n_rows: int) -> tuple[np.ndarray, n
         if count * span >= 2**62:
             kinds, count = np.unique(kinds, return_inverse=True)[1], n_rows
         kinds, count = kinds * span + (line - line.min()), count * span
-    _, first, kinds = np.unique(kinds, return_index=True, return_inverse=True)
-    return first, kinds
+    if count > 4 * n_rows:
+        distinct, kinds = np.unique(kinds, return_inverse=True)
+        count = len(distinct)
+    first = np.full(count, n_rows)
+    np.minimum.at(first, kinds, np.arange(n_rows))
+    present = first < n_rows
+    return first[present], (np.cumsum(present) - 1)[kinds]
+
+
+def repeated_rows(
+    columns: list[np.ndarray], n_rows: int, at_most: float
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """`distinct_rows`, if there are at most so many. A sample spares the sort if there are not."""
+    size = int(12 * n_rows**0.5)
+    if size < n_rows / 4:
+        sample = np.random.default_rng(0).choice(n_rows, size, replace=False)
+        found = len(distinct_rows([column[..., sample] for column in columns], size)[0])
+        # The most kinds show if all are equally common. Then about this many rows repeat another.
+        repeats = size - at_most * (1 - (1 - size / n_rows) ** (n_rows / at_most))
+        if size - found < repeats / 2:
+            return None
+    first, kinds = distinct_rows(columns, n_rows)
+    return (first, kinds) if len(first) <= at_most else None

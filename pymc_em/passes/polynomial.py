@@ -12,6 +12,7 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
+from pymc_em.passes.memo import for_each_graph
 from pymc_em.structure.terms import TermGraph
 
 
@@ -31,6 +32,7 @@ class _NotPolynomial(Exception):
     pass
 
 
+@for_each_graph
 def monomials(graph: TermGraph) -> Polynomial | None:
     """The monomials of the term's log-probability; None if it is no such polynomial."""
     found = {column: frozenset([Monomial((i,), True)]) for i, column in enumerate(graph.columns)}

@@ -5,18 +5,19 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_em.passes.features import Features, find_features
-from pymc_em.passes.grouping import Grouping, distinct_rows
+from pymc_em.passes.compiling import repays_emitting
+from pymc_em.passes.fused import FusedPass, LoopShare
+from pymc_em.passes.grouping import Grouping, repeated_rows
+from pymc_em.passes.readings import FeatureReading, Reading, choose_reading, read_by_features
 from pymc_em.passes.rows import Rows, WeightedRows
 from pymc_em.structure.space import Layout
 from pymc_em.structure.terms import Term
 
-Summarise = Callable[[np.ndarray], WeightedRows]
+Summarise = Callable[[np.ndarray], WeightedRows | LoopShare]
 """From a weight for each (start, node, row) to the term's share of Q."""
 
-ROUNDING_BUDGET = 2e-7
-"""The most nats that rounding in the features may cost, over all rows."""
-_SAMPLE = 2000
+MOST_DISTINCT = 0.6
+"""Repeats are worth finding if at most this share of the rows is left."""
 
 
 class GeneralPass:
@@ -46,44 +47,50 @@ class DistinctPass(GeneralPass):
 
 
 class FeaturePass(GeneralPass):
-    """The graph on anchor rows, and matrix products with the rows' features."""
+    """The graph on anchor rows, and NumPy's matrix products with the rows' features."""
 
-    def __init__(self, layout: Layout, term: Term, features: Features):
-        super().__init__(layout, term)
-        self.features, self.anchors = features, Rows(layout, term.graph, features.anchors)
-        self.largest = ROUNDING_BUDGET / np.finfo(float).eps / max(term.n_rows, 1000)
-        self.description = f"{len(features):,} features"
+    def __init__(self, layout: Layout, reading: FeatureReading):
+        super().__init__(layout, reading.term)
+        self.reading, self.description = reading, reading.description
 
     @cached_property
     def _matrix(self) -> np.ndarray:
-        return self.features.of_rows()
+        return self.reading.features.of_rows()
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, Summarise]:
-        at_anchors = self.anchors.table(x)
-        # A component far tighter than the data would lose its digits in the polynomial.
-        if not np.abs(at_anchors).max() < self.largest:
+        coefficients = self.reading.coefficients(x)
+        if coefficients is None:
             return super().__call__(x)
-        coefficients = self.features.coefficients(at_anchors)
-        table = coefficients.reshape(-1, len(self.features)) @ self._matrix
-        return table.reshape(*coefficients.shape[:-1], -1), self._summarise
+        table = coefficients.mT.reshape(-1, len(self._matrix)) @ self._matrix
+        return table.reshape(*coefficients.mT.shape[:-1], -1), self._summarise
 
     def _summarise(self, weights: np.ndarray) -> WeightedRows:
-        statistics = weights.reshape(-1, weights.shape[-1]) @ self._matrix.T
-        statistics = statistics.reshape(*weights.shape[:-1], -1)
-        return self.anchors.weighted(self.features.anchor_weights(statistics))
+        sums = weights.reshape(-1, weights.shape[-1]) @ self._matrix.T
+        return self.reading.share(sums.reshape(*weights.shape[:-1], -1).mT)
+
+
+class CompiledPass(GeneralPass):
+    """Machine code for one reading of the term."""
+
+    def __init__(self, layout: Layout, reading: Reading):
+        super().__init__(layout, reading.term)
+        self.reading, self.description = reading, f"{reading.description}, compiled"
+        self.fused = FusedPass(layout, [reading], [np.arange(reading.term.graph.logp.type.shape[0])])
+
+    def __call__(self, x: np.ndarray) -> tuple[np.ndarray, Summarise]:
+        loaded = self.fused.at(x)
+        return (loaded.table(), loaded.weighted) if loaded else super().__call__(x)
 
 
 def choose_pass(layout: Layout, term: Term) -> GeneralPass:
-    """The pass that shows the graph the fewest rows."""
-    n_rows = term.n_rows
-    if not term.columns or n_rows < 8:
+    """The pass that shows the graph the fewest rows, compiled if they are many."""
+    if not term.columns or term.n_rows < 8:
         return GeneralPass(layout, term)
-    features = find_features(term, at_most=n_rows / 3)
-    if features:
-        return FeaturePass(layout, term, features)
-    sample = [column[..., :: n_rows // _SAMPLE + 1] for column in term.columns]
-    if len(distinct_rows(sample, sample[0].shape[-1])[0]) < 0.9 * sample[0].shape[-1]:
-        first, kinds = distinct_rows(list(term.columns), n_rows)
-        if len(first) < 0.6 * n_rows:
-            return DistinctPass(layout, term, first, kinds)
+    if repays_emitting(term.n_rows):
+        if reading := choose_reading(layout, term):
+            return CompiledPass(layout, reading)
+    elif by_features := read_by_features(layout, term):
+        return FeaturePass(layout, by_features)
+    if repeats := repeated_rows(list(term.columns), term.n_rows, MOST_DISTINCT * term.n_rows):
+        return DistinctPass(layout, term, *repeats)
     return GeneralPass(layout, term)

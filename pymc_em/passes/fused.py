@@ -1,0 +1,163 @@
+"""One compiled pass over terms that have the same rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from pymc_em.kernels.row_kernel import RowKernel
+from pymc_em.passes.compiling import repays_emitting
+from pymc_em.passes.readings import FeatureReading, LoopReading, Reading, read_by_loop
+from pymc_em.passes.rows import WeightedRows
+from pymc_em.structure.space import Layout
+
+RARELY = 0.05
+"""The share of a search's passes at which features are too coarse, if there are any."""
+
+
+class FusedPass:
+    """The sum of the terms' tables. `nodes` gives each term's own node at each joint one."""
+
+    def __init__(self, layout: Layout, readings: Sequence[Reading], nodes: Sequence[np.ndarray]):
+        self.layout, self.readings = layout, readings
+        self.nodes = [
+            own * (reading.term.graph.logp.type.shape[0] > 1) for reading, own in zip(readings, nodes)
+        ]
+        self.n_rows, self.n_nodes = readings[0].term.n_rows, len(nodes[0])
+
+    @cached_property
+    def kernel(self) -> RowKernel:
+        parts = [reading.part for reading in self.readings]
+        for number, (part, nodes) in enumerate(zip(parts, self.nodes)):
+            if program := part.program:
+                outputs = tuple(program.outputs[node] for node in nodes)
+                parts[number] = replace(part, program=replace(program, outputs=outputs))
+        return RowKernel(self.n_rows, self.n_nodes, parts)
+
+    @cached_property
+    def _without_features(self) -> "FusedPass | None":
+        if not repays_emitting(self.n_rows, RARELY):
+            return None
+        readings = [
+            read_by_loop(self.layout, r.term) if isinstance(r, FeatureReading) else r
+            for r in self.readings
+        ]
+        known = [reading for reading in readings if reading]
+        return FusedPass(self.layout, known, self.nodes) if known == readings else None
+
+    def at(self, x: np.ndarray) -> "LoadedPass | None":
+        """The pass at `x` (start, P); None if only NumPy can keep all of its digits there."""
+        found = []
+        for reading in self.readings:
+            if (own := reading.coefficients(x)) is None:
+                return self._without_features.at(x) if self._without_features else None
+            found.append(own)
+        coefficients = np.zeros((len(x), self.kernel.size))
+        for reading, own, nodes, place in zip(self.readings, found, self.nodes, self.kernel.slices):
+            if isinstance(reading, LoopReading):
+                coefficients[:, place] = own
+            else:
+                own = own[..., nodes].reshape(len(x), -1)
+                coefficients[:, : self.n_nodes] += own[:, : self.n_nodes]
+                coefficients[:, place] = own[:, self.n_nodes :]
+        return LoadedPass(self, x.copy(), coefficients)
+
+    def linear_shares(self, sums: np.ndarray) -> list[WeightedRows]:
+        """The shares of Q that a few rows stand in for, from the sums of each start."""
+        shares, identity = [], np.arange(self.n_nodes)
+        for reading, nodes, place in zip(self.readings, self.nodes, self.kernel.slices):
+            if not isinstance(reading, LoopReading):
+                own = np.concatenate([sums[:, : self.n_nodes], sums[:, place]], 1)
+                own = own.reshape(len(sums), -1, self.n_nodes)
+                if not np.array_equal(nodes, identity):
+                    own = own @ (nodes[:, None] == identity[: nodes.max() + 1])
+                shares.append(reading.share(own))
+        return shares
+
+    @property
+    def loops(self) -> list[tuple[LoopReading, slice]]:
+        pairs = zip(self.readings, self.kernel.slices)
+        return [(reading, place) for reading, place in pairs if isinstance(reading, LoopReading)]
+
+
+@dataclass(frozen=True)
+class LoadedPass:
+    """A fused pass with the coefficients of some starts."""
+
+    fused: FusedPass
+    x: np.ndarray
+    coefficients: np.ndarray
+
+    def _run(self, hard: bool = False, **arrays: np.ndarray | None) -> np.ndarray:
+        return self.fused.kernel(self.coefficients[None], hard, **arrays)[0]
+
+    def table(self) -> np.ndarray:
+        """(start, node, row)"""
+        table = np.empty((len(self.x), self.fused.n_nodes, self.fused.n_rows))
+        self._run(table=table)
+        return table
+
+    def by_row(self, hard: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The rows' log-likelihoods (start, row) and their nodes' weights (start, node, row)."""
+        weights = np.empty((len(self.x), self.fused.n_nodes, self.fused.n_rows))
+        heights = np.empty((len(self.x), self.fused.n_rows))
+        self._run(hard, weights=weights, heights=heights)
+        return heights, weights
+
+    def expect(self, row_weights: np.ndarray | None, hard: bool) -> tuple[np.ndarray, list]:
+        """The log-likelihood of each start, with the nodes summed out, and the shares of Q."""
+        sums = self._run(hard, row_weights=row_weights)
+        loops = [LoopShare(self, sums, row_weights, hard)] if self.fused.loops else []
+        return sums[:, -1], [*self.fused.linear_shares(sums), *loops]
+
+    def weighted(self, weights: np.ndarray) -> "WeightedRows | LoopShare":
+        """The share of Q of a lone term, for a weight at each (start, node, row)."""
+        if weights.shape[1] > self.fused.n_nodes:
+            weights = weights.sum(1, keepdims=True)
+        shape = len(self.x), self.fused.n_nodes, self.fused.n_rows
+        weights = np.ascontiguousarray(np.broadcast_to(weights, shape), float)
+        if self.fused.loops:
+            return LoopShare(self, given_weights=weights)
+        return self.fused.linear_shares(self._run(given_weights=weights))[0]
+
+
+@dataclass(frozen=True)
+class LoopShare:
+    """The share of Q that needs every row.
+
+    Unless they were given, the nodes' weights are worked out again for each block, and never kept.
+    """
+
+    origin: LoadedPass
+    sums: np.ndarray | None = None
+    """Those at the E-step's own point, which give the score with no further pass."""
+    row_weights: np.ndarray | None = None
+    hard: bool = False
+    given_weights: np.ndarray | None = None
+
+    def take(self, starts: np.ndarray) -> "LoopShare":
+        origin, given = self.origin, self.given_weights
+        return replace(
+            self,
+            origin=replace(origin, x=origin.x[starts], coefficients=origin.coefficients[starts]),
+            sums=None if self.sums is None else self.sums[starts],
+            given_weights=None if given is None else np.ascontiguousarray(given[starts]),
+        )
+
+    def add_to(self, value: np.ndarray, slope: np.ndarray, x: np.ndarray) -> None:
+        known = self.sums if np.array_equal(x, self.origin.x) else None
+        sums = self._sums_at(x) if known is None else known
+        for reading, place in self.origin.fused.loops:
+            reading.add_to(value, slope, x, sums[..., place])
+
+    def _sums_at(self, x: np.ndarray) -> np.ndarray:
+        fused, first = self.origin.fused, int(self.given_weights is None)
+        turns = x.reshape(-1, *self.origin.x.shape)
+        coefficients = np.repeat(self.origin.coefficients[None], first + len(turns), 0)
+        for reading, place in fused.loops:
+            coefficients[first:, :, place] = reading.coefficients(turns)
+        sums = fused.kernel(
+            coefficients, self.hard, row_weights=self.row_weights, given_weights=self.given_weights
+        )
+        return sums[first:].reshape(*x.shape[:-1], -1)
