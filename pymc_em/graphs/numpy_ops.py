@@ -193,12 +193,17 @@ REDUCTIONS = {
 }
 
 
+def reduced_axes(op: CAReduce, ndim: int) -> list[int]:
+    """The axes that `op` reduces. PyTensor lets a scalar be reduced along a first axis."""
+    return [axis for axis in range(ndim) if op.axis is None or axis in op.axis]
+
+
 @implement.register
 def _reduce(op: CAReduce, node: Apply) -> Implementation:
     ufunc, ndim = REDUCTIONS.get(type(op.scalar_op).__name__), node.inputs[0].ndim
     if ufunc is None:
         return _through_pytensor(node)
-    axes = tuple(axis - ndim for axis in (range(ndim) if op.axis is None else op.axis))
+    axes = tuple(axis - ndim for axis in reduced_axes(op, ndim))
     return lambda x: ufunc.reduce(x, axes)
 
 

@@ -8,6 +8,8 @@ from pytensor.graph import Constant, Op, Variable
 from pytensor.scalar.math import Sigmoid
 from pytensor.tensor.elemwise import Elemwise
 
+from pymc_em.graphs.differenced import REPLACEMENTS
+
 
 def operands(variable: Variable, kind: type) -> list[Variable] | None:
     """The inputs of `variable`, if an elementwise operation of this kind made it."""
@@ -65,6 +67,8 @@ def _shortcut(op: Op, inputs: list[Variable]) -> Variable | None:
                 return inputs[numbers.index(decisive)]
         case ps.Cast() if first.dtype == op.scalar_op.o_type.dtype:
             return first
+        case scalar_op if type(scalar_op) in REPLACEMENTS:
+            return Elemwise(REPLACEMENTS[type(scalar_op)])(*inputs)
     return None
 
 

@@ -6,20 +6,30 @@ import xarray as xr
 from pymc_em.analysis import Analysis
 from pymc_em.estep.contract import Posterior
 from pymc_em.results.datasets import labelled
+from pymc_em.results.imputation import imputed
 
 
 def latent_dataset(analysis: Analysis, posterior: Posterior) -> xr.Dataset:
     """`z_probs`, `z_mode`, `b_mean` and so on, in each latent's own shape."""
     model, arrays = analysis.model, {}
+    incomplete = [source for source in analysis.blueprint.sources if source.missing is not None]
+    holes = {f"{source.name}_unobserved" for source in incomplete}
     for latent in analysis.problem.latents:
+        if latent.name in holes:
+            continue
         name, reports = latent.name, dict(posterior.summaries.get(latent.name, {}))
         if latent.is_label:
             reports = {"probs": posterior.probabilities[name]} | reports
+        if latent.one_hot:
+            reports["mode"] = np.eye(latent.n_states, dtype=int)[reports["mode"]]
         dims = [*(latent.dims or [None] * len(latent.shape)), f"{name}_state"]
         for suffix, values in reports.items():
             array = labelled(model, name, values.reshape(latent.shape + values.shape[1:]), dims)
             states = {dims[-1]: latent.states} if values.ndim > 1 else {}
             arrays[f"{name}_{suffix}"] = array.assign_coords(states)
+    for source in incomplete:
+        for suffix, values in imputed(analysis, posterior, source).items():
+            arrays[f"{source.name}_{suffix}"] = labelled(model, source.name, values, source.dims)
     return xr.Dataset(arrays)
 
 

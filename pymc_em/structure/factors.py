@@ -18,7 +18,8 @@ from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer, constant
 from pymc_em.graphs.stable import operands
 from pymc_em.structure.chains import read_chain
-from pymc_em.structure.mixtures import component_counts, density, support_ndim, unmix
+from pymc_em.structure.marginals import density
+from pymc_em.structure.mixtures import Observation, component_counts, support_ndim, unmix
 from pymc_em.structure.variables import Latent, Roles, Source
 
 Kind = Literal["prior", "latent", "data"]
@@ -34,6 +35,8 @@ class Factor:
     response: np.ndarray | None = None
     """The observed values: the shape of `logp`, and then that of one draw."""
     missing: np.ndarray | None = None
+    draw: tuple[Variable, tuple[Variable, ...]] | None = None
+    """The distribution and the labels inside it, if `logp` leaves the missing cells out."""
 
 
 class FactorReader:
@@ -74,9 +77,14 @@ class FactorReader:
                 factors += [Factor(potential.name, kind, part) for part in summands(logp)]
         return factors
 
+    def _observation(self, source: Source) -> Observation:
+        gaps = self.roles.gaps.get(source.name)
+        partly = gaps is not None and source.splits_draws
+        return Observation(self.roles.values[source.name], constant(~gaps) if partly else None)
+
     def _density(self, source: Source) -> Variable:
         try:
-            return density(self.conditional(source), self.roles.values[source.name])
+            return density(self.conditional(source), self._observation(source))
         except NotImplementedError as error:
             raise UnsupportedModelError(
                 f"PyMC has no log-probability for '{source.name}', and EM needs one. "
@@ -88,11 +96,11 @@ class FactorReader:
         latent = self.roles.latents.get(name)
         counts = [] if latent and latent.is_label else component_counts(rv, self.freezer)
         batch = source.shape[: len(source.shape) - support_ndim(rv)]
-        factors = []
-        if counts:
-            labels = [self._label(source, batch, depth, k) for depth, k in enumerate(counts)]
-            unmixed = unmix(rv, value, [label.value for label in labels], self.freezer)
-            logp = unmixed.density
+        labels = [self._label(source, batch, depth, k) for depth, k in enumerate(counts)]
+        factors, inner, draw = [], [label.value for label in labels], None
+        if labels:
+            unmixed = unmix(rv, self._observation(source), inner, self.freezer, density)
+            logp = unmixed.chosen
             for label, choice in zip(labels, unmixed.choices):
                 factors.append(Factor(label.name, "latent", self._frozen(name, choice)))
         elif latent and (chain := read_chain(rv, self.freezer)):
@@ -100,16 +108,18 @@ class FactorReader:
             factors += [Factor(name, "latent", self._frozen(name, part)) for part in moves]
         else:
             logp = self._density(source)
-        if (gaps := self.roles.gaps.get(name)) is not None:
-            logp = self._without_gaps(source, logp, gaps)
+        if name in self.roles.gaps:
+            logp, draw = self._without_gaps(source, logp), (rv, tuple(inner))
         logp = self._frozen(name, logp)
         if latent and source.data is not None:
             agrees = pt.eq(value, constant(source.data)) | constant(source.missing)
-            factors.append(Factor(name, "latent", self.freezer(pt.switch(agrees, 0.0, -np.inf))))
+            kind: Kind = "latent" if name in self.roles.parents else "data"
+            factors.append(Factor(name, kind, self.freezer(pt.switch(agrees, 0.0, -np.inf))))
         if latent:
             return factors + [Factor(name, "latent", part) for part in summands(logp)]
-        if logp.type.shape == batch and (batch or not self._has_latents(logp) or counts):
-            return [*factors, Factor(name, "data", logp, source.data, source.missing)]
+        by_draw = logp.ndim or (not batch and (labels or not self._has_latents(logp)))
+        if logp.type.shape == source.shape[: logp.ndim] and (by_draw or draw):
+            return [*factors, Factor(name, "data", logp, source.data, source.missing, draw)]
         return factors + [Factor(name, "data", part) for part in summands(logp)]
 
     def _label(self, source: Source, batch: tuple[int, ...], depth: int, count: int) -> Latent:
@@ -123,14 +133,19 @@ class FactorReader:
         self.roles.latents[name] = Latent(name, value, dims, np.arange(count))
         return self.roles.latents[name]
 
-    def _without_gaps(self, source: Source, logp: Variable, gaps: np.ndarray) -> Variable:
+    def _without_gaps(self, source: Source, logp: Variable) -> Variable:
+        gaps = self.roles.gaps[source.name]
         draw_axes = tuple(range(logp.ndim, gaps.ndim))
-        if (gaps.any(draw_axes) != gaps.all(draw_axes)).any():
+        empty = gaps.all(draw_axes)
+        by_draw = self.freezer.shape(logp) == empty.shape
+        if not by_draw or (not source.splits_draws and (gaps.any(draw_axes) != empty).any()):
             raise UnsupportedModelError(
-                f"'{source.name}' has draws that are only partly observed, and its distribution "
-                "has no known marginal for them. Mask those rows whole, or drop them."
+                f"'{source.name}' has missing values, but its `logp` adds them up with observed "
+                "ones. Return one log-probability for each value, or drop the incomplete rows."
             )
-        return pt.switch(constant(gaps.all(draw_axes)), 0.0, logp)
+        if empty.all():  # Zero, but its rows must still read their latents to be predicted.
+            return pt.switch(pt.isnan(logp), -0.0, 0.0)
+        return pt.switch(constant(empty), 0.0, logp)
 
     def _frozen(self, name: str, logp: Variable) -> Variable:
         frozen = self.freezer(logp)

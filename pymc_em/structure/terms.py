@@ -106,17 +106,29 @@ class Term:
 
 def lower_factor(factor: Factor, parameters: Sequence[Quantity], latents: Sequence[Latent]) -> Term:
     """Lower a factor. Its rows run along the axes on which it reads different sites."""
-    shape = factor.logp.type.shape
     row_axes = _row_axes(factor, latents)
+    n_rows = int(np.prod([factor.logp.type.shape[axis] for axis in row_axes]))
+    return lower_rows(factor, parameters, latents, row_axes, np.arange(n_rows))
+
+
+def lower_rows(
+    factor: Factor,
+    parameters: Sequence[Quantity],
+    latents: Sequence[Latent],
+    row_axes: tuple[int, ...],
+    rows: np.ndarray,
+    first_slots: Sequence[Slot] = (),
+) -> Term:
+    """Lower these rows of a factor, given by their flat positions along `row_axes`."""
+    shape = factor.logp.type.shape
     row_shape = tuple(shape[axis] for axis in row_axes)
     core = {axis: length for axis, length in enumerate(shape) if axis not in row_axes}
-    rows = np.arange(int(np.prod(row_shape)))
     places = np.unravel_index(rows, row_shape) if len(row_axes) > 1 else (rows,)
     index = dict(zip(row_axes, (place[None] for place in places)))
     index.update(zip(core, new_axes(tuple(core.values()), 2)))
     request = Request(tuple(index[axis] for axis in range(len(shape))))
 
-    slots = SlotTable(factor.name, len(rows))
+    slots = SlotTable(factor.name, len(rows), first_slots)
     with np.errstate(all="ignore"):
         for latent, sites, path in _reads(factor, latents, request):
             slots.locate(latent, sites, path)

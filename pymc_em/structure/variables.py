@@ -17,6 +17,8 @@ from pymc_em.graphs.freeze import Freezer, constant, wide_dtype
 from pymc_em.graphs.numpy_ops import READS
 from pymc_em.structure.chains import read_chain
 from pymc_em.structure.domains import Domain, read_domain
+from pymc_em.structure.marginals import marginal_of
+from pymc_em.structure.mixtures import components_of, support_ndim
 from pymc_em.structure.states import finite_states, one_hot_width
 
 
@@ -75,6 +77,12 @@ class Source:
     @property
     def discrete(self) -> bool:
         return np.dtype(self.rv.dtype).kind != "f"
+
+    @property
+    def splits_draws(self) -> bool:
+        """Whether some multivariate draw has both observed and missing cells."""
+        axes = tuple(range(-support_ndim(self.rv), 0))
+        return self.missing is not None and (self.missing.any(axes) > self.missing.all(axes)).any()
 
     def placeholder(self, shape: tuple[int, ...] | None = None) -> Variable:
         shape = self.shape if shape is None else shape
@@ -174,6 +182,8 @@ class Roles:
     values: dict[str, Variable]
     gaps: dict[str, np.ndarray]
     """Missing observations that nothing depends on, so that they drop out of the likelihood."""
+    parents: set[str]
+    """The sources that another source, or a potential, depends on."""
 
 
 def assign_roles(
@@ -184,32 +194,30 @@ def assign_roles(
     freezer: Freezer,
 ) -> Roles:
     """Give each source its role. `integrated` names the continuous latents."""
-    roles = Roles([], {}, {}, {}, {})
     users = [v for source in sources for v in source.rv.owner.inputs] + list(model.potentials)
     used = set(ancestors(users, blockers=[source.handle for source in sources]))
+    roles = Roles([], {}, {}, {}, {}, {s.name for s in sources if s.handle in used})
     for source in sources:
         name, value = source.name, source.placeholder()
-        complete = source.missing is None
-        if source.data is not None and (complete or source.handle not in used):
+        if source.data is not None and source.missing is None:
             value = constant(source.data)
-            if source.missing is not None:
-                roles.gaps[name] = source.missing
-        elif name not in fixed and (width := one_hot_width(source.rv, freezer)):
-            label, dims = source.placeholder(source.shape[:-1]), source.dims and source.dims[:-1]
-            roles.latents[name] = Latent(name, label, dims, np.arange(width), one_hot=True)
-            value = constant(np.eye(width, dtype=int))[label]
-        elif source.discrete and name not in fixed:
-            states = finite_states(source.rv, freezer)
-            if states is None and source.handle not in used:
-                continue  # Nothing depends on it, so it sums to one.
-            chain = read_chain(source.rv, freezer)
-            roles.latents[name] = Latent(name, value, source.dims, states, chain and chain.times)
+        elif source.missing is not None and name not in roles.parents and _has_marginals(source):
+            value, roles.gaps[name] = constant(source.data), source.missing
+        elif source.discrete and name not in fixed and (label := _as_label(source, freezer)):
+            roles.latents[name] = label
+            value = label.value
+            if label.one_hot:
+                value = constant(np.eye(label.n_states, dtype=int))[value]
         elif source.missing is not None:
             holes = source.placeholder((int(source.missing.sum()),))
             whole = read_domain(source.rv, None, source.shape, freezer)
             hidden, domain = f"{name}_unobserved", whole.take(source.missing.ravel())
             roles.latents[hidden] = Latent(hidden, holes, None, domain=domain)
             value = constant(source.data)[source.missing].set(holes)
+        elif source.discrete and name not in fixed:
+            if name not in roles.parents:
+                continue  # Nothing depends on it, so it sums to one.
+            roles.latents[name] = Latent(name, value, source.dims)
         elif name in integrated:
             transform = model.rvs_to_transforms[source.handle]
             domain = read_domain(source.rv, transform, source.shape, freezer)
@@ -221,3 +229,26 @@ def assign_roles(
         roles.sources.append(source)
         roles.values[name] = value
     return roles
+
+
+def _has_marginals(source: Source) -> bool:
+    """Whether the probability of the observed cells alone can be written down."""
+    return not source.splits_draws or all(map(marginal_of, components_of(source.rv)))
+
+
+def _as_label(source: Source, freezer: Freezer) -> Latent | None:
+    """The discrete source as a label, if its states can be listed."""
+    name, dims = source.name, source.dims
+    if width := one_hot_width(source.rv, freezer):
+        value = source.placeholder(source.shape[:-1])
+        return Latent(name, value, dims and dims[:-1], np.arange(width), one_hot=True)
+    if (states := finite_states(source.rv, freezer)) is None:
+        return None
+    if source.data is not None:
+        if (unknown := ~np.isin(source.data, states) & ~source.missing).any():
+            raise ValueError(
+                f"'{name}' is {source.data[unknown][0]} at {first_row(unknown)}, but its values "
+                f"run from {states[0]} to {states[-1]}. Mask the labels that are not known."
+            )
+    chain = read_chain(source.rv, freezer)
+    return Latent(name, source.placeholder(), dims, states, chain and chain.times)

@@ -23,7 +23,7 @@ from pytensor.tensor.sort import ArgSortOp, SortOp
 
 from pymc_em.graphs import stable
 from pymc_em.graphs.freeze import Freezer, constant
-from pymc_em.graphs.numpy_ops import READS, REDUCTIONS, WRITES, implement_node, numpy_index
+from pymc_em.graphs.numpy_ops import READS, REDUCTIONS, WRITES, implement_node, numpy_index, reduced_axes
 from pymc_em.structure.lowering.values import (
     ZERO,
     Value,
@@ -240,7 +240,7 @@ def _split(op: basic.Split, node: Apply, out: Variable, request: Request, puller
 @lower.register(CAReduce)
 def _reduce(op: CAReduce, node: Apply, out: Variable, request: Request, puller: Puller) -> Value:
     source = node.inputs[0]
-    axes = range(source.ndim) if op.axis is None else op.axis
+    axes = reduced_axes(op, source.ndim)
     sizes = tuple(source.type.shape[axis] for axis in axes)
     if 0 in sizes or type(op.scalar_op).__name__ not in REDUCTIONS:
         raise NoRule

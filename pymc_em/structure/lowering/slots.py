@@ -1,5 +1,6 @@
 """Track which site of each latent every row of a factor reads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,10 +42,10 @@ class CoupledError(UnsupportedModelError):
 class SlotTable:
     """The slots of one factor, in the order that they were found."""
 
-    def __init__(self, factor_name: str, n_rows: int):
+    def __init__(self, factor_name: str, n_rows: int, first: Sequence[Slot] = ()):
         self.factor_name, self.n_rows = factor_name, n_rows
-        self.labels: list[Slot] = []
-        self.effects: list[Slot] = []
+        self.labels = [slot for slot in first if slot.latent.is_label]
+        self.effects = [slot for slot in first if not slot.latent.is_label]
         self.couplings: dict[str, str] = {}
         """For a latent that fills several slots, the operation that brings them together."""
         self._paths: dict[str, list] = {}
