@@ -47,7 +47,9 @@ def real_moments(
         within = (ends[0] < values) & (values < ends[1])
         log_mass = logp(values.reshape(-1, *centre.shape)).reshape(values.shape)
         log_mass = np.where(within, log_mass + np.log(STEP * distances * used**2), -np.inf)
-        offsets, log_mass = (a.reshape(-1, *centre.shape) for a in (offsets, np.fmax(log_mass, -np.inf)))
+        offsets, log_mass = (
+            a.reshape(-1, *centre.shape) for a in (offsets, np.fmax(log_mass, -np.inf))
+        )
         peak = log_mass.argmax(0)[None]
         # Mass far from the centre falls on few points: move the centre there.
         coarse = np.exp(log_mass - log_mass.max(0)).sum(0) < 6

@@ -9,10 +9,15 @@ from pymc_em.results.datasets import labelled
 from pymc_em.results.imputation import imputed
 
 
-def latent_dataset(analysis: Analysis, posterior: Posterior) -> xr.Dataset:
-    """`z_probs`, `z_mode`, `b_mean` and so on, in each latent's own shape."""
+def latent_dataset(
+    analysis: Analysis, posterior: Posterior, x: np.ndarray | None = None
+) -> xr.Dataset:
+    """`z_probs`, `z_mode`, `b_mean` and so on, in each latent's own shape.
+
+    Given the posterior's point `x`, an incomplete `y` has `y_mean` and `y_sd` in its full shape.
+    """
     model, arrays = analysis.model, {}
-    incomplete = [source for source in analysis.blueprint.sources if source.missing is not None]
+    incomplete = [s for s in analysis.blueprint.sources if s.missing is not None and x is not None]
     holes = {f"{source.name}_unobserved" for source in incomplete}
     for latent in analysis.problem.latents:
         if latent.name in holes:
@@ -28,7 +33,7 @@ def latent_dataset(analysis: Analysis, posterior: Posterior) -> xr.Dataset:
             states = {dims[-1]: latent.states} if values.ndim > 1 else {}
             arrays[f"{name}_{suffix}"] = array.assign_coords(states)
     for source in incomplete:
-        for suffix, values in imputed(analysis, posterior, source).items():
+        for suffix, values in imputed(analysis, posterior, x, source).items():
             arrays[f"{source.name}_{suffix}"] = labelled(model, source.name, values, source.dims)
     return xr.Dataset(arrays)
 

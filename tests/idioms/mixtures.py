@@ -138,7 +138,7 @@ MEAN_PRIORS = {
     "KroneckerNormal": lambda: pm.KroneckerNormal(
         "mu", np.zeros(2), covs=[9 * np.eye(2), np.eye(1)]
     ),
-    "CAR": lambda: pm.CAR("mu", np.zeros(2), 1 - np.eye(2), 0.5, 0.1),
+    "CAR": lambda: pm.CAR("mu", np.zeros(2), 1 - np.eye(2), 0.5, np.array([0.1]))[0],
     "ZeroSumNormal": lambda: real("centre", ()) + pm.ZeroSumNormal("mu", 5, shape=2),
     "GaussianRandomWalk": lambda: pm.GaussianRandomWalk(
         "mu", 0, 5, init_dist=pm.Normal.dist(0, 5), shape=2
@@ -256,8 +256,8 @@ def censored_by_row(d):
 
 @idiom
 def censored_components(d):
-    parts = pm.Censored.dist(pm.Gamma.dist(positive("a"), positive()), None, 8)
-    pm.Mixture("y", weights(), parts, observed=d.positive.clip(0, 8))
+    parts = pm.Censored.dist(pm.Gamma.dist(positive("a"), positive()), None, 3)
+    pm.Mixture("y", weights(), parts, observed=d.positive.clip(0, 3))
 
 
 @idiom

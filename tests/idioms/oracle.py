@@ -6,10 +6,13 @@ from types import SimpleNamespace
 import numpy as np
 import pymc as pm
 import pytensor
+from numpy.testing import assert_allclose
 from pymc.logprob.basic import conditional_logp
 from pymc.logprob.utils import ParameterValueError, replace_rvs_by_values
 from pytensor.graph.rewriting.utils import rewrite_graph
 from scipy.special import logsumexp
+
+import pymc_em
 
 FEW, MANY = 4, 160
 UNCOMPILED = pytensor.compile.Mode("py", None)
@@ -106,3 +109,31 @@ def enumerate_labels(model, point, states=(0, 1)):
         for i, rv in enumerate(labels)
     }
     return logsumexp(table[:, ~np.array(is_prior)].sum(1)), logsumexp(joint), means
+
+
+def check_likelihood(model, states=(0, 1), rtol=1e-9):
+    em = pymc_em.EM(model, latent=[])
+    x = some_point(em)
+    point = em.analysis.layout.unpack(x)
+    likelihood, joint, means = enumerate_labels(model, point, states)
+    e = em.e_step(point)
+    assert np.isfinite(joint)
+    assert_allclose([em.log_likelihood(point), em.lower_bound(e, point)], [likelihood, joint], rtol)
+    for name, mean in means.items():
+        probabilities = e.latents[f"{name}_probs"]
+        values = probabilities[probabilities.dims[-1]].values
+        one_hot = probabilities.shape == mean.shape
+        assert_allclose(
+            probabilities if one_hot else probabilities.values @ values, mean, atol=1e-6
+        )
+    check_score(em, x)
+
+
+@np.errstate(all="ignore")
+def check_score(em, x):
+    space, e_step, prior = em.analysis.space, em.analysis.e_step, em.analysis.blueprint.prior
+    u, x = space.unconstrained(x)[None], x[None]
+    score = space.gradient(u, x, e_step.expect(x).q(x)[1] + prior(x)[1])[0]
+    up, down = (space.natural(u + step * np.eye(space.size)) for step in (1e-5, -1e-5))
+    rise = np.subtract(*(e_step.expect(v).log_likelihood + prior(v)[0] for v in (up, down)))
+    assert_allclose(score, rise / 2e-5, rtol=1e-5, atol=1e-6)

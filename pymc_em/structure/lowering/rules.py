@@ -23,7 +23,14 @@ from pytensor.tensor.sort import ArgSortOp, SortOp
 
 from pymc_em.graphs import stable
 from pymc_em.graphs.freeze import Freezer, constant
-from pymc_em.graphs.numpy_ops import READS, REDUCTIONS, WRITES, implement_node, numpy_index, reduced_axes
+from pymc_em.graphs.numpy_ops import (
+    READS,
+    REDUCTIONS,
+    WRITES,
+    implement_node,
+    numpy_index,
+    reduced_axes,
+)
 from pymc_em.structure.lowering.values import (
     ZERO,
     Value,
