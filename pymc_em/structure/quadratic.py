@@ -16,8 +16,8 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pymc_em.graphs.numpy_ops import READS, WRITES
 from pymc_em.structure.terms import TermGraph
 
-Degrees = dict[int, frozenset[int]]
-"""For each power of the latents that may occur, the columns that enter its coefficient."""
+Degrees = dict[int, frozenset[Variable]]
+"""For each power of the latents that may occur, the inputs that enter its coefficient."""
 
 _MOVES = (DimShuffle, Sum, Alloc, Reshape, SpecifyShape, ExtractDiag, ViewOp, *READS)
 
@@ -61,10 +61,10 @@ def other_inputs(node: Apply, groups: Sequence[Sequence[Variable]]) -> list[Vari
     return others
 
 
-def curvature_columns(graph: TermGraph) -> frozenset[int] | None:
-    """The columns that the Hessian in the latents depends on; None if the latents do too."""
+def curvature_inputs(graph: TermGraph) -> frozenset[Variable] | None:
+    """The parameters and columns that enter the Hessian in the latents; None if the latents do."""
     constant: Degrees = {0: frozenset()}
-    found: dict[Variable, Degrees] = {v: {0: frozenset([i])} for i, v in enumerate(graph.columns)}
+    found: dict[Variable, Degrees] = {v: {0: frozenset([v])} for v in graph.inputs}
     found[graph.draws] = {1: frozenset()}
     for node in toposort([graph.logp]):
         groups = linear_groups(node)

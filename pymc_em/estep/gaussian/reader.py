@@ -12,7 +12,7 @@ from pymc_em.estep.gaussian.pattern import Pattern
 from pymc_em.estep.gaussian.reduction import Reduction, reduce_rows
 from pymc_em.graphs.function import Function, gradient
 from pymc_em.passes.grouping import Grouping, distinct_rows
-from pymc_em.structure.quadratic import curvature_columns
+from pymc_em.structure.quadratic import curvature_inputs
 from pymc_em.structure.space import Layout
 from pymc_em.structure.terms import Term, TermGraph
 
@@ -51,7 +51,8 @@ class TermReader:
         self.entries = np.where(unread, pattern.n_entries, pattern.entries(first, second))
 
         # The Hessian is worked out once for each kind of row.
-        columns = [term.columns[number] for number in curvature_columns(term.graph) or ()]
+        inputs = curvature_inputs(term.graph) or frozenset()
+        columns = [array for v, array in zip(term.graph.columns, term.columns) if v in inputs]
         by_row = nodes is not None and nodes.shape[1] > 1
         if by_row or any(column.dtype.kind == "f" for column in columns):
             self.kinds, kinds = term.columns, np.arange(term.n_rows)

@@ -14,7 +14,7 @@ from pymc_em.estep.summation import Summation, Summed
 from pymc_em.passes.term_pass import GeneralPass, choose_pass
 from pymc_em.structure.lowering.slots import CoupledError
 from pymc_em.structure.problem import Problem
-from pymc_em.structure.quadratic import curvature_columns
+from pymc_em.structure.quadratic import curvature_inputs
 from pymc_em.structure.units import components
 from pymc_em.structure.variables import Latent
 
@@ -26,7 +26,7 @@ def gaussian_e_step(problem: Problem) -> "GaussianEStep | None":
     """The exact E-step, if the graphs prove the latents Gaussian and its tables are small enough."""
     effects = [latent for latent in problem.latents if not latent.is_label]
     terms = [term for term in problem.terms if term.effects]
-    if not all(map(_is_real, effects)) or any(curvature_columns(t.graph) is None for t in terms):
+    if not all(map(_is_real, effects)) or any(curvature_inputs(t.graph) is None for t in terms):
         return None
     try:
         return GaussianEStep(problem)

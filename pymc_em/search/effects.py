@@ -1,0 +1,95 @@
+"""Starts for a model with continuous latents.
+
+One M-step from the priors is not enough. The latents would take up any offset in the data, a scale
+could begin on its plateau near zero, and loadings of zero are a saddle that EM never leaves.
+"""
+
+import numpy as np
+
+from pymc_em.mstep.newton import TARGET_NUDGE
+from pymc_em.search.climb import Run, climb_from
+from pymc_em.search.landscape import Landscape
+from pymc_em.search.plateaus import scan_plateaus
+from pymc_em.settings import Effort
+from pymc_em.structure.quadratic import curvature_inputs
+from pymc_em.structure.space import Scale, Space
+
+LOCATING = Effort(max_iter=20, tol=0.1)
+PLAIN_STEPS = 2
+LOADING = 0.4
+"""The size of a random loading, as a share of the noise."""
+
+
+def has_effects(landscape: Landscape) -> bool:
+    """Whether any latent is integrated out, and not summed."""
+    return len(landscape.problem.labels) < len(landscape.problem.latents)
+
+
+def find_centre(landscape: Landscape) -> np.ndarray:
+    """A point at the data's location and scale, with all components alike."""
+    space = landscape.space
+    u = space.unconstrained(landscape.blueprint.typical)
+    if not np.isfinite(landscape.expect(space.natural(u[None]))[1]).all():
+        return landscape.pooled
+    u = _located(landscape, u)
+    for _ in range(PLAIN_STEPS):
+        u = landscape.from_seeds({}, u[None])[0]
+    if getattr(landscape.e_step, "sampled", False):
+        return u
+    u = scan_plateaus(landscape, u).best
+    return u if np.isfinite(landscape.expect(space.natural(u[None]))[1]).all() else landscape.pooled
+
+
+def _located(landscape: Landscape, u: np.ndarray) -> np.ndarray:
+    """Generalised least squares: the climb on the locations alone."""
+    space, moving = landscape.space, _locations(landscape)
+    if not moving.any():
+        return u
+    held = space.natural(u)
+    held[space.places[moving]] = np.nan
+    smaller = Space(space.layout, space.supports, held)
+    run = climb_from(landscape.in_space(smaller), u[moving], Run("centre"), LOCATING)
+    located = u.copy()
+    located[moving] = run.u
+    return located
+
+
+def _locations(landscape: Landscape) -> np.ndarray:
+    """Whether each coordinate only shifts Gaussian terms, as a fixed effect does."""
+    space, graphs = landscape.space, [t.graph for t in landscape.problem.terms if t.effects]
+    shaping: set = set()
+    for graph in graphs:
+        inputs = curvature_inputs(graph)
+        shaping.update(graph.inputs if inputs is None else inputs)
+    flags = np.zeros(space.size, bool)
+    for parameter in (p for graph in graphs for p in graph.parameters if p.value not in shaping):
+        flags[space.blocks[parameter.name]] = True
+    return flags & (space.scale == Scale.IDENTITY)
+
+
+def scattered(
+    landscape: Landscape, centre: np.ndarray, spread: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """A start for each `spread`. Locations stay, since given the rest they have one optimum."""
+    space, u = landscape.space, np.repeat(centre[None], len(spread), 0)
+    plain = space.scale == Scale.IDENTITY
+    size = np.where(plain, np.abs(centre) * ~_locations(landscape) / 2, 1)
+    u = with_loadings(landscape, u, rng) + spread[:, None] * size * rng.normal(size=u.shape)
+    return landscape.off_boundary(u)
+
+
+def with_loadings(landscape: Landscape, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The starts with a random value for each coefficient of a latent that symmetry holds at zero."""
+    space, newton = landscape.space, landscape.m_step.newton
+    shaping = (space.scale == Scale.IDENTITY) & ~_locations(landscape)
+    if newton is None or not (shaping & newton.has_units).any():
+        return u
+    u, n_sites = u.copy(), max(len(landscape.problem.units), 30)
+    for batch in landscape.batches(np.arange(len(u))):
+        surrogate = landscape.expect(space.natural(u[batch]))[0]
+        slope = surrogate(u[batch]).gradient
+        errors = newton.hessians(surrogate, u[batch], slope, newton.nudges, 6)[1] / TARGET_NUDGE
+        at_zero = shaping & newton.has_units & (np.abs(u[batch]) < 1e-3 * errors)
+        size = LOADING * errors * np.sqrt(landscape.problem.units.weights.mean() * n_sites)
+        u[batch] += np.where(at_zero, size * rng.normal(size=size.shape), 0)
+    return u

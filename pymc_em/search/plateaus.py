@@ -1,0 +1,116 @@
+"""Scales that have all but reached zero, where the objective is level in their logarithm.
+
+A climb cannot tell an optimum there from a plateau below a higher one, so a scan decides.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytensor.scalar as ps
+from pytensor.graph import Constant
+from pytensor.graph.traversal import ancestors
+
+from pymc_em.graphs.stable import operands
+from pymc_em.search.climb import Run, climb_from
+from pymc_em.search.landscape import Landscape
+from pymc_em.settings import Effort
+from pymc_em.structure.space import Scale
+
+LEVEL = 0.02
+"""In nats for each unit of a logarithm."""
+FALL = 1.0
+"""A scan ends once the objective has fallen this many nats below its best."""
+STRIDE = 1.0
+STRIDES_PER_PASS = 6
+LONGEST_SCAN = 48
+MOST_ESCAPES = 4
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What lies along the level coordinates of a point."""
+
+    best: np.ndarray
+    """The highest point found, which is the first unless another gains more than rounding."""
+    gained: bool
+    limits: dict[int, int]
+    """For each coordinate whose optimum lies at an end of its range, -1 or 1 for which."""
+
+
+def scan_plateaus(landscape: Landscape, u: np.ndarray) -> Scan:
+    """Follow each level coordinate until the objective falls."""
+    level, gained, limits = _level_coordinates(landscape, u), False, {}
+    height = _heights(landscape, u[None])[0] if level.size else 0.0
+    for coordinate in level:
+        for sign in (1, -1):
+            move = sign * np.eye(1, len(u), coordinate)[0]
+            distance, top, fell = _follow(landscape, u, move, height)
+            if top > height + LEVEL / 10 * landscape.nat:
+                u, height, gained = u + distance * move, top, True
+            elif fell:
+                limits[int(coordinate)] = -sign
+            else:
+                continue
+            break
+    return Scan(u, gained, limits)
+
+
+def _level_coordinates(landscape: Landscape, u: np.ndarray) -> np.ndarray:
+    """The scales that still have no slope after all of them have moved."""
+    space = landscape.space
+    scales = (space.scale == Scale.LOG) | _exponents(landscape)
+    moved = u + scales * np.linspace(0.4, 0.6, len(u))
+    surrogate, objective = landscape.expect(space.natural(moved[None]))
+    slope = surrogate(moved[None]).gradient[0]
+    return np.flatnonzero(scales & (np.abs(slope) < LEVEL * landscape.nat) & np.isfinite(objective))
+
+
+def _exponents(landscape: Landscape) -> np.ndarray:
+    """Whether each coordinate is a scale that the model itself writes as a logarithm."""
+    space, graphs = landscape.space, [t.graph.logp for t in landscape.problem.terms if t.effects]
+    flags = np.zeros(space.size, bool)
+    exponents = {v for power in ancestors(graphs) for v in operands(power, ps.Exp) or ()}
+    for exponent in exponents:
+        roots = [v for v in ancestors([exponent]) if not (v.owner or isinstance(v, Constant))]
+        for name, parameter in space.layout.parameters.items():
+            flags[space.blocks[name]] |= roots == [parameter.value]
+    return flags & (space.scale == Scale.IDENTITY)
+
+
+def _heights(landscape: Landscape, u: np.ndarray) -> np.ndarray:
+    x = landscape.space.natural(landscape.space.bounded(u))
+    return np.concatenate([landscape.expect(x[b])[1] for b in landscape.batches(np.arange(len(x)))])
+
+
+def _follow(
+    landscape: Landscape, u: np.ndarray, move: np.ndarray, height: float
+) -> tuple[float, float, bool]:
+    """How far along `move` the objective is highest, that height, and whether it then fell."""
+    best = 0.0
+    for distances in STRIDE * np.arange(1, LONGEST_SCAN + 1).reshape(-1, STRIDES_PER_PASS):
+        for distance, found in zip(distances, _heights(landscape, u + distances[:, None] * move)):
+            if not found > height - FALL * landscape.nat:
+                return best, height, bool(np.isfinite(found))
+            if found > height:
+                best, height = distance, found
+    return best, height, False
+
+
+def off_plateaus(landscape: Landscape, run: Run, effort: Effort) -> tuple[Run, list[str]]:
+    """The run after any climbs from higher ground, and a note on the scales that stay at zero."""
+    limits: dict[int, int] = {}
+    for _ in range(MOST_ESCAPES):
+        if run.state != "converged":
+            return run, []
+        scan = scan_plateaus(landscape, run.u)
+        if not scan.gained:
+            limits = scan.limits
+            break
+        run = climb_from(landscape, scan.best, run, effort)
+    space, notes = landscape.space, []
+    for coordinate, side in limits.items():
+        bound = space.origin[coordinate] if space.scale[coordinate] == Scale.LOG else -np.inf
+        end = bound if side < 0 else np.inf * space.span[coordinate]
+        name = space.layout.label(space.places[coordinate])
+        notes.append(f"{name} is on the boundary: its optimum is {end:g}.")
+    return run, notes
