@@ -5,14 +5,55 @@ from pymc_em.errors import (
     CollapseWarning,
     ConvergenceWarning,
     DegenerateFitError,
+    ModeWarning,
+    UncertaintyWarning,
     UnsupportedModelError,
 )
+from pymc_em.inference.bootstrap import bootstrap
+from pymc_em.inference.laplace import laplace
+from pymc_em.inference.latents import compute_latents
+from pymc_em.inference.likelihood_ratio import LikelihoodRatioTest, lr_test
+from pymc_em.inference.selection import Selection, compare, select
+from pymc_em.inference.summary import summary
+from pymc_em.inference.uncertainty import standard_errors
+from pymc_em.markov_chain import MarkovChain
+from pymc_em.mcmc.comparison import compare_to_mcmc
+from pymc_em.mcmc.initvals import make_initvals
+from pymc_em.mcmc.relabelling import relabel
+from pymc_em.mcmc.sampling import sample
+from pymc_em.plots.comparison import plot_em_vs_mcmc
+from pymc_em.plots.convergence import plot_convergence
+from pymc_em.plots.latents import plot_latents
+from pymc_em.plots.mixture import plot_mixture
+from pymc_em.plots.selection import plot_selection
 
 __all__ = [
     "EM",
     "CollapseWarning",
     "ConvergenceWarning",
     "DegenerateFitError",
+    "LikelihoodRatioTest",
+    "MarkovChain",
+    "ModeWarning",
+    "Selection",
+    "UncertaintyWarning",
     "UnsupportedModelError",
+    "bootstrap",
+    "compare",
+    "compare_to_mcmc",
+    "compute_latents",
     "fit",
+    "laplace",
+    "lr_test",
+    "make_initvals",
+    "plot_convergence",
+    "plot_em_vs_mcmc",
+    "plot_latents",
+    "plot_mixture",
+    "plot_selection",
+    "relabel",
+    "sample",
+    "select",
+    "standard_errors",
+    "summary",
 ]

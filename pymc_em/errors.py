@@ -15,3 +15,11 @@ class ConvergenceWarning(UserWarning):
 
 class CollapseWarning(UserWarning):
     """The fit is a proper optimum, but many starts collapsed, which says something of the data."""
+
+
+class UncertaintyWarning(UserWarning):
+    """Some parameters have no standard error, or some replicates had no proper optimum."""
+
+
+class ModeWarning(UserWarning):
+    """The chains missed a mode of comparable mass, or sit in a worse one than the fit."""

@@ -3,7 +3,7 @@
 Parameters come as `x`, flat and on their own scale, one row for each start.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
@@ -27,6 +27,8 @@ class Expectation:
 
     log_likelihood: np.ndarray
     shares: Sequence[Share]
+    error: float = 0.0
+    """The Monte Carlo standard error of `log_likelihood`, if it is an estimate."""
 
     def q(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The expected complete-data log-likelihood and its gradient, at `x` (..., start, P).
@@ -39,7 +41,8 @@ class Expectation:
         return value, slope
 
     def take(self, starts: np.ndarray) -> "Expectation":
-        return Expectation(self.log_likelihood[starts], [s.take(starts) for s in self.shares])
+        shares = [share.take(starts) for share in self.shares]
+        return Expectation(self.log_likelihood[starts], shares, self.error)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class TermFit:
     """(node, row): probabilities, without the frequency weights."""
     elements: np.ndarray
     """(..., node, row): the log-probability of each of a row's draws."""
+    nodes: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
+    """From some rows to their effects' draws (M, slot, row) and weights (M, node, row)."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,8 @@ class Posterior:
     """For each latent, what else to report by its suffix: "mode", "filtered", "mean", "sd"."""
     fits: Sequence[TermFit] = ()
     label_entropy: float = 0.0
+    log_likelihood_error: float = 0.0
+    """The Monte Carlo standard error of the total, or the last change of a quadrature."""
 
 
 class EStep(Protocol):

@@ -22,10 +22,15 @@ class Field:
     """Every start so far."""
 
     def __init__(
-        self, terrain: Terrain, landscape: Landscape, effort: Effort, observe: Callable[[Run], None]
+        self,
+        terrain: Terrain,
+        landscape: Landscape,
+        effort: Effort,
+        observe: Callable[[Run], None],
+        climber: Callable[..., Climb] = Climb,
     ):
         self.terrain, self.landscape, self.effort = terrain, landscape, effort
-        self.observe = observe
+        self.observe, self.climber = observe, climber
         self.runs: list[Run] = []
         self.finished: set[Run] = set()
         self._verdicts: dict[Run, tuple[int, Verdict]] = {}
@@ -91,7 +96,8 @@ class Field:
         """Climb from each start for as long as it might win."""
         runs = [Run(o, parent=parents[i] if parents else None) for i, o in enumerate(origins)]
         self.runs += runs
-        climb, effort = Climb(self.landscape, u, runs, self.effort, self.observe), self.effort
+        effort = self.effort
+        climb = self.climber(self.landscape, u, runs, effort, self.observe)
         starts = np.arange(len(runs))
         if len(runs) == 1 or effort.tol == 0 or self.ranked_by_bic:
             climb.advance(starts, effort.tol, effort.max_iter)

@@ -49,7 +49,8 @@ class Landscape:
     @cached_property
     def work(self) -> int:
         """How many log-probabilities one E-step computes."""
-        return sum(term.n_rows * term.n_nodes for term in self.problem.terms)
+        tables = sum(term.n_rows * term.n_nodes for term in self.problem.terms)
+        return tables * getattr(self.e_step, "n_nodes", 1)
 
     def batches(self, starts: np.ndarray) -> Iterator[np.ndarray]:
         size = max(BATCH_ELEMENTS // self.work, 1)

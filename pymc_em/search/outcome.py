@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_em.errors import DegenerateFitError
-from pymc_em.search.climb import Run
+from pymc_em.search.climb import Climb, Run
 from pymc_em.search.explanations import describe, explain
 from pymc_em.search.explore import explore
 from pymc_em.search.field import Field
@@ -44,12 +44,13 @@ def search(
     given: np.ndarray,
     rng: np.random.Generator,
     observe: Callable[[Run], None] = lambda run: None,
+    climber: Callable[..., Climb] = Climb,
 ) -> Outcome:
     """The best proper optimum. `given` is `x` from `initvals`, NaN where there is none."""
-    heats = finals = Field(terrain, terrain.whole or terrain.landscape, effort, observe)
+    heats = finals = Field(terrain, terrain.whole or terrain.landscape, effort, observe, climber)
     if finals.landscape is not terrain.landscape:
         in_full = replace(effort, tol=effort.tol or TOL, max_iter=MAX_ITER, accelerate=True)
-        heats = Field(terrain, terrain.landscape, in_full, lambda run: None)
+        heats = Field(terrain, terrain.landscape, in_full, lambda run: None, climber)
     interrupted = False
     try:
         _fill(heats, finals, given, rng)
