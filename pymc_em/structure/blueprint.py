@@ -120,6 +120,7 @@ def read_model(
             frozen = freezer(graph)
             if all(v.owner or isinstance(v, Constant) or v in known for v in ancestors([frozen])):
                 deterministics[variable.name] = frozen
+    chains = {name for name, latent in roles.latents.items() if latent.times is not None}
     return Blueprint(
         space,
         Space(layout, supports | ordered, held) if ordered else None,
@@ -127,7 +128,7 @@ def read_model(
         tuple(roles.sources),
         tuple(factor for factor in factors if factor.kind != "prior"),
         Prior(layout, tuple(factor for factor in factors if factor.kind == "prior")),
-        _typical(space, rvs, roles.values),
+        _typical(space, {n: rv for n, rv in rvs.items() if n not in chains}, roles.values),
         layout.pack(
             {n: np.broadcast_to(own.get(n, np.nan), p.shape) for n, p in roles.parameters.items()}
         ),
