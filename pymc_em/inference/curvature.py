@@ -19,8 +19,8 @@ WEAK = 1e-3
 """A direction with less than this share of the complete data's information may have none."""
 UNRESOLVED = 1e-5
 """And one with less than this has to be measured again, with longer steps."""
-SHORT_OF_MAXIMUM = 0.5
-"""In nats: a point this far below the maximum is one standard error from it."""
+SHORT_OF_MAXIMUM = 0.1
+"""In nats. A point further below the maximum is half a standard error from it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,15 +76,18 @@ def find_curvature(
     information = _information(chart, basis)
 
     lengths = np.fmax(np.abs(np.diag(information)), 1e-8) ** -0.5
-    level = chart.falls(basis * lengths[:, None]) < LEVEL * landscape.nat
-    level |= ~np.isfinite(np.diag(information))
+    score = chart.scores(np.zeros((1, len(u))))[0] / landscape.nat
+    falls = chart.falls(basis * lengths[:, None]) / landscape.nat
+    level = (falls < LEVEL) | ~np.isfinite(np.diag(information))
+    # A coordinate that is still far from its best is level on one side too.
+    rise = np.fmax(-falls, np.minimum(np.abs(basis @ score) * lengths, 1) ** 2 / 2)
     held[free[level]] = _why_level(chart, free[level])
     spreads[free[level]] = 0
     basis, information = basis[~level], np.nan_to_num(information[np.ix_(~level, ~level)])
 
     values, vectors = np.linalg.eigh(information)
-    slope = vectors.T @ basis @ chart.scores(np.zeros((1, len(u))))[0] / landscape.nat
-    gain = float(np.sum(slope**2 / values / 2, where=values > WEAK))
+    gain = np.sum((vectors.T @ basis @ score) ** 2 / values / 2, where=values > WEAK)
+    gain = float(np.nanmax(rise, initial=gain))
     if (values < WEAK).any() and gain < 0.01:
         # Along a curved ridge, any slope that is left passes for curvature.
         strong = values > WEAK

@@ -10,12 +10,12 @@ from scipy.special import expit, logit, ndtri
 from pymc_em.inference.curvature import BOUNDARY, NO_MAXIMUM, UNIDENTIFIED, Curvature
 from pymc_em.structure.space import Scale, Space
 
-FIXED = "fixed"
 MOVED = 2e-3
 """A scalar that an axis without information moves by this many complete-data errors is lost."""
 SQUEEZED = 0.02
 """A standard error this much smaller than it is inside the support is the boundary's doing."""
 NUDGE = 1e-2
+ROUNDING = 2e-15
 DRAWS_IN_TAILS = 25
 
 
@@ -30,8 +30,8 @@ class Scalars:
         """(move, scalar): the linear part of the change along each move from `u`."""
         lengths = NUDGE / np.maximum(self._log_lengths(moves), 1)
         ends = self.values(np.concatenate([u[None], u - lengths * moves, u + lengths * moves]))
-        below, above = np.split(ends[1:], 2)
-        return (above - below) / (2 * lengths)
+        change = np.subtract(*np.split(ends[1:], 2)[::-1])
+        return np.where(np.abs(change) <= ROUNDING * np.abs(ends[0]), 0, change / (2 * lengths))
 
     def _log_lengths(self, moves: np.ndarray) -> np.ndarray:
         curved = np.isin(self.curvature.space.scale, (Scale.LOG, Scale.LOGIT, Scale.SIMPLEX))
@@ -59,12 +59,12 @@ class Scalars:
         if len(c.blind):
             given_latents = np.linalg.norm(self.rates(c.u, np.diag(c.spreads)), axis=0)
             lost |= np.linalg.norm(self.rates(c.u, c.blind), axis=0) > MOVED * given_latents
-        cases = [bounded, lost | ~np.isfinite(se), se == 0]
-        return np.select(cases, [BOUNDARY, UNIDENTIFIED, FIXED], "").astype(object)
+        cases = [bounded, lost | ~np.isfinite(se)]
+        return np.select(cases, [BOUNDARY, UNIDENTIFIED], "").astype(object)
 
     @property
     def se(self) -> np.ndarray:
-        return np.where((self.reasons == "") | (self.reasons == FIXED), self._lengths, np.nan)
+        return np.where(self.reasons == "", self._lengths, np.nan)
 
     def interval(self, probability: float) -> np.ndarray:
         """(end, scalar): quantiles under the Gaussian in `u`, so both ends are possible values.
