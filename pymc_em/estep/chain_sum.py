@@ -10,10 +10,14 @@ from pymc_em.estep.linker import Linker
 from pymc_em.passes.grouping import distinct_rows
 from pymc_em.passes.halving import Halving
 from pymc_em.passes.normalise import normalise
+from pymc_em.passes.stepping import Stepping
 from pymc_em.passes.trellis import Forward, Recursion, Trellis
 from pymc_em.structure.cells import Link
 from pymc_em.structure.chain_steps import ChainStep
 from pymc_em.structure.lowering.slots import joint_states
+
+LEAST_COMPILED = 4000
+"""With fewer products than this in a pass, a whole search in NumPy is quicker than compiling."""
 
 
 class Route:
@@ -35,7 +39,10 @@ class Route:
         self.n_kinds, self.n_windows = int(kinds.max()) + 1, n_values ** (step.order + 1)
         self.singles = [Linker(link, n_steps) for link in singles]
         self.moves = [Linker(link, self.n_kinds) for link in moves]
-        self.recursion: Recursion = Halving(Trellis(n_values, step.order, step.bounds, kinds))
+        trellis = Trellis(n_values, step.order, step.bounds, kinds)
+        n_outer = np.prod([slot.latent.n_states for slot in step.outer])
+        small = n_outer * n_steps * trellis.n_states**3 < LEAST_COMPILED
+        self.recursion: Recursion = Halving(trellis) if small else Stepping(trellis)
 
 
 def _poolable(link: Link, pooled: Collection[int]) -> bool:

@@ -1,0 +1,10 @@
+import numpy as np
+import pytest
+
+from pymc_em.estep import chain_sum
+
+
+@pytest.fixture(params=["numpy", "compiled"])
+def recursion(request, monkeypatch):
+    """Each way to go along a chain, whatever its size."""
+    monkeypatch.setattr(chain_sum, "LEAST_COMPILED", np.inf if request.param == "numpy" else 0)

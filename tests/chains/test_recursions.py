@@ -1,0 +1,104 @@
+"""Both recursions against every path of a trellis, and against each other on long ones."""
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import logsumexp, softmax
+
+from pymc_em.passes import stepping
+from pymc_em.passes.halving import Halving
+from pymc_em.passes.stepping import Stepping
+from pymc_em.passes.trellis import Trellis
+from pymc_em.threads import using_threads
+
+pytestmark = pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
+
+
+def random_trellis(seed, k, order, lengths, spread=1.0, zeros=0.0, varying=False):
+    rng, n_steps = np.random.default_rng(seed), sum(lengths)
+    kinds = np.arange(n_steps) if varying else np.arange(n_steps) // 2 % 2
+    singles = spread * rng.normal(size=(2, k, n_steps))
+    moves = spread**0.5 * rng.normal(size=(2, k ** (order + 1), kinds.max() + 1))
+    for table in (singles, moves):
+        table[:, 1:][rng.random(table[:, 1:].shape) < zeros] = -np.inf
+    return Trellis(k, order, np.cumsum([0, *lengths]), kinds), singles, moves
+
+
+def by_enumeration(trellis, singles, moves, weights, hard):
+    k, heights = trellis.n_values, np.empty(weights.shape)
+    values, counts, prefixes = np.zeros(singles.shape), np.zeros(moves.shape), singles.copy()
+    for run, sequence in np.ndindex(weights.shape):
+        steps = np.arange(*trellis.bounds[sequence : sequence + 2])
+        paths = np.indices([k] * len(steps)).reshape(len(steps), -1).T
+        padded = np.pad(paths, ((0, 0), (trellis.order, 0)))
+        windows = sum(np.roll(padded, lag, 1) * k**lag for lag in range(trellis.order + 1))
+        places = windows[:, trellis.order :], trellis.kinds[steps]
+        so_far = (singles[run, paths, steps] + moves[run][places]).cumsum(1)
+        total = so_far[:, -1]
+        heights[run, sequence] = total.max() if hard else logsumexp(total)
+        shares = (total == total.max() if hard else softmax(total)) * weights[run, sequence]
+        np.add.at(values[run], (paths, steps), shares[:, None])
+        np.add.at(counts[run], places, shares[:, None])
+        ending = np.where(paths == np.arange(k)[:, None, None], so_far, -np.inf)
+        prefixes[run][:, steps] = logsumexp(ending, 1) - np.log(k) * (steps[-1] - steps)
+    return heights, values, counts, prefixes
+
+
+@pytest.mark.parametrize("way", [Halving, Stepping])
+@pytest.mark.parametrize(("k", "order"), [(1, 1), (2, 1), (3, 1), (2, 2), (9, 1), (3, 3)])
+@given(
+    seed=st.integers(0, 1000),
+    lengths=st.lists(st.integers(1, 5), min_size=1, max_size=3),
+    spread=st.sampled_from([1.0, 100.0, 1e4]),
+    zeros=st.sampled_from([0.0, 0.3]),
+    varying=st.booleans(),
+)
+@example(seed=0, lengths=[5, 1, 4], spread=1.0, zeros=0.0, varying=False)
+def test_a_recursion_sums_over_every_path(way, k, order, seed, lengths, spread, zeros, varying):
+    lengths = np.minimum(lengths, 3 if k > 3 else 5)
+    trellis, singles, moves = random_trellis(seed, k, order, lengths, spread, zeros, varying)
+    weights = np.random.default_rng(seed).uniform(0, 3, (2, len(lengths)))
+    for hard in (False, True):
+        forward = way(trellis).forward(singles, moves, hard)
+        found = forward.heights, *forward.backward(weights), way(trellis).prefixes(singles, moves)
+        for mine, wanted in zip(found, by_enumeration(trellis, singles, moves, weights, hard)):
+            assert_allclose(mine, wanted, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("way", [Halving, Stepping])
+def test_a_path_that_falls_thousands_of_nats_behind_still_wins(way):
+    """No state is ever left. State 1 loses the first and last stretches, and wins the middle."""
+    singles = np.zeros((1, 2, 300))
+    singles[0, 1] = np.repeat([-30.0, 61.0, -30.0], 100)
+    moves = np.array([[[0, 0], [0, -np.inf], [0, -np.inf], [0, 0]]])
+    trellis = Trellis(2, 1, np.array([0, 300]), np.minimum(np.arange(300), 1))
+    forward = way(trellis).forward(singles, moves, False)
+    assert forward.heights.item() == pytest.approx(100)
+    assert_allclose(forward.backward(np.ones((1, 1)))[0][0, 1], 1)
+
+
+@pytest.mark.parametrize("way", [Halving, Stepping])
+def test_an_impossible_sequence_leaves_the_others_alone(way):
+    trellis, singles, moves = random_trellis(0, 2, 1, [4, 3, 4])
+    wanted = way(trellis).forward(singles, moves, False).heights
+    singles[..., 5], wanted[:, 1] = -np.inf, -np.inf
+    forward = way(trellis).forward(singles, moves, False)
+    assert_allclose(forward.heights, wanted)
+    assert_allclose(forward.backward(np.ones((2, 3)))[0].sum(1)[0], np.repeat([1, 0, 1], [4, 3, 4]))
+
+
+@pytest.mark.parametrize("varying", [False, True])
+@pytest.mark.parametrize("spread", [3.0, 300.0])
+def test_long_sequences_give_one_result_on_any_threads(spread, varying, monkeypatch):
+    monkeypatch.setattr(stepping, "JOB_WINDOWS", 2000)
+    trellis, singles, moves = random_trellis(0, 3, 1, [1500, 1, 300, 7, 900], spread, 0, varying)
+    results = []
+    for way, n_threads in ((Halving, 1), (Stepping, 1), (Stepping, 3)):
+        with using_threads(n_threads):
+            forward = way(trellis).forward(singles, moves, False)
+            results.append((forward.heights, *forward.backward(np.ones((2, 5)))))
+    for halved, stepped, threaded in zip(*results):
+        assert_allclose(stepped, halved, rtol=1e-8, atol=1e-9)
+        assert_array_equal(stepped, threaded)
