@@ -73,7 +73,9 @@ class _Writer:
     def _room(self, size: int) -> Memory:
         with self.a.builder.goto_entry_block():
             place = self.a.builder.alloca(ArrayType(DOUBLE, size))
-        return Memory(self.a.builder, self.a.builder.bitcast(place, DOUBLE.as_pointer()), np.dtype(float))
+        return Memory(
+            self.a.builder, self.a.builder.bitcast(place, DOUBLE.as_pointer()), np.dtype(float)
+        )
 
     def _each(self, count: int) -> Iterable[Operand]:
         small = self.n_pasts * self.width <= MOST_UNROLLED or count == 1
@@ -83,7 +85,9 @@ class _Writer:
         """A vector from `width` rows of a matrix."""
         return pack([memory[(first + row) * stride + at] for row in range(self.width)])
 
-    def _set_column(self, memory: Memory, first: Operand, stride: Value, at: Value, vector: Value) -> None:
+    def _set_column(
+        self, memory: Memory, first: Operand, stride: Value, at: Value, vector: Value
+    ) -> None:
         for row, number in enumerate(vector.lanes()):
             memory[(first + row) * stride + at] = number
 
@@ -125,7 +129,9 @@ class _Writer:
                 at = (width - 1 - turn) * width  # Ties go to the higher value, as in `Halving`.
                 gap = self.shares.load(at, width) - shift
                 if self.algebra == "best":
-                    share = (gap >= TIE * (-100 - shift.intrinsic("fabs"))).choose(1 - total.value, 0)
+                    share = (gap >= TIE * (-100 - shift.intrinsic("fabs"))).choose(
+                        1 - total.value, 0
+                    )
                 else:
                     share = gap.apply(exp)
                 self.shares[at], total.value = share, total.value + share
@@ -154,7 +160,9 @@ class _Writer:
                     self.before[vector * width] = reached = after.load(vector * width, width)
                     self._set_column(self.pasts, vector * width, self.n_steps, step, reached)
             levels[stop - 1] = level.value
-        verdict[0] = least_total.value.at_most(_fold(least_reach.value, Value.at_most) / TRUSTED**0.5)
+        verdict[0] = least_total.value.at_most(
+            _fold(least_reach.value, Value.at_most) / TRUSTED**0.5
+        )
         return a.compile()
 
     def _scaled_step(

@@ -12,7 +12,7 @@ from pymc_extras.distributions import DiscreteMarkovChain
 from scipy.special import expit, softmax
 from scipy.stats import multivariate_normal, norm, poisson
 
-from pymc_em.markov_chain import MarkovChain
+from pymc_em import MarkovChain
 
 IDIOMS = {}
 RNG = np.random.default_rng(0)
@@ -116,7 +116,9 @@ def covariates_on_moves_and_starts():
 
     def terms(p, state):
         init = softmax(X[:2, None] * p["c"], 1)
-        return chain(state, logistic_moves(p["b"], X), init, [0, 4]) + norm.logpdf(Y, p["mu"][state])
+        return chain(state, logistic_moves(p["b"], X), init, [0, 4]) + norm.logpdf(
+            Y, p["mu"][state]
+        )
 
     return terms
 

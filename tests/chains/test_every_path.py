@@ -45,7 +45,9 @@ def test_the_e_step_is_the_sum_over_every_path(name, recursion):
 
     e, posterior = em.e_step(point), softmax(joint)
     assert e.log_likelihood == pytest.approx(logsumexp(joint), rel=1e-11)
-    assert em.Q(e, other) == pytest.approx(posterior[joint > -np.inf] @ other_joint[joint > -np.inf])
+    assert em.Q(e, other) == pytest.approx(
+        posterior[joint > -np.inf] @ other_joint[joint > -np.inf]
+    )
     for label in labels:
         wanted = shares(joint, values[label.name], label.n_states)
         assert_allclose(e.latents[f"{label.name}_probs"], wanted, atol=1e-11)
@@ -55,7 +57,9 @@ def test_the_e_step_is_the_sum_over_every_path(name, recursion):
     assert_allclose(e.latents["state_filtered"].values.reshape(-1, n_states), filtered, atol=1e-11)
 
     # The Viterbi path sums the labels of single steps out, and holds those of whole sequences.
-    chains = np.hstack([values[v.name].reshape(len(state), -1) for v in labels if v.times is not None])
+    chains = np.hstack(
+        [values[v.name].reshape(len(state), -1) for v in labels if v.times is not None]
+    )
     held = [values[n] == e.latents[f"{n}_mode"].values for n in {"kind", "first"} & set(values)]
     allowed = np.c_[np.ones(len(state)), *held].all(1)
     paths, which = np.unique(chains, axis=0, return_inverse=True)
