@@ -25,6 +25,10 @@ from pymc_em.graphs.numpy_ops import implement_node
 from pymc_em.graphs.plain import spelled_out
 
 
+class ShapeMismatchError(ValueError):
+    """Arrays meet that do not broadcast, as they may after `pm.set_data`."""
+
+
 def compact(array: np.ndarray) -> np.ndarray:
     """The array with each axis that was only broadcast cut back to length one."""
     return array[(..., *(slice(None) if stride else slice(1) for stride in array.strides))]
@@ -106,6 +110,8 @@ class Freezer:
                 return [self(plain)]
             inner = Freezer(dict(zip(op.inner_inputs, inputs)))
             return [self(inner(output)) for output in op.inner_outputs]
+        if isinstance(op, Elemwise):
+            _check_broadcast([variable.type.shape for variable in inputs])
         if all(isinstance(variable, Constant) for variable in inputs) and not isinstance(
             op, MakeList
         ):
@@ -152,6 +158,12 @@ class Freezer:
             return [v.type.shape if _is_tensor(v) else None for v in node.outputs]
         values = [shape and [self.value(length) for length in shape] for shape in shapes]
         return [v and tuple(None if n is None else int(n) for n in v) for v in values]
+
+
+def _check_broadcast(shapes: list[tuple]) -> None:
+    if any(len(set(lengths) - {1, None}) > 1 for lengths in zip(*shapes)):
+        listed = " and ".join(map(str, dict.fromkeys(shapes)))
+        raise ShapeMismatchError(f"arrays of shapes {listed} do not broadcast")
 
 
 def _length(length: int | None) -> Variable:

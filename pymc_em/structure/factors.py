@@ -15,7 +15,7 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Dot, Sum
 
 from pymc_em.errors import UnsupportedModelError
-from pymc_em.graphs.freeze import Freezer, constant
+from pymc_em.graphs.freeze import Freezer, ShapeMismatchError, constant
 from pymc_em.graphs.stable import operands
 from pymc_em.structure.chains import read_chain
 from pymc_em.structure.marginals import density
@@ -63,7 +63,13 @@ class FactorReader:
         factors = []
         for source in self.roles.sources:
             if source.name not in self.roles.parameters:
-                factors += self._of_variable(source)
+                try:
+                    factors += self._of_variable(source)
+                except ShapeMismatchError as error:
+                    raise ValueError(
+                        f"In '{source.name}', {error}. Give `pm.set_data` every array that has a "
+                        "value for each row, and take the latents' shapes from those arrays."
+                    ) from None
             elif priors or source.discrete or self._has_latents(self.conditional(source)):
                 logp = self._frozen(source.name, self._density(source))
                 kind: Kind = "latent" if source.discrete or self._has_latents(logp) else "prior"

@@ -97,17 +97,23 @@ def first_row(flags: np.ndarray) -> str:
 
 def read_sources(model: pm.Model, freezer: Freezer) -> list[Source]:
     """The model's random variables with their data, parents before children."""
-    sources = []
+    sources, free, observed = [], set(model.free_RVs), set(model.observed_RVs)
+    split = {
+        whole.name
+        for whole in model.deterministics
+        if model.named_vars.get(f"{whole.name}_observed") in observed
+        and model.named_vars.get(f"{whole.name}_unobserved") in free
+    }
+    halves = {f"{name}_{half}" for name in split for half in ("observed", "unobserved")}
     for name, variable in model.named_vars.items():
         dims = model.named_vars_to_dims.get(name)
-        halves = [model.named_vars.get(f"{name}_{half}") for half in ("observed", "unobserved")]
-        if variable in model.deterministics and halves[0] in model.observed_RVs:
-            if halves[1] in model.free_RVs:
-                sources = [source for source in sources if source.handle not in halves]
-                sources.append(_rejoined(model, name, freezer))
-        elif variable in model.free_RVs:
+        if name in split:
+            sources.append(_rejoined(model, name, freezer))
+        elif name in halves:
+            continue
+        elif variable in free:
             sources.append(Source(name, variable, variable, dims, freezer.shape(variable)))
-        elif variable in model.observed_RVs:
+        elif variable in observed:
             data = freezer.value(_before_cast(model.rvs_to_values[variable]))
             if data is None:
                 raise UnsupportedModelError(
@@ -115,6 +121,9 @@ def read_sources(model: pm.Model, freezer: Freezer) -> list[Source]:
                     "in every pass: observe the whole array."
                 )
             sources.append(_observed(Source(name, variable, variable, dims, data.shape), data))
+    given = [source for source in sources if source.data is not None]
+    if given and all(source.missing is not None and source.missing.all() for source in given):
+        raise ValueError(f"'{given[0].name}' has no observed value: all of them are missing.")
     return sources
 
 

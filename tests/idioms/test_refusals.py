@@ -31,7 +31,7 @@ COUPLED = {
     "centred": (lambda z: z - z.mean(), "Sum"),
     "difference": (lambda z: pt.concatenate([[0], z[1:] - z[:-1]]), "Sub"),
     "neighbour": (lambda z: z * pt.roll(z, 1), "Mul"),
-    "cumsum": (pt.cumsum, "CumOp"),
+    "cumsum": (pt.cumsum, "Cumsum"),
     "sort": (pt.sort, "Sort"),
     "largest": (lambda z: z / (1 + z.max()), "Max"),
     "dot": (lambda z: z * (z @ np.linspace(1, 2, ROWS)), "Dot"),

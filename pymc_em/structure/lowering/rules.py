@@ -177,10 +177,12 @@ def _in_range(index: Value, length: int, request: Request, source: Variable) -> 
     if index.min() >= 0 and index.max() < length:
         return index
     outside = (index < -length) | (index >= length)
-    if (outside if request.live is None else outside & request.live).any():
+    if (wrong := outside if request.live is None else outside & request.live).any():
+        place = tuple(np.argwhere(wrong)[0])
+        row = f" at row {place[-1]}" if wrong.shape[-1] > 1 else ""
         raise ValueError(
-            f"The index {index[outside][0]} is out of range for '{source.name or source}', whose "
-            f"axis has length {length}."
+            f"The index {np.broadcast_to(index, wrong.shape)[place]}{row} is out of range for "
+            f"'{source.name or source}', whose axis has length {length}."
         )
     return index % length
 

@@ -71,8 +71,8 @@ class SlotTable:
                     return number
         slots.append(Slot(latent, column))
         if latent.name in self._paths:
-            self.couplings.setdefault(latent.name, _meeting(self._paths[latent.name], path))
-        self._paths.setdefault(latent.name, list(path))
+            self.couplings[latent.name] = _meeting(self._paths[latent.name], path)
+        self._paths[latent.name] = list(path)
         n_states = np.prod([float(slot.latent.n_states) for slot in self.labels])
         if n_states > MAX_STATES or len(slots) > MAX_SLOTS:
             tied = self.couplings.get(latent.name)
