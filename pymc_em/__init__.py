@@ -1,5 +1,8 @@
 """Expectation-maximisation for any PyMC model."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from pymc_em.em import EM, fit
 from pymc_em.errors import (
     CollapseWarning,
@@ -17,15 +20,30 @@ from pymc_em.inference.selection import Selection, compare, select
 from pymc_em.inference.summary import summary
 from pymc_em.inference.uncertainty import standard_errors
 from pymc_em.markov_chain import MarkovChain
-from pymc_em.mcmc.comparison import compare_to_mcmc
-from pymc_em.mcmc.initvals import make_initvals
-from pymc_em.mcmc.relabelling import relabel
-from pymc_em.mcmc.sampling import sample
-from pymc_em.plots.comparison import plot_em_vs_mcmc
-from pymc_em.plots.convergence import plot_convergence
-from pymc_em.plots.latents import plot_latents
-from pymc_em.plots.mixture import plot_mixture
-from pymc_em.plots.selection import plot_selection
+
+if TYPE_CHECKING:
+    from pymc_em.mcmc.comparison import compare_to_mcmc
+    from pymc_em.mcmc.initvals import make_initvals
+    from pymc_em.mcmc.relabelling import relabel
+    from pymc_em.mcmc.sampling import sample
+    from pymc_em.plots.comparison import plot_em_vs_mcmc
+    from pymc_em.plots.convergence import plot_convergence
+    from pymc_em.plots.latents import plot_latents
+    from pymc_em.plots.mixture import plot_mixture
+    from pymc_em.plots.selection import plot_selection
+
+# These need ArviZ and Matplotlib, which take seconds to import.
+_LAZY = {
+    "compare_to_mcmc": "pymc_em.mcmc.comparison",
+    "make_initvals": "pymc_em.mcmc.initvals",
+    "relabel": "pymc_em.mcmc.relabelling",
+    "sample": "pymc_em.mcmc.sampling",
+    "plot_em_vs_mcmc": "pymc_em.plots.comparison",
+    "plot_convergence": "pymc_em.plots.convergence",
+    "plot_latents": "pymc_em.plots.latents",
+    "plot_mixture": "pymc_em.plots.mixture",
+    "plot_selection": "pymc_em.plots.selection",
+}
 
 __all__ = [
     "EM",
@@ -57,3 +75,13 @@ __all__ = [
     "standard_errors",
     "summary",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
