@@ -1,11 +1,12 @@
 """`EM` and `fit`: the way in."""
 
+import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial, wraps
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pymc as pm
@@ -18,13 +19,20 @@ from pymc_em.errors import CollapseWarning, ConvergenceWarning
 from pymc_em.estep.choose import choose_e_step
 from pymc_em.mstep.surrogate import Surrogate
 from pymc_em.results.description import describe_analysis
-from pymc_em.results.latents import latent_dataset
+from pymc_em.results.latents import latent_dataset, unit_log_likelihood
 from pymc_em.results.progress import progress_bar
 from pymc_em.results.stored import stored_point
-from pymc_em.results.tree import build_tree
+from pymc_em.results.tree import build_tree, read_var_names, report
+from pymc_em.scale.backends import on_backend
+from pymc_em.scale.blocked import BlockedAnalysis, analyse_data
+from pymc_em.scale.checkpoint import Checkpoint
+from pymc_em.scale.climbers import choose_climber
+from pymc_em.scale.lazy import lazy_groups
+from pymc_em.scale.placement import on_workers
 from pymc_em.scale.executor import Executor
 from pymc_em.search.climb import Run
-from pymc_em.search.outcome import search
+from pymc_em.search.outcome import Outcome, search
+from pymc_em.search.terrain import Terrain
 from pymc_em.settings import MAX_ITER, TOL, Effort, Target
 from pymc_em.structure.points import by_name, read_values
 from pymc_em.structure.space import Point
@@ -43,6 +51,21 @@ def _working[F: Callable[..., Any]](method: F) -> F:
     return cast(F, wrapped)
 
 
+class UnitReport(NamedTuple):
+    """The groups of a result that describe each unit."""
+
+    latents: xr.Dataset
+    log_likelihood: xr.Dataset
+
+
+def _report_units(analysis: Analysis, x: np.ndarray, hard: bool) -> UnitReport:
+    if isinstance(analysis, BlockedAnalysis):
+        groups = lazy_groups(analysis, x, hard, None)
+        return UnitReport(groups["latent_posterior"], groups["log_likelihood"])
+    posterior = analysis.posterior(x, hard)
+    return UnitReport(latent_dataset(analysis, posterior), unit_log_likelihood(analysis, posterior))
+
+
 @dataclass(frozen=True, eq=False)
 class EStepResult:
     """The outcome of `EM.e_step`."""
@@ -58,7 +81,7 @@ class EStepResult:
     @quietly
     def latents(self) -> xr.Dataset:
         """The latents given the data, laid out as the `latent_posterior` group is."""
-        return latent_dataset(self._analysis, self._analysis.posterior(self._x, self._hard))
+        return _report_units(self._analysis, self._x, self._hard).latents
 
     def __repr__(self) -> str:
         return f"EStepResult(log_likelihood={self.log_likelihood:.6f})"
@@ -78,10 +101,20 @@ class EM:
         time step or group.
     e_step : {None, "sampled"}
         "sampled" forces stochastic approximation EM.
+    data : dict, optional
+        The full data by the name of each `pm.Data`, for a model written on a few rows: memory maps,
+        Dask, Zarr or xarray arrays. They are read in blocks, and per-unit results are lazy.
     fixed : dict, optional
         Values to hold constant. NaN entries stay free.
     freq_weights : array, optional
         One non-negative number for each unit; a weight of 3 equals three copies.
+    backend : {None, "numba", "c", "jax"}
+        What runs the model's graphs. None needs no compiler, and so answers soonest. "jax" keeps
+        the data on JAX's device and goes over them there.
+    compile_kwargs : dict, optional
+        Passed to PyTensor when it compiles, as in `pm.sample`. Its "mode" may replace `backend`.
+    executor : int or distributed.Client, optional
+        The number of threads, by default one for each core, or a client whose workers share the fit.
     """
 
     def __init__(
@@ -105,6 +138,10 @@ class EM:
         names = None if latent is None else tuple(getattr(v, "name", v) for v in listed)
         self.target = Target(objective, names, e_step, by_name(fixed), freq_weights)
         self.executor = Executor.of(executor)
+        self._means = {"data": data, "backend": backend, "compile_kwargs": compile_kwargs}
+        self._make_e_step = on_backend(
+            partial(choose_e_step, method=e_step), backend, compile_kwargs
+        )
         roots = [*self.model.named_vars.values(), *self.model.rvs_to_values.values()]
         self._shared = [
             v for v in graph_inputs(roots) if isinstance(v, SharedVariable) and hasattr(v, "ndim")
@@ -122,8 +159,12 @@ class EM:
 
     @_working
     def _analyse(self) -> None:
-        make_e_step = partial(choose_e_step, method=self.target.e_step)
-        self._analysis = Analysis(self.model, self.target, make_e_step)
+        model, target, make_e_step = self.model, self.target, self._make_e_step
+        if (data := self._means["data"]) is None:
+            self._analysis = Analysis(model, target, make_e_step)
+        else:
+            self._analysis = analyse_data(model, data, target, make_e_step, self.executor)
+        self._on_workers: Terrain | None = None
         self._analysed_data = self._held_data()
 
     @property
@@ -133,9 +174,23 @@ class EM:
             self._analyse()
         return self._analysis
 
+    @property
+    def in_blocks(self) -> bool:
+        """Whether `data` is read in blocks, so that `analysis.problem` is only a sample of it."""
+        return isinstance(self.analysis, BlockedAnalysis)
+
+    def with_settings(self, **changes: Any) -> "EM":
+        """An `EM` of the same model and data, with some of its arguments changed."""
+        settings = vars(self.target) | self._means | {"executor": self.executor}
+        return EM(self.model, **settings | changes)
+
     @_working
     def __repr__(self) -> str:
-        return describe_analysis(self.analysis)
+        analysis = self.analysis
+        if isinstance(analysis, BlockedAnalysis):
+            rows = f"{analysis.dataset.n_rows:,} rows"
+            return f"{describe_analysis(analysis)}\nData: {rows}; the latents above are a sample's"
+        return describe_analysis(analysis)
 
     def fit(
         self,
@@ -169,12 +224,16 @@ class EM:
             False makes each iteration one plain E-step and one full M-step.
         assignment : {"soft", "hard"}
             "hard" gives each unit wholly to its best state.
+        checkpoint : path, optional
+            A file to save progress to. If it exists, the search that it holds goes on, with the
+            starts and the seed that it began with.
         random_seed : int or Generator, optional
             One seed gives one result.
         progressbar : bool
             Whether to show the search as it goes.
         var_names : list of str, optional
             The deterministics, latents and observed variables to report. Parameters always are.
+            An empty list leaves out every per-unit output.
         callback : callable, optional
             Called as ``callback(point, objective, iteration)`` after each iteration of each
             start. It may raise KeyboardInterrupt to stop.
@@ -182,32 +241,100 @@ class EM:
         Returns
         -------
         xarray.DataTree
+            The estimate in `posterior`, the latents in `latent_posterior`, and the outcome in
+            `optimizer_result`. After Ctrl-C it holds the best point so far, with `success` False.
+
+        Warns
+        -----
+        ConvergenceWarning
+            If `success` is False.
 
         Raises
         ------
         DegenerateFitError
             If no start ends at a proper optimum.
         """
-        effort = Effort(n_starts, max_iter, tol, accelerate, assignment)
-        analysis = self.analysis
-        given = self._read_initvals(initvals)
-        with self.working(), progress_bar(progressbar) as show:
+        idata, raised = self.fit_quietly(
+            initvals=initvals,
+            n_starts=n_starts,
+            max_iter=max_iter,
+            tol=tol,
+            accelerate=accelerate,
+            assignment=assignment,
+            checkpoint=checkpoint,
+            random_seed=random_seed,
+            progressbar=progressbar,
+            var_names=var_names,
+            callback=callback,
+        )
+        for warning in raised:
+            warnings.warn(warning, skip_file_prefixes=(os.path.dirname(__file__),))
+        return idata
+
+    @_working
+    def fit_quietly(
+        self,
+        *,
+        initvals: Mapping[Any, Any] | xr.DataTree | None = None,
+        checkpoint: Any = None,
+        random_seed: Any = None,
+        progressbar: bool = True,
+        var_names: Collection[str] | None = None,
+        callback: Callable[..., Any] | None = None,
+        **how: Any,
+    ) -> tuple[xr.DataTree, list[Warning]]:
+        """As `fit`, but its warnings are returned, which is safe in any thread."""
+        effort, analysis = Effort(**how), self.analysis
+        given, names = self._read_initvals(initvals), read_var_names(analysis, var_names)
+        rng = np.random.default_rng(random_seed)
+        with progress_bar(progressbar) as show:
 
             def observe(run: Run) -> None:
                 show(run)
                 if callback:
-                    callback(
-                        analysis.layout.unpack(run.points[-1].copy()), run.objective, run.n_iter
-                    )
+                    point = analysis.layout.unpack(run.points[-1].copy())
+                    callback(point, run.objective, run.n_iter)
 
-            rng = np.random.default_rng(random_seed)
-            outcome = search(analysis.terrain, effort, given, rng, observe)
-            idata = build_tree(analysis, outcome, effort, var_names)
-        if not outcome.success and tol > 0:
-            warnings.warn(outcome.message, ConvergenceWarning, stacklevel=2)
+            outcome = self._search(effort, given, rng, observe, checkpoint)
+            x = outcome.winner.points[-1]
+            if isinstance(analysis, BlockedAnalysis):
+                by_row = lazy_groups(analysis, x, effort.hard, names)
+                totals = analysis.totals(x, effort.hard)
+            else:
+                by_row, totals = report(analysis, x, effort.hard, names)
+            idata = build_tree(analysis, outcome, effort, by_row, totals)
+        raised: list[Warning] = []
+        if not outcome.success and effort.tol > 0:
+            raised.append(ConvergenceWarning(outcome.message))
         if outcome.collapse_note:
-            warnings.warn(outcome.collapse_note, CollapseWarning, stacklevel=2)
-        return idata
+            raised.append(CollapseWarning(outcome.collapse_note))
+        return idata, raised
+
+    def _search(
+        self,
+        effort: Effort,
+        given: np.ndarray,
+        rng: np.random.Generator,
+        observe: Callable[[Run], None],
+        path: Any,
+    ) -> Outcome:
+        terrain, checkpoint = self.analysis.terrain, None
+        if self.executor.client:
+            terrain = self._on_workers = self._on_workers or on_workers(terrain, self.executor)
+        if path is not None:
+            checkpoint = Checkpoint(path, terrain.whole or terrain.landscape, effort, given, rng)
+            effort = replace(effort, n_starts=checkpoint.n_starts)
+            given, rng = checkpoint.given, checkpoint.rng
+        climber = choose_climber(terrain, self.executor, checkpoint)
+        outcome = search(terrain, effort, given, rng, observe, climber)
+        if checkpoint:
+            checkpoint.write()
+        return outcome
+
+    @_working
+    def report_units(self, x: np.ndarray, hard: bool = False) -> UnitReport:
+        """Each unit's latents and log-likelihood at the flat point `x`; lazy under `data`."""
+        return _report_units(self.analysis, x, hard)
 
     def _read_initvals(self, initvals: Mapping[Any, Any] | xr.DataTree | None) -> np.ndarray:
         layout, supports = self.analysis.layout, self.analysis.space.supports
@@ -255,7 +382,20 @@ class EM:
 def fit(model: pm.Model | None = None, **options: Any) -> xr.DataTree:
     """Fit a model by expectation-maximisation.
 
-    This is ``EM(model, ...).fit(...)``, and takes the keyword arguments of both `EM` and `EM.fit`.
+    This is ``EM(model, ...).fit(...)``, and takes the keyword arguments of both.
+
+    Parameters
+    ----------
+    model : pm.Model, optional
+        By default, the model on the context stack. It is never changed.
+    **options
+        What to fit, as for `EM`: objective, latent, e_step, data, fixed, freq_weights, backend,
+        compile_kwargs and executor. How to search, as for `EM.fit`: initvals, n_starts, max_iter,
+        tol, accelerate, assignment, checkpoint, random_seed, progressbar, var_names and callback.
+
+    Returns
+    -------
+    xarray.DataTree
     """
     what = {name: options.pop(name) for name in EM.__init__.__kwdefaults__ or () if name in options}
     return EM(model, **what).fit(**options)

@@ -1,9 +1,12 @@
 """Assemble the result."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
+import pymc as pm
 import xarray as xr
 from pymc.backends.arviz import find_constants, find_observations
 
@@ -17,33 +20,91 @@ from pymc_em.search.outcome import Outcome
 from pymc_em.settings import Effort
 
 ONE_DRAW = {"chain": [0], "draw": [0]}
+Groups = dict[str, xr.Dataset]
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What the units add up to at the estimate."""
+
+    log_likelihood: float
+    label_entropy: float
+    n_units: float
+    sample_size: float
 
 
 def build_tree(
-    analysis: Analysis, outcome: Outcome, effort: Effort, var_names: Collection[str] | None
+    analysis: Analysis, outcome: Outcome, effort: Effort, by_row: Groups, totals: Totals
 ) -> xr.DataTree:
-    """The groups of the result. Parameters are always kept; `var_names` selects among the rest."""
-    model, x = analysis.model, outcome.winner.points[-1]
-    posterior = analysis.posterior(x, effort.hard)
-    latents = latent_dataset(analysis, posterior)
-    by_unit = unit_log_likelihood(analysis, posterior).expand_dims(ONE_DRAW)
-    if var_names is not None:
-        latents = latents[[n for n in latents if {n, str(n).rpartition("_")[0]} & set(var_names)]]
-        by_unit = by_unit[[name for name in by_unit if name in var_names]]
+    """The groups of the result. `by_row` has those that grow with the data."""
     groups = {
-        "posterior": draws_dataset(analysis, x[None, None], var_names),
-        "latent_posterior": latents,
-        "optimizer_result": _optimizer_result(analysis, outcome, posterior, effort),
+        "posterior": by_row["posterior"],
+        "latent_posterior": by_row["latent_posterior"],
+        "optimizer_result": _optimizer_result(outcome, totals),
         "history": _history(analysis, outcome, effort),
-        "starts": by_model_dims(model, analysis.layout.unpack(outcome.ends), ["start"]),
-        "log_likelihood": by_unit,
-        "observed_data": by_model_dims(model, find_observations(model)),
-        "constant_data": by_model_dims(model, find_constants(model)),
+        "starts": by_model_dims(analysis.model, analysis.layout.unpack(outcome.ends), ["start"]),
+        "log_likelihood": by_row["log_likelihood"].expand_dims(ONE_DRAW),
+        "observed_data": by_row["observed_data"],
+        "constant_data": by_row["constant_data"],
         "fit_settings": store_target(analysis, effort),
     }
     attrs = {"inference_library": "pymc_em", "inference_library_version": version("pymc-em")}
     kept = {n: g for n, g in groups.items() if g.data_vars or g.attrs or n == "latent_posterior"}
     return xr.DataTree.from_dict({name: group.assign_attrs(attrs) for name, group in kept.items()})
+
+
+def report(
+    analysis: Analysis, x: np.ndarray, hard: bool, var_names: Collection[str] | None
+) -> tuple[Groups, Totals]:
+    """The groups that grow with the data, and the totals, for data in memory."""
+    posterior, weights = analysis.posterior(x, hard), analysis.problem.units.weights
+    height = float(np.sum(weights * posterior.unit_log_likelihood, where=weights > 0))
+    totals = Totals(height, posterior.label_entropy, *analysis.problem.count_units())
+    return estimate_groups(analysis, x, posterior, var_names) | data_groups(analysis.model), totals
+
+
+def estimate_groups(
+    analysis: Analysis, x: np.ndarray, posterior: Posterior, var_names: Collection[str] | None
+) -> Groups:
+    """Parameters are always kept; `var_names` selects among the rest."""
+    latents = latent_dataset(analysis, posterior)
+    by_unit = unit_log_likelihood(analysis, posterior)
+    if var_names is not None:
+        latents = _only(latents, lambda name: name in var_names or _stem(name) in var_names)
+        by_unit = _only(by_unit, lambda name: name in var_names)
+    estimate = draws_dataset(analysis, x[None, None], var_names)
+    return {"posterior": estimate, "latent_posterior": latents, "log_likelihood": by_unit}
+
+
+def data_groups(model: pm.Model) -> Groups:
+    """The data that the model holds."""
+    return {
+        "observed_data": by_model_dims(model, find_observations(model)),
+        "constant_data": by_model_dims(model, find_constants(model)),
+    }
+
+
+def read_var_names(analysis: Analysis, var_names: Any) -> set[str] | None:
+    """The names in `var_names`, each of which must be something that a result can hold."""
+    if var_names is None:
+        return None
+    listed = var_names if isinstance(var_names, Collection) else [var_names]
+    names = {str(getattr(v, "name", v)) for v in ([listed] if isinstance(listed, str) else listed)}
+    latents = {latent.name for latent in analysis.problem.latents}
+    known = {*analysis.model.named_vars, *latents, *(p.name for p in analysis.problem.units.parts)}
+    for name in sorted(names - known):
+        if _stem(name) not in latents | {source.name for source in analysis.blueprint.sources}:
+            raise ValueError(f"var_names has '{name}', which is not among {sorted(known)}.")
+    return names
+
+
+def _stem(name: str) -> str:
+    """``z`` for ``z_probs``."""
+    return name.rpartition("_")[0]
+
+
+def _only(dataset: xr.Dataset, wanted: Callable[[str], bool]) -> xr.Dataset:
+    return dataset[[name for name in dataset if wanted(str(name))]]
 
 
 def draws_dataset(
@@ -64,13 +125,9 @@ def draws_dataset(
     return dataset.assign_coords(chain=np.arange(x.shape[0]), draw=np.arange(x.shape[1]))
 
 
-def _optimizer_result(
-    analysis: Analysis, outcome: Outcome, posterior: Posterior, effort: Effort
-) -> xr.Dataset:
-    weights, winner, runs = analysis.problem.units.weights, outcome.winner, outcome.runs
-    log_likelihood = float(weights[weights > 0] @ posterior.unit_log_likelihood[weights > 0])
-    n_units, sample_size = analysis.problem.count_units()
-    bic = -2 * log_likelihood + outcome.n_params * np.log(sample_size)
+def _optimizer_result(outcome: Outcome, totals: Totals) -> xr.Dataset:
+    winner, runs, log_likelihood = outcome.winner, outcome.runs, totals.log_likelihood
+    bic = -2 * log_likelihood + outcome.n_params * np.log(totals.sample_size)
     scalars = {
         "log_likelihood": log_likelihood,
         "objective": winner.objective,
@@ -79,10 +136,10 @@ def _optimizer_result(
         "n_iter": winner.n_iter,
         "n_passes": outcome.n_passes,
         "n_params": outcome.n_params,
-        "n_units": n_units,
+        "n_units": totals.n_units,
         "aic": -2 * log_likelihood + 2 * outcome.n_params,
         "bic": bic,
-        "icl": bic + 2 * posterior.label_entropy,
+        "icl": bic + 2 * totals.label_entropy,
         "n_starts_at_best": outcome.fates.count("best"),
     }
     by_start = {

@@ -10,6 +10,7 @@ import pymc as pm
 
 from pymc_em.analysis import Analysis
 from pymc_em.estep.contract import EStep
+from pymc_em.results.tree import Totals
 from pymc_em.scale.arrays import read_data
 from pymc_em.scale.dataset import Dataset
 from pymc_em.scale.executor import Executor, on_worker
@@ -35,10 +36,18 @@ LEAST_SAMPLE = 200
 class BlockedAnalysis(Analysis):
     """`e_step` and `landscape` cover all of the data; `model` and `problem` hold the sample."""
 
-    def __init__(self, dataset: Dataset, template: Template, target: Target, block_rows: int):
+    def __init__(
+        self,
+        model: pm.Model,
+        dataset: Dataset,
+        target: Target,
+        make_e_step: Callable[[Problem], EStep],
+        block_rows: int,
+    ):
         import dask
 
-        self.dataset, self.template = dataset, template
+        template = Template(model, dataset.shelving, target, make_e_step)
+        self.dataset, self.template, self.own_coords = dataset, template, dict(model.coords)
         self.probes: tuple[Probe, Probe] = probe(dataset, template, block_rows)
         n_blocks = -(-dataset.n_rows // block_rows)
         self.cuts = dataset.cuts(np.arange(1, n_blocks) * -(-dataset.n_rows // n_blocks))
@@ -75,10 +84,6 @@ class BlockedAnalysis(Analysis):
     def e_step(self) -> ShardedEStep:  # type: ignore[override]
         return ShardedEStep(self.shards, self._counted.e_step)
 
-    def count_units(self) -> tuple[float, float]:
-        n_units, sample_size = sum(survey.counts for survey in self.surveys)  # type: ignore[misc]
-        return float(n_units), float(sample_size)
-
     @cached_property
     def _landscapes(self) -> tuple[Landscape, Landscape]:
         n_units = sum(survey.n_weighted for survey in self.surveys)
@@ -90,12 +95,16 @@ class BlockedAnalysis(Analysis):
                 return with_e_step(whole, self.e_step, guide), guide
         self._refuse_impossible(self.space.natural(sample.pooled))
 
-    def tallies(self, x: np.ndarray, hard: bool) -> np.ndarray:
+    def totals(self, x: np.ndarray, hard: bool) -> Totals:
+        counts = np.sum([survey.counts for survey in self.surveys], 0)
+        return Totals(*self._tallies(x, hard).sum(0).tolist(), *counts.tolist())
+
+    def _tallies(self, x: np.ndarray, hard: bool) -> np.ndarray:
         """Each block's log-likelihood, and its labels' entropy."""
         return np.concatenate(self.shards.call(Shard.tallies, x, hard))
 
     def _refuse_impossible(self, x: np.ndarray) -> NoReturn:
-        cut: Cut = self.cuts[int(np.isfinite(self.tallies(x, False)[:, 0]).argmin())]
+        cut: Cut = self.cuts[int(np.isfinite(self._tallies(x, False)[:, 0]).argmin())]
         try:
             self.template.analyse(self.dataset.piece(cut))._refuse_impossible(x)
         except ValueError as error:
@@ -131,8 +140,8 @@ def analyse_data(
                     f"does up to {limit:,} rows; for more, put them in the model itself."
                 ) from error.__cause__
     template = Template(model, dataset.shelving, target, make_e_step)
-    coords = {dim: labels for array in arrays.values() for dim, labels in array.coords.items()}
-    return Analysis(template.model(dataset.piece(dataset.whole), coords), target, make_e_step)
+    whole = template.model(dataset.piece(dataset.whole), dataset.coords)
+    return Analysis(whole, target, make_e_step)
 
 
 def _in_blocks(
@@ -147,12 +156,10 @@ def _in_blocks(
     dataset = dataset.in_order().with_weights(target.freq_weights)
     levels = dataset.shelving.levels
     try:
-        template = Template(model, dataset.shelving, target, make_e_step)
-        return BlockedAnalysis(dataset, template, target, block_rows)
+        return BlockedAnalysis(model, dataset, target, make_e_step, block_rows)
     except CannotCutError:
         if not any(level.renumbered and not level.is_lengths for level in levels):
             raise
     # The model may hold something for each group itself, such as a covariate.
     dataset = dataset.with_levels([replace(v, renumbered=v.is_lengths) for v in levels])
-    template = Template(model, dataset.shelving, target, make_e_step)
-    return BlockedAnalysis(dataset, template, target, block_rows)
+    return BlockedAnalysis(model, dataset, target, make_e_step, block_rows)

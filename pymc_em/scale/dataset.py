@@ -80,6 +80,10 @@ class Dataset:
         return sum(self.arrays[name].width for name in self.shelving.by_row)
 
     @property
+    def coords(self) -> dict[str, Any]:
+        return {dim: own for array in self.arrays.values() for dim, own in array.coords.items()}
+
+    @property
     def whole(self) -> Cut:
         groups = tuple(slice(0, level.size) for level in self.shelving.levels)
         return Cut(slice(0, self.n_rows), groups)

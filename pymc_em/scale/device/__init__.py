@@ -1,0 +1,1 @@
+"""The passes over the data as one jitted computation on a JAX device."""

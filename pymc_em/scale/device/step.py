@@ -1,0 +1,139 @@
+"""The E-step on JAX's device. The data go there once; points go in, and sums come out."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pymc_em.estep.contract import EStep, Expectation, Posterior
+from pymc_em.estep.quadrature.step import QuadratureEStep
+from pymc_em.scale.device.effects import EffectKernel
+from pymc_em.scale.device.labels import LabelKernel
+from pymc_em.scale.device.stacks import Kernel, Stack
+from pymc_em.structure.problem import Problem
+
+CPU_BLOCK, ACCELERATOR_BLOCK = 2**17, 2**24
+"""The entries in a block's tables: enough to fill a cache, or to keep a GPU busy."""
+MOST_POINTS = 64
+"""The points in one call. They come padded to this number, so that one compilation serves all."""
+
+
+def device_e_step(make_e_step: Callable[[Problem], EStep], problem: Problem) -> EStep:
+    """The E-step on the device, or the usual one if there is no pass for this problem."""
+    host = make_e_step(problem)
+    try:
+        return DeviceEStep(problem, host)
+    except NotImplementedError as error:
+        host.description += f", without JAX, which has no pass for {error}"
+        return host
+
+
+class DeviceEStep:
+    """What concerns single units, and any point that the device cannot vouch for, go to `host`."""
+
+    def __init__(self, problem: Problem, host: EStep):
+        self.problem, self.host = problem, host
+        if len(problem.labels) == len(problem.latents):
+            self.kernels: list[Kernel] = [LabelKernel(problem), LabelKernel(problem, hard=True)]
+        elif isinstance(host, QuadratureEStep):
+            self.kernels = [EffectKernel(problem)] * 2
+        else:
+            raise NotImplementedError("this E-step")
+        platform = jax.default_backend()
+        self.description = f"{host.description.partition(' (')[0]}, on JAX's {platform.upper()}"
+        with jax.enable_x64(True):
+            budget = CPU_BLOCK if platform == "cpu" else ACCELERATOR_BLOCK
+            self.stack = jax.device_put(self.kernels[0].stack(budget))
+            points = np.zeros((MOST_POINTS, problem.layout.size))
+            self._passes[0].trace(self.stack, points, points, 1, 1)
+
+    def __reduce__(self) -> tuple:
+        return DeviceEStep, (self.problem, self.host)
+
+    @cached_property
+    def _passes(self) -> list[Any]:
+        return [jax.jit(partial(_pass, kernel)) for kernel in self.kernels]
+
+    def sums(self, origins: np.ndarray, hard: bool, x: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The log-likelihood at `origins` (start, P); Q and its gradient at `x` (start, point, P)."""
+        heights, values, slopes = np.empty(len(x)), np.empty(x.shape[:2]), np.empty(x.shape)
+        width = min(x.shape[1], MOST_POINTS)
+        for first in range(0, len(x), MOST_POINTS // width):
+            starts = slice(first, first + MOST_POINTS // width)
+            for point in range(0, x.shape[1], width):
+                at = starts, slice(point, point + width)
+                heights[starts], values[at], slopes[at] = self._call(origins[starts], hard, x[at])
+        for start in np.flatnonzero(np.isnan(heights + slopes.sum((1, 2)))):
+            expectation = self.host.expect(origins[[start]], hard)
+            value, slope = expectation.q(x[start][:, None])
+            heights[start] = expectation.log_likelihood[0]
+            values[start], slopes[start] = value[:, 0], slope[:, 0]
+        return heights, np.fmax(values, -np.inf), slopes
+
+    def _call(self, origins: np.ndarray, hard: bool, x: np.ndarray) -> tuple[np.ndarray, ...]:
+        n_starts, width, size = x.shape
+        padded, count = np.zeros((2, MOST_POINTS, size)), n_starts * width
+        padded[0, :n_starts], padded[1, :count] = origins, x.reshape(count, size)
+        with jax.enable_x64(True):
+            found = jax.device_get(self._passes[hard](self.stack, *padded, n_starts, width))
+        heights, values, slopes = found
+        return heights[:n_starts], values[:count].reshape(x.shape[:2]), slopes[:count].reshape(x.shape)
+
+    def expect(self, x: np.ndarray, hard: bool = False) -> Expectation:
+        heights, values, slopes = self.sums(x, hard, x[:, None])
+        return Expectation(heights, [_DeviceQ(self.sums, x.copy(), hard, values[:, 0], slopes[:, 0])])
+
+    def seeded(self, x: np.ndarray, probabilities: Mapping[str, np.ndarray]) -> Expectation:
+        return self.host.seeded(x, probabilities)
+
+    def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
+        return self.host.posterior(x, hard)
+
+
+def _pass(kernel: Kernel, stack: Stack, origins: Any, points: Any, n_starts: Any, width: Any) -> Any:
+    """Go over the blocks once, for `n_starts` E-steps with `width` points of Q each."""
+
+    def over_block(totals: tuple, block: Stack) -> tuple[tuple, None]:
+        def over_start(start: Any, totals: tuple) -> tuple:
+            height, weighed = kernel.weigh(origins[start], block)
+
+            def over_point(at: Any, sums: tuple) -> tuple:
+                value, slope = jax.value_and_grad(kernel.q)(points[at], block, weighed)
+                return sums[0].at[at].add(value), sums[1].at[at].add(slope)
+
+            sums = jax.lax.fori_loop(start * width, (start + 1) * width, over_point, totals[1:])
+            return totals[0].at[start].add(height), *sums
+
+        return jax.lax.fori_loop(0, n_starts, over_start, totals), None
+
+    zeros = jnp.zeros(len(points))
+    return jax.lax.scan(over_block, (zeros, zeros, jnp.zeros_like(points)), stack)[0]
+
+
+@dataclass(frozen=True)
+class _DeviceQ:
+    """Q. The weights are computed again with each block, so none is ever kept."""
+
+    sums: Callable[..., tuple[np.ndarray, ...]]
+    origins: np.ndarray
+    hard: bool
+    value: np.ndarray
+    slope: np.ndarray
+
+    def take(self, starts: np.ndarray) -> "_DeviceQ":
+        kept = {name: getattr(self, name)[starts] for name in ("origins", "value", "slope")}
+        return replace(self, **kept)
+
+    def add_to(self, value: np.ndarray, slope: np.ndarray, x: np.ndarray) -> None:
+        if np.array_equal(x, self.origins):
+            value += self.value
+            slope += self.slope
+        elif x.size:
+            by_start = x.reshape(-1, *x.shape[-2:]).swapaxes(0, 1)
+            _, values, slopes = self.sums(self.origins, self.hard, by_start)
+            value += values.T.reshape(value.shape)
+            slope += slopes.swapaxes(0, 1).reshape(slope.shape)

@@ -1,0 +1,124 @@
+"""The groups of a result that grow with the data, as Dask arrays with a chunk for each block.
+
+Which axis of a variable follows the rows, or the groups, shows in how it grows from one run of
+first rows to a longer one.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_em.analysis import Analysis
+from pymc_em.results.tree import Groups, data_groups, estimate_groups
+from pymc_em.scale.blocked import BlockedAnalysis
+from pymc_em.scale.executor import on_worker
+from pymc_em.scale.pieces import Cut, Piece
+from pymc_em.scale.template import Template
+
+
+def lazy_groups(
+    analysis: BlockedAnalysis, x: np.ndarray, hard: bool, var_names: Collection[str] | None
+) -> Groups:
+    """They read the data again when computed, so they outlive the fit and its workers."""
+    import dask
+
+    groups: Groups = {}
+    short, long = (probe.analysis for probe in analysis.probes)
+    estimates = partial(_estimates, x=x, hard=hard, var_names=var_names)
+    for report, shorter, longer in (
+        (partial(_on_analysis, estimates), estimates(short), estimates(long)),
+        (_on_model, data_groups(short.model), data_groups(long.model)),
+    ):
+        job = _of_block, report, analysis.delayed_template
+        blocks = [
+            dask.delayed(on_worker)(*job, cut, analysis.dataset.unread(cut))
+            for cut in analysis.cuts
+        ]
+        for group, dataset in longer.items():
+            arrays = {
+                name: _joined(analysis, blocks, group, shorter[group].get(name), array)
+                for name, array in dataset.items()
+            }
+            groups[group] = xr.Dataset({n: a for n, a in arrays.items() if a is not None})
+    return groups
+
+
+def _estimates(
+    analysis: Analysis, x: np.ndarray, hard: bool, var_names: Collection[str] | None
+) -> Groups:
+    return estimate_groups(analysis, x, analysis.posterior(x, hard), var_names)
+
+
+def _on_analysis(report: Callable[[Analysis], Groups], template: Template, piece: Piece) -> Groups:
+    return report(template.analyse(piece))
+
+
+def _on_model(template: Template, piece: Piece) -> Groups:
+    return data_groups(template.model(piece))
+
+
+def _of_block(
+    report: Callable[[Template, Piece], Groups], template: Template, cut: Cut, read: Mapping
+) -> dict[str, dict[Any, np.ndarray]]:
+    groups = report(template, template.shelving.piece(cut, read))
+    return {group: {name: a.values for name, a in own.items()} for group, own in groups.items()}
+
+
+def _joined(
+    analysis: BlockedAnalysis,
+    blocks: list[Any],
+    group: str,
+    short: xr.DataArray | None,
+    long: xr.DataArray,
+) -> xr.DataArray | None:
+    """The variable for all of the data; None for one that is no join of blocks, such as a mean."""
+    import dask
+    import dask.array
+
+    if short is None or short.ndim != long.ndim:
+        return None
+    if not (found := _long_axis(analysis, short.shape, long.shape)):
+        return long if short.equals(long) else None
+    axis, spans = found
+    dtype, chunks = np.promote_types(short.dtype, long.dtype), []
+    for block, span in zip(blocks, spans):
+        shape = (*long.shape[:axis], span.stop - span.start, *long.shape[axis + 1 :])
+        chunk = dask.delayed(_chunk)(block, group, long.name, (slice(None),) * axis + (span,))
+        chunks.append(dask.array.from_delayed(chunk, shape, dtype))
+    dim, values = long.dims[axis], dask.array.concatenate(chunks, axis)
+    coords = {name: labels.values for name, labels in long.coords.items() if name != dim}
+    labels = analysis.dataset.coords.get(str(dim), analysis.own_coords.get(dim))
+    if labels is not None and len(labels) == values.shape[axis]:
+        coords[dim] = np.asarray(labels)
+    return xr.DataArray(values, dims=long.dims, coords=coords)
+
+
+def _chunk(block: dict, group: str, name: str, index: tuple[slice, ...]) -> np.ndarray:
+    return block[group][name][index]
+
+
+def _long_axis(
+    analysis: BlockedAnalysis, short: tuple[int, ...], long: tuple[int, ...]
+) -> tuple[int, list[slice]] | None:
+    """The axis that follows the data, and the part of it that each block answers for."""
+    a, b = (probe.cut for probe in analysis.probes)
+    ways = {(a.rows.stop, b.rows.stop): [_from_zero(cut.rows) for cut in analysis.cuts]}
+    for number, level in enumerate(analysis.dataset.shelving.levels):
+        spans = [cut.groups[number] for cut in analysis.cuts]
+        if level.renumbered:
+            spans = [_from_zero(span) for span in spans]
+        else:
+            ways[level.size, level.size] = spans
+        ways.setdefault((a.groups[number].stop, b.groups[number].stop), spans)
+    changed = [axis for axis, (m, n) in enumerate(zip(short, long)) if m != n]
+    for axis in (changed or range(len(long))) if len(changed) < 2 else ():
+        if (short[axis], long[axis]) in ways:
+            return axis, ways[short[axis], long[axis]]
+    return None
+
+
+def _from_zero(span: slice) -> slice:
+    return slice(0, span.stop - span.start)
