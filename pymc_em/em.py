@@ -27,10 +27,10 @@ from pymc_em.scale.backends import on_backend
 from pymc_em.scale.blocked import BlockedAnalysis, analyse_data
 from pymc_em.scale.checkpoint import Checkpoint
 from pymc_em.scale.climbers import choose_climber
+from pymc_em.scale.executor import Executor
 from pymc_em.scale.lazy import lazy_groups
 from pymc_em.scale.placement import on_workers
-from pymc_em.scale.executor import Executor
-from pymc_em.search.climb import Run
+from pymc_em.search.climb import Climb, Run
 from pymc_em.search.outcome import Outcome, search
 from pymc_em.search.terrain import Terrain
 from pymc_em.settings import MAX_ITER, TOL, Effort, Target
@@ -63,7 +63,9 @@ def _report_units(analysis: Analysis, x: np.ndarray, hard: bool) -> UnitReport:
         groups = lazy_groups(analysis, x, hard, None)
         return UnitReport(groups["latent_posterior"], groups["log_likelihood"])
     posterior = analysis.posterior(x, hard)
-    return UnitReport(latent_dataset(analysis, posterior), unit_log_likelihood(analysis, posterior))
+    return UnitReport(
+        latent_dataset(analysis, posterior, x), unit_log_likelihood(analysis, posterior)
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -326,7 +328,8 @@ class EM:
             effort = replace(effort, n_starts=checkpoint.n_starts)
             given, rng = checkpoint.given, checkpoint.rng
         climber = choose_climber(terrain, self.executor, checkpoint)
-        outcome = search(terrain, effort, given, rng, observe, climber)
+        hook = [] if climber is Climb else [climber]
+        outcome = search(terrain, effort, given, rng, observe, *hook)
         if checkpoint:
             checkpoint.write()
         return outcome

@@ -1,6 +1,6 @@
 """Assemble the result."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -67,11 +67,9 @@ def estimate_groups(
     analysis: Analysis, x: np.ndarray, posterior: Posterior, var_names: Collection[str] | None
 ) -> Groups:
     """Parameters are always kept; `var_names` selects among the rest."""
-    latents = latent_dataset(analysis, posterior)
+    latents = chosen_latents(latent_dataset(analysis, posterior, x), var_names)
     by_unit = unit_log_likelihood(analysis, posterior)
-    if var_names is not None:
-        latents = _only(latents, lambda name: name in var_names or _stem(name) in var_names)
-        by_unit = _only(by_unit, lambda name: name in var_names)
+    by_unit = by_unit[[name for name in by_unit if var_names is None or name in var_names]]
     estimate = draws_dataset(analysis, x[None, None], var_names)
     return {"posterior": estimate, "latent_posterior": latents, "log_likelihood": by_unit}
 
@@ -103,8 +101,11 @@ def _stem(name: str) -> str:
     return name.rpartition("_")[0]
 
 
-def _only(dataset: xr.Dataset, wanted: Callable[[str], bool]) -> xr.Dataset:
-    return dataset[[name for name in dataset if wanted(str(name))]]
+def chosen_latents(latents: xr.Dataset, var_names: Collection[str] | None) -> xr.Dataset:
+    """The outputs that are named, and all of those of a latent that is."""
+    if var_names is None:
+        return latents
+    return latents[[name for name in latents if {name, _stem(str(name))} & set(var_names)]]
 
 
 def draws_dataset(

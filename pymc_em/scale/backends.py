@@ -45,7 +45,9 @@ def _compiled(make_e_step: MakeEStep, options: dict[str, Any], problem: Problem)
     for term in problem.terms:
         for name in ("forward", "backward"):
             if not isinstance(function := getattr(term.graph, name), CompiledFunction):
-                vars(term.graph)[name] = CompiledFunction(function.inputs, function.outputs, options)
+                vars(term.graph)[name] = CompiledFunction(
+                    function.inputs, function.outputs, options
+                )
     return make_e_step(problem)
 
 

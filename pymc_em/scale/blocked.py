@@ -51,7 +51,10 @@ class BlockedAnalysis(Analysis):
         self.probes: tuple[Probe, Probe] = probe(dataset, template, block_rows)
         n_blocks = -(-dataset.n_rows // block_rows)
         self.cuts = dataset.cuts(np.arange(1, n_blocks) * -(-dataset.n_rows // n_blocks))
-        if max(cut.rows.stop - cut.rows.start for cut in self.cuts) > MOST_BLOCKS_AS_ONE * block_rows:
+        if (
+            max(cut.rows.stop - cut.rows.start for cut in self.cuts)
+            > MOST_BLOCKS_AS_ONE * block_rows
+        ):
             raise CannotCutError("One group of rows is too long to fit a block.")
 
         levels = dataset.shelving.levels
@@ -68,8 +71,12 @@ class BlockedAnalysis(Analysis):
 
         sample = joined(samples)
         plain = template.analyse(sample).problem
-        weights = template.unit_weights(plain, sample, template.clusters_of_units(plain, sample), True)
-        weights = np.concatenate([weights[part.units] for part in plain.units.parts if part.counted])
+        weights = template.unit_weights(
+            plain, sample, template.clusters_of_units(plain, sample), True
+        )
+        weights = np.concatenate(
+            [weights[part.units] for part in plain.units.parts if part.counted]
+        )
         on_sample = replace(template.target, freq_weights=weights)
         super().__init__(template.model(sample), on_sample, template.make_e_step)
         self.target = target

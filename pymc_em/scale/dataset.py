@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -111,7 +112,7 @@ class Dataset:
         borders.append((self.n_rows, tuple(level.size for level in self.shelving.levels)))
         return [
             Cut(slice(start, stop), tuple(map(slice, firsts, lasts)))
-            for (start, firsts), (stop, lasts) in zip(borders, borders[1:])
+            for (start, firsts), (stop, lasts) in pairwise(borders)
         ]
 
     def _border(self, row: int) -> tuple[int, tuple[int, ...]] | None:

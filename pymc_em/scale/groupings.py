@@ -76,7 +76,9 @@ def find_levels(
 
 def _may_hold(level: Level, length: int) -> bool:
     """Whether an array of this length has an entry for each group. The last may have no rows."""
-    return length == level.size or (level.size < length <= 1.1 * level.size and not level.is_lengths)
+    return length == level.size or (
+        level.size < length <= 1.1 * level.size and not level.is_lengths
+    )
 
 
 def _picks(

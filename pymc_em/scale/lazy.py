@@ -12,7 +12,8 @@ import numpy as np
 import xarray as xr
 
 from pymc_em.analysis import Analysis
-from pymc_em.results.tree import Groups, data_groups, estimate_groups
+from pymc_em.results.datasets import labelled
+from pymc_em.results.tree import Groups, chosen_latents, data_groups, estimate_groups
 from pymc_em.scale.blocked import BlockedAnalysis
 from pymc_em.scale.executor import on_worker
 from pymc_em.scale.pieces import Cut, Piece
@@ -27,7 +28,8 @@ def lazy_groups(
 
     groups: Groups = {}
     short, long = (probe.analysis for probe in analysis.probes)
-    estimates = partial(_estimates, x=x, hard=hard, var_names=var_names)
+    gaps = {name: states for own in analysis.surveys for name, states in own.incomplete.items()}
+    estimates = partial(_estimates, x=x, hard=hard, var_names=var_names, incomplete=gaps)
     for report, shorter, longer in (
         (partial(_on_analysis, estimates), estimates(short), estimates(long)),
         (_on_model, data_groups(short.model), data_groups(long.model)),
@@ -47,9 +49,23 @@ def lazy_groups(
 
 
 def _estimates(
-    analysis: Analysis, x: np.ndarray, hard: bool, var_names: Collection[str] | None
+    analysis: Analysis,
+    x: np.ndarray,
+    hard: bool,
+    var_names: Collection[str] | None,
+    incomplete: Mapping[str, np.ndarray | None],
 ) -> Groups:
-    return estimate_groups(analysis, x, analysis.posterior(x, hard), var_names)
+    """A variable that has gaps in any block is reported in every block."""
+    groups, known = estimate_groups(analysis, x, analysis.posterior(x, hard), var_names), {}
+    for source in analysis.blueprint.sources:
+        if (name := source.name) in incomplete and source.missing is None:
+            data = labelled(analysis.model, name, source.data, source.dims)
+            known |= {f"{name}_mean": data * 1.0, f"{name}_sd": data * 0.0}
+            if (states := incomplete[name]) is not None:
+                labels = xr.DataArray(states, {f"{name}_state": states})
+                known |= {f"{name}_mode": data, f"{name}_probs": (data == labels) * 1.0}
+    latents = groups["latent_posterior"].assign(known)
+    return groups | {"latent_posterior": chosen_latents(latents, var_names)}
 
 
 def _on_analysis(report: Callable[[Analysis], Groups], template: Template, piece: Piece) -> Groups:

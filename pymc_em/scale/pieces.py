@@ -1,7 +1,7 @@
 """Runs of whole groups of rows, as values for the model's `pm.Data`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -55,15 +55,19 @@ class Shelving:
                     raise CannotCutError(unsorted(level.source))
                 if level.renumbered:
                     values[level.source] = numbers - np.int64(groups.start)
-        piece = Piece(self, values, tuple(sizes))
-        if weights is None:
-            return piece
-        if self.levels:
-            weights = weights[piece.groups - (not self.levels[0].renumbered) * cut.groups[0].start]
-        return Piece(self, values, piece.sizes, weights.astype(float))
+        weights = None if weights is None else weights.astype(float)
+        if not self.levels:
+            return Piece(self, values, (), weights)
+        by_group, own = np.zeros(sizes[0]), cut.groups[0]
+        by_group[slice(None) if self.levels[0].renumbered else own] = (
+            1 if weights is None else weights
+        )
+        piece = Piece(self, values, tuple(sizes), None, by_group)
+        return piece if weights is None else replace(piece, weights=by_group[piece.groups])
 
 
 def unsorted(name: str) -> str:
+    """Why the rows cannot be cut by this array."""
     return (
         f"The rows are not in the order of '{name}', so rows that share a latent would fall into "
         f"different blocks. Sort the rows by '{name}', with its groups numbered from zero."
@@ -80,6 +84,8 @@ class Piece:
     """The groups that each level has room for."""
     weights: np.ndarray | None = None
     """One for each cluster."""
+    by_group: np.ndarray | None = None
+    """The weights of the first level's groups, those without rows too; zero for another block's."""
 
     @property
     def n_rows(self) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from pymc_em.analysis import Analysis
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.scale.dataset import Dataset
-from pymc_em.scale.pieces import CannotCutError, Cut, Piece, unsorted
+from pymc_em.scale.pieces import WEIGHTS, CannotCutError, Cut, Piece, unsorted
 from pymc_em.scale.template import Template
 from pymc_em.search.families import probe_point
 
@@ -25,7 +25,7 @@ class Probe:
     cut: Cut
     analysis: Analysis
     weights: np.ndarray
-    """One for the units that have data, and zero for the rest."""
+    """Zero for the units that belong to other rows."""
 
     def log_likelihood(self, x: np.ndarray) -> float:
         by_unit = self.analysis.posterior(x).unit_log_likelihood
@@ -34,6 +34,7 @@ class Probe:
 
 def probe(dataset: Dataset, template: Template, block_rows: int) -> tuple[Probe, Probe]:
     """A run of first rows and a longer one. It sets the template's latents to those found there."""
+    dataset = replace(dataset, arrays={n: a for n, a in dataset.arrays.items() if n != WEIGHTS})
     size = int(np.clip(PROBED_CELLS // dataset.width, 12, max(block_rows, 12)))
     first = dataset.cuts([size // 3 + 1])[0]
     both = dataset.cuts([max(size, 2 * first.rows.stop + 1)])[0]
@@ -71,7 +72,7 @@ def probe(dataset: Dataset, template: Template, block_rows: int) -> tuple[Probe,
 
 
 def _probe(template: Template, cut: Cut, piece: Piece) -> Probe:
-    piece, analysis = replace(piece, weights=None), template.analyse(piece)
+    analysis = template.analyse(piece)
     clusters = template.clusters_of_units(analysis.problem, piece)
     weights = template.unit_weights(analysis.problem, piece, clusters, cut.rows.start == 0)
     return Probe(cut, analysis, weights)
@@ -89,6 +90,7 @@ def check_parameters(analysis: Analysis, shapes: dict[str, tuple[int, ...]]) -> 
 
 
 def parameter_shapes(analysis: Analysis) -> dict[str, tuple[int, ...]]:
+    """The shape of each parameter, by name."""
     return {name: parameter.shape for name, parameter in analysis.layout.parameters.items()}
 
 

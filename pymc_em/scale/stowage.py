@@ -41,7 +41,7 @@ _views: WeakValueDictionary[tuple, FileView] = WeakValueDictionary()
 
 
 def view_of(path: str) -> FileView:
-    """This process's one map of a file."""
+    """The one map that this process has of a file."""
     with open(path, "rb") as file:
         status = os.fstat(file.fileno())
         key = path, status.st_ino, status.st_size

@@ -26,6 +26,8 @@ class Survey:
     weight: float
     n_weighted: int
     """The units of positive weight."""
+    incomplete: dict[str, np.ndarray | None]
+    """The observed variables with gaps here, and the states of those that are labels."""
 
 
 def read_block(
@@ -49,7 +51,9 @@ def read_block(
     weights = template.unit_weights(problem, piece, clusters, cut.rows.start == 0)
     problem = replace(problem, units=replace(problem.units, weights=weights))
     counts = np.array(problem.count_units())
-    survey = Survey(None, counts, float(weights.sum()), np.count_nonzero(weights))
+    states = {label.name: label.states for label in problem.labels}
+    gaps = {s.name: states.get(s.name) for s in analysis.blueprint.sources if s.missing is not None}
+    survey = Survey(None, counts, float(weights.sum()), np.count_nonzero(weights), gaps)
     if not survey.n_weighted:
         return Block(None, template.make_e_step, None, survey)
     survey = replace(survey, sample=_sample(problem, piece, clusters, sample_size))

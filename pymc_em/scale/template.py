@@ -80,12 +80,17 @@ class Template:
         self, problem: Problem, piece: Piece, clusters: np.ndarray, first: bool
     ) -> np.ndarray:
         """The piece's weights by unit. Data that the model holds itself count in the `first` only."""
-        weights = self._with_data(problem, changing=True) | (
-            first & self._with_data(problem, changing=False)
-        )
-        if piece.weights is None:
-            return np.broadcast_to(1.0, len(weights)) if weights.all() else weights * 1.0
-        return np.where(clusters < 0, weights, piece.weights[clusters])
+        own, static = (self._with_data(problem, changing) for changing in (True, False))
+        if piece.weights is None and own.all():
+            return np.broadcast_to(1.0, len(own))
+        weights = 1.0 * (own | (first & static))
+        if piece.weights is not None:
+            weights = np.where(clusters < 0, weights, piece.weights[clusters])
+        for part in problem.units.parts if piece.by_group is not None else ():
+            held = own[part.units]
+            if np.array_equal(np.flatnonzero(held), piece.groups) and len(held) <= piece.sizes[0]:
+                weights[part.units] = piece.by_group[: len(held)]  # type: ignore[index]
+        return weights
 
     def _with_data(self, problem: Problem, changing: bool) -> np.ndarray:
         flags = np.zeros(len(problem.units), bool)

@@ -86,7 +86,10 @@ class EffectKernel:
         heights_found = jnp.where(sound, by_unit[1] + jnp.linalg.slogdet(roots[0])[1], jnp.nan)
         # Far in the tails a node adds nothing to Q but the risk of an overflow.
         idle = shares < 1e-14
-        weighed = jnp.where(idle[..., None], centres[0], nodes), jnp.where(idle, 0, shares) * weights
+        weighed = (
+            jnp.where(idle[..., None], centres[0], nodes),
+            jnp.where(idle, 0, shares) * weights,
+        )
         return weights @ jnp.where(counted, heights_found, 0), weighed
 
     def q(self, x: Any, block: Stack, weighed: Any) -> Any:

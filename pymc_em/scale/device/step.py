@@ -81,11 +81,17 @@ class DeviceEStep:
         with jax.enable_x64(True):
             found = jax.device_get(self._passes[hard](self.stack, *padded, n_starts, width))
         heights, values, slopes = found
-        return heights[:n_starts], values[:count].reshape(x.shape[:2]), slopes[:count].reshape(x.shape)
+        return (
+            heights[:n_starts],
+            values[:count].reshape(x.shape[:2]),
+            slopes[:count].reshape(x.shape),
+        )
 
     def expect(self, x: np.ndarray, hard: bool = False) -> Expectation:
         heights, values, slopes = self.sums(x, hard, x[:, None])
-        return Expectation(heights, [_DeviceQ(self.sums, x.copy(), hard, values[:, 0], slopes[:, 0])])
+        return Expectation(
+            heights, [_DeviceQ(self.sums, x.copy(), hard, values[:, 0], slopes[:, 0])]
+        )
 
     def seeded(self, x: np.ndarray, probabilities: Mapping[str, np.ndarray]) -> Expectation:
         return self.host.seeded(x, probabilities)
@@ -94,7 +100,9 @@ class DeviceEStep:
         return self.host.posterior(x, hard)
 
 
-def _pass(kernel: Kernel, stack: Stack, origins: Any, points: Any, n_starts: Any, width: Any) -> Any:
+def _pass(
+    kernel: Kernel, stack: Stack, origins: Any, points: Any, n_starts: Any, width: Any
+) -> Any:
     """Go over the blocks once, for `n_starts` E-steps with `width` points of Q each."""
 
     def over_block(totals: tuple, block: Stack) -> tuple[tuple, None]:
