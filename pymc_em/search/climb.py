@@ -91,6 +91,10 @@ class Climb:
             for batch in self.landscape.batches(starts):
                 self._try_moves(batch, tol)
 
+    def abandon(self, starts: Sequence[int]) -> None:
+        for start in starts:
+            self.ended[start], self.runs[start].state = True, "stalled"
+
     def _still_climbing(self, starts: np.ndarray, tol: float, max_iter: int) -> np.ndarray:
         floor = np.maximum(tol, ROUNDING * np.abs(np.nan_to_num(self.objective[starts], neginf=0)))
         arrived = np.max([self.gain, self.left, self.left_before], 0)[starts] < floor

@@ -17,7 +17,7 @@ def explain(landscape: Landscape, families: Sequence[Family], verdicts: Sequence
     """The commonest fault among the starts, after any that the data show by themselves."""
     counts = Counter(verdict.fault for verdict in verdicts)
     tally = ", ".join(f"{fault}: {count}" for fault, count in counts.most_common())
-    causes = [_fault_in_data(landscape, families)] if set(counts) != {"prior pole"} else []
+    causes = [fault_in_data(landscape, families)] if set(counts) != {"prior pole"} else []
     for fault in ("collapsed", "prior pole", "duplicated", "empty", "impossible"):
         if counts[fault] >= 0.1 * len(verdicts):
             described = Counter(describe(landscape, v) for v in verdicts if v.fault == fault)
@@ -72,7 +72,8 @@ def _describe_collapse(collapse: Collapse) -> str:
     )
 
 
-def _fault_in_data(landscape: Landscape, families: Sequence[Family]) -> str | None:
+def fault_in_data(landscape: Landscape, families: Sequence[Family]) -> str | None:
+    """What in the data alone would make any component with a free scale collapse."""
     n_components = max((len(family.components) for family in families), default=1)
     for term in landscape.problem.terms:
         if term.response is None or not term.continuous:

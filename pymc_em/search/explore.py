@@ -3,6 +3,7 @@
 import numpy as np
 
 from pymc_em.search.climb import Run
+from pymc_em.search.explanations import fault_in_data
 from pymc_em.search.field import Field
 from pymc_em.search.moves import Mover
 from pymc_em.search.ordering import best_labelling
@@ -50,6 +51,8 @@ class Explorer:
 
     def run(self, n_starts: int | None) -> None:
         field, since_gain, height = self.field, 0, -np.inf
+        if n_starts is None and self._hopeless():
+            return
         first = True
         while (size := self._next_size(n_starts, since_gain, first)) > 0:
             self._round(size, first)
@@ -57,6 +60,15 @@ class Explorer:
             score = field.score(best) if best else -np.inf
             since_gain = 0 if score > height + 0.01 * self.landscape.nat else since_gain + size
             height = max(height, score)
+
+    def _hopeless(self) -> bool:
+        """Whether the data have no spread somewhere, and the model does not make up for it."""
+        field = self.field
+        if not fault_in_data(self.landscape, self.families) or field.effort.tol == 0:
+            return False
+        self._round(2, first=True)
+        collapses = [field.verdict(run).collapse for run in field.runs]
+        return all(collapse and collapse.unbounded for collapse in collapses)
 
     def _next_size(self, n_starts: int | None, since_gain: int, first: bool) -> int:
         runs = self.field.runs

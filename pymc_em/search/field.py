@@ -9,10 +9,12 @@ from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
 from pymc_em.search.verdict import Verdict, judge
 from pymc_em.settings import Effort
+from pymc_em.structure.space import Scale
 
 SHORT_TOL = 2e-3
 SHORT_RUNS = (6, 12, 25, 60, 150)
 """After each of these iteration counts, the starts that lag hopelessly are dropped."""
+COLLAPSE_CHECKS = (12, 25, 60, 150, 400, 1000, 2500)
 SAME_OPTIMUM = 1e-2
 CONTENDER = 0.5
 """A short run that ends within this many nats of the best is finished."""
@@ -100,14 +102,30 @@ class Field:
         climb = self.climber(self.landscape, u, runs, effort, self.observe)
         starts = np.arange(len(runs))
         if len(runs) == 1 or effort.tol == 0 or self.ranked_by_bic:
-            climb.advance(starts, effort.tol, effort.max_iter)
+            self._advance(climb, starts, effort.tol, effort.max_iter)
             self.finished.update(runs)
             return runs
         for length in SHORT_RUNS:
-            climb.advance(starts, max(SHORT_TOL, effort.tol), min(length, effort.max_iter))
+            self._advance(climb, starts, max(SHORT_TOL, effort.tol), min(length, effort.max_iter))
             starts = self._hopeful(climb, starts)
         self._finish(climb)
         return runs
+
+    def _advance(self, climb: Climb, starts: np.ndarray, tol: float, max_iter: int) -> None:
+        """Climb, but give up on a collapsing run, which would creep on through rounding noise."""
+        for length in COLLAPSE_CHECKS:
+            if tol > 0 and length <= max_iter:
+                early = starts[climb.n_iter[starts] < length]
+                climb.advance(early, tol, length)
+                climb.abandon([start for start in early if self._collapsing(climb.runs[start])])
+        climb.advance(starts, tol, max_iter)
+
+    def _collapsing(self, run: Run) -> bool:
+        if run.state != "climbing":
+            return False
+        pull = np.abs(run.slope[self.landscape.space.where[Scale.LOG]]).max(initial=0)
+        collapse = pull > 0.5 * self.landscape.nat and self.verdict(run).collapse
+        return bool(collapse and collapse.unbounded)
 
     def _bar(self) -> float:
         """The height of the best proper optimum that any run has come close to."""
@@ -138,10 +156,10 @@ class Field:
             starts = np.array(waiting, int)[hopes >= bar]
             if not starts.size:
                 return
-            climb.advance(starts, self.effort.tol, min(self.effort.max_iter, 400))
+            self._advance(climb, starts, self.effort.tol, min(self.effort.max_iter, 400))
             going = [s for s in starts if climb.runs[s].state == "climbing"]
             going = [s for s in going if not self.verdict(climb.runs[s]).fault]
             self.finished.update(climb.runs[start] for start in starts)
             if going and (best := self.best):
                 going = [s for s in going if self._hope(climb.runs[s]) >= best.objective]
-                climb.advance(np.array(going, int), self.effort.tol, self.effort.max_iter)
+                self._advance(climb, np.array(going, int), self.effort.tol, self.effort.max_iter)
