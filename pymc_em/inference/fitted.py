@@ -115,4 +115,4 @@ def matching_em(idata: xr.DataTree, model: ModelLike = None, **changes: Any) -> 
         fixed = stored["fixed"] if settings["fixed"] else "{}"
         if own["latent"] == stored["latent"] and own["fixed"] == fixed:
             return model
-    return EM(graph, **settings)
+    return model.with_settings(**settings)

@@ -9,7 +9,6 @@ import xarray as xr
 from pymc_em.analysis import Analysis
 from pymc_em.em import EM
 from pymc_em.inference.fitted import MismatchError, ModelLike, matching_em
-from pymc_em.results.latents import latent_dataset, unit_log_likelihood
 from pymc_em.results.stored import is_fit
 
 
@@ -43,16 +42,14 @@ def compute_latents(
     hard = hard and idata["fit_settings"].attrs["assignment"] == "hard"
     if is_fit(idata):
         em = matching_em(idata, model, freq_weights=None)
+    elif isinstance(model, EM):
+        em = model if latent is None else model.with_settings(latent=latent)
     else:
-        em = model if isinstance(model, EM) and latent is None else _plain_em(model, latent)
+        em = EM(model, latent=latent)
     with em.working():
         x = _draws(idata["posterior"].to_dataset(), em.analysis)
         reports = (_report(em, point, hard) for point in x)
         return next(reports) if len(x) == 1 else _averaged(reports)
-
-
-def _plain_em(model: ModelLike, latent: Sequence[Any] | None) -> EM:
-    return EM(model.model if isinstance(model, EM) else model, latent=latent)
 
 
 def _draws(posterior: xr.Dataset, analysis: Analysis) -> np.ndarray:
@@ -70,10 +67,8 @@ def _draws(posterior: xr.Dataset, analysis: Analysis) -> np.ndarray:
 
 
 def _report(em: EM, x: np.ndarray, hard: bool) -> xr.Dataset:
-    posterior = em.analysis.posterior(x, hard)
-    latents = latent_dataset(em.analysis, posterior)
-    by_unit = unit_log_likelihood(em.analysis, posterior)
-    return latents.assign(log_likelihood=_as_one(list(by_unit.values())))
+    report = em.report_units(x, hard)
+    return report.latents.assign(log_likelihood=_as_one(list(report.log_likelihood.values())))
 
 
 def _as_one(parts: list[xr.DataArray]) -> xr.DataArray:
@@ -110,9 +105,13 @@ def _averaged(reports: Iterator[xr.Dataset]) -> xr.Dataset:
     for sd, origin in origins.items():
         means[sd] = np.sqrt(np.maximum(means[sd] - (means[f"{sd[:-3]}_mean"] - origin) ** 2, 0))
     for mode in _with_suffix(names, "_mode"):
-        probabilities = f"{mode[:-5]}_probs"
+        if (probabilities := f"{mode[:-5]}_probs") not in means:
+            means[mode] = means[mode].round().astype(first[mode].dtype)
+            continue
         states = first[first[probabilities].dims[-1]].values
-        means[mode] = states[means[probabilities].argmax(-1)]
+        best = means[probabilities].argmax(-1)
+        one_hot = first[mode].ndim == first[probabilities].ndim
+        means[mode] = (np.eye(len(states), dtype=int) if one_hot else states)[best]
     return first.copy(data=means)
 
 

@@ -64,7 +64,7 @@ class Reweighter:
 
 def require_in_memory(em: EM, what: str) -> None:
     """Refuse a model whose data are read in blocks."""
-    if getattr(em, "in_blocks", False):
+    if em.in_blocks:
         raise ValueError(
             f"{what} needs the data in the model, not in `data=`. At that size `standard_errors` "
             "and BIC are accurate, and cost a few passes."

@@ -118,7 +118,7 @@ def select(
         results = map(job, models.values())  # Each fit goes to the data, and calls back from here.
     else:
         if executor.client is not None:
-            del what["executor"]
+            what["executor"] = 1
         results = executor.map(job, models.values())
     trials = dict(zip(models, tracked(results, len(models), "Candidates", progressbar)))
     return _selection(trials, criterion)
@@ -147,9 +147,7 @@ class _Trial:
             require_in_memory(em, 'criterion="cv"')
         folds = held_out(units, self.n_folds, self.seed) if self.n_folds else None
         try:
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                idata = em.fit(random_seed=self.seed, progressbar=False, **self.how)
-            cautions = [w.message for w in caught]
+            idata, cautions = em.fit_quietly(random_seed=self.seed, progressbar=False, **self.how)
         except DegenerateFitError as error:
             return _Tried(None, {"success": False, "message": str(error)})
         result = idata["optimizer_result"]

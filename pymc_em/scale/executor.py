@@ -1,17 +1,24 @@
 """Where work runs: this machine's threads, or the workers of a Dask client."""
 
+import pickle
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
 import cloudpickle
+import joblib
 import numpy as np
 
 from pymc_em.threads import using_threads
 
 # Data go inside tasks: the scheduler can compute those again if a worker is lost, unlike a scatter.
 _LARGE_TASKS = {"distributed.admin.large-graph-warning-threshold": "1EB"}
+SECONDS_PER_PROCESS = 6.0
+"""The work that repays starting a process, which has to import PyMC."""
+_unpacked = lru_cache(1)(cloudpickle.loads)
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ class Executor:
         Each worker receives `function` once, so what it holds is compiled once.
         """
         if self.client is None:
-            yield from map(function, items)
+            yield from self._map_here(function, list(items))
             return
         shared = self.send(function)
         futures = [self.client.submit(on_worker, shared, item, pure=False) for item in items]
@@ -51,6 +58,26 @@ class Executor:
                 yield future.result()
         finally:
             self.client.cancel(futures)
+
+    def _map_here[T, R](self, function: Callable[[T], R], items: list[T]) -> Iterator[R]:
+        """Small fits hold the interpreter's lock, so a long run of them moves to processes."""
+        spent, cores = 0.0, self.threads or joblib.cpu_count()
+        for done, item in enumerate(items, 1):
+            began = time.thread_time()
+            result = function(item)
+            spent += time.thread_time() - began
+            yield result
+            left = items[done:]
+            count = min(cores, len(left), int(spent / done * len(left) / SECONDS_PER_PROCESS))
+            if count > 1 and spent > 1:
+                try:
+                    packed = cloudpickle.dumps(function), *map(cloudpickle.dumps, left)
+                except (pickle.PicklingError, TypeError, RecursionError):
+                    cores = 1  # A model may hold what cannot be sent, such as a C library's handle.
+                    continue
+                tasks = (joblib.delayed(_in_process)(packed[0], item) for item in packed[1:])
+                yield from joblib.Parallel(count, return_as="generator")(tasks)
+                return
 
     def send(self, value: Any) -> Any:
         """A future of `value`."""
@@ -75,6 +102,10 @@ class Executor:
             for worker in sorted(threads)
             if turn < threads[worker]
         ]
+
+
+def _in_process(function: bytes, item: bytes) -> Any:
+    return on_worker(_unpacked(function), cloudpickle.loads(item))
 
 
 def on_worker[R](function: Callable[..., R], *arguments: Any) -> R:

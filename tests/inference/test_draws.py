@@ -41,7 +41,7 @@ def test_laplace_keeps_an_order(objective):
         ordered = pm.distributions.transforms.ordered
         mu = pm.Normal("mu", 0, 5, shape=2, transform=ordered, initval=np.arange(2.0))
         pm.Normal("y", mu, 1, observed=[0, 1])
-    draws = pymc_em.laplace(plain.fit(model, objective=objective), 500, model, **QUIET)
+    draws = pymc_em.laplace(plain.fit(model, objective=objective, latent=[]), 500, model, **QUIET)
     assert (np.diff(draws.posterior.mu) > 0).all()
 
 

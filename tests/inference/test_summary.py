@@ -30,7 +30,8 @@ def rare():
 def test_rows_are_labelled_as_arviz_labels_them(rare):
     table = pymc_em.summary(rare[1])
     assert list(table.columns) == ["estimate"]
-    assert list(table.index) == list(az.summary(rare[1], kind="mc_diagnostics").index)
+    draws = pymc_em.laplace(rare[1], 50, rare[0], random_seed=0)
+    assert list(table.index) == list(az.summary(draws, kind="stats").index)
 
 
 def test_intervals_are_symmetric_where_the_support_has_no_ends(rare):
