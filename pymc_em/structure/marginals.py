@@ -95,7 +95,7 @@ class Shares:
     def moments(self) -> tuple[Variable, Variable]:
         rest, weight = self.rest[..., None], self.rest_weight[..., None]
         share = self.weights / weight
-        widening = (rest + self.counted * weight) / (weight + 1) if self.dispersed else 1
+        widening = (rest + int(self.counted) * weight) / (weight + 1) if self.dispersed else 1
         return rest * share, rest * share * (1 - share) * widening
 
 

@@ -16,6 +16,8 @@ from tests.idioms.labels import flag, label, means, scale, weights
 from tests.idioms.oracle import FEW, check_likelihood, check_score, sample, some_point
 from tests.reference import hard_inputs
 
+# PyMC casts the NaN of a discrete variable to an integer before it masks it.
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
 W = np.array([0.3, 0.7])
 
 
@@ -232,7 +234,7 @@ def test_a_variable_with_no_value_at_all_is_predicted():
     with pm.Model() as model:
         z = label(6)
         pm.Normal("y", means()[z], 1, observed=d.y)
-        pm.Poisson("counts", np.array([2, 9])[z], observed=pm.Data("data", d.counts * 1.0))
+        pm.Poisson("counts", pt.as_tensor([2, 9])[z], observed=pm.Data("data", d.counts * 1.0))
         pm.set_data({"data": np.full(6, np.nan)})
     latents = at_some_point(model)[2].latents
     assert_allclose(latents["counts_mean"], latents["z_probs"].values @ [2, 9])
