@@ -29,6 +29,7 @@ class Analysis:
         counted = np.flatnonzero(self.problem.units.weights > 0)
         all_count = len(counted) == len(self.problem.units)
         self._counted = self.whole if all_count else self.whole.on_units(counted)
+        _ = self._counted.e_step  # A model that no E-step can take is refused here and now.
 
     @property
     def e_step(self) -> EStep:

@@ -119,6 +119,12 @@ class Scatter:
         matrix[..., rows, columns] = entries
         return matrix
 
+    def well_conditioned(self, entries: np.ndarray) -> np.ndarray:
+        """The factors with each diagonal entry as large as the rest of its row."""
+        diagonal = np.equal(*self._entries)
+        rest = np.abs(self._matrix(np.where(diagonal, 0, entries))).sum(-1)[..., self._entries[0]]
+        return np.where(diagonal, np.maximum(entries, np.log(rest)), entries)
+
     def nudge(self, u: np.ndarray) -> np.ndarray:
         """Scale each factor up."""
         shift = np.where(np.equal(*self._entries), NUDGE, np.expm1(NUDGE) * u[..., self.triangles])

@@ -73,6 +73,7 @@ class Prober:
 
     def scatter_form(self, triangles: np.ndarray) -> Scatter | None:
         form, points = Scatter(triangles), np.repeat(self.u[None, None], 3, 0)
+        points[0][:, triangles] = form.well_conditioned(points[0][:, triangles])
         for before, after in zip(points, points[1:]):
             after[:] = before
             after[:, form.coordinates] += form.nudge(before)
