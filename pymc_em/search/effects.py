@@ -4,12 +4,14 @@ One M-step from the priors is not enough. The latents would take up any offset i
 could begin on its plateau near zero, and loadings of zero are a saddle that EM never leaves.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from pymc_em.mstep.newton import TARGET_NUDGE
 from pymc_em.search.climb import Run, climb_from
 from pymc_em.search.landscape import Landscape
-from pymc_em.search.plateaus import scan_plateaus
+from pymc_em.search.plateaus import rescaled, scan_plateaus
 from pymc_em.settings import Effort
 from pymc_em.structure.quadratic import curvature_inputs
 from pymc_em.structure.space import Scale, Space
@@ -31,7 +33,7 @@ def find_centre(landscape: Landscape) -> np.ndarray:
     u = space.unconstrained(landscape.blueprint.typical)
     if not np.isfinite(landscape.expect(space.natural(u[None]))[1]).all():
         return landscape.pooled
-    u = _located(landscape, u)
+    u = rescaled(landscape, _located(landscape, u))
     for _ in range(PLAIN_STEPS):
         u = landscape.from_seeds({}, u[None])[0]
     if getattr(landscape.e_step, "sampled", False):
@@ -74,11 +76,20 @@ def scattered(
     space, u = landscape.space, np.repeat(centre[None], len(spread), 0)
     plain = space.scale == Scale.IDENTITY
     size = np.where(plain, np.abs(centre) * ~_locations(landscape) / 2, 1)
-    u = with_loadings(landscape, u, rng) + spread[:, None] * size * rng.normal(size=u.shape)
+    u = _with_loadings(landscape, u, rng) + spread[:, None] * size * rng.normal(size=u.shape)
     return landscape.off_boundary(u)
 
 
-def with_loadings(landscape: Landscape, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def refined(
+    landscape: Landscape, seeds: Mapping[str, np.ndarray], u: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Starts from the labels' seeds. The latents hold what sets the components apart at first."""
+    for _ in range(PLAIN_STEPS):
+        u = landscape.from_seeds(seeds, u)
+    return _with_loadings(landscape, u, rng)
+
+
+def _with_loadings(landscape: Landscape, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The starts with a random value for each coefficient of a latent that symmetry holds at zero."""
     space, newton = landscape.space, landscape.m_step.newton
     shaping = (space.scale == Scale.IDENTITY) & ~_locations(landscape)

@@ -20,8 +20,10 @@ LEVEL = 0.02
 """In nats for each unit of a logarithm."""
 FALL = 1.0
 """A scan ends once the objective has fallen this many nats below its best."""
-STRIDE = 1.0
+ROUNDING = 1e-4
 STRIDES_PER_PASS = 6
+SHARED_WORK = 20_000
+"""Below this size, a pass for several points costs little more than a pass for one."""
 LONGEST_SCAN = 48
 MOST_ESCAPES = 4
 
@@ -47,26 +49,33 @@ def scan_plateaus(landscape: Landscape, u: np.ndarray) -> Scan:
             distance, top, fell = _follow(landscape, u, move, height)
             if top > height + LEVEL / 10 * landscape.nat:
                 u, height, gained = u + distance * move, top, True
-            elif fell:
-                limits[int(coordinate)] = -sign
-            else:
+            elif not fell:
                 continue
+            elif not -np.inf < _heights(landscape, (u - move)[None])[0] < height - ROUNDING:
+                limits[int(coordinate)] = -sign
             break
     return Scan(u, gained, limits)
 
 
+def rescaled(landscape: Landscape, u: np.ndarray) -> np.ndarray:
+    """The point with all scales multiplied by about the best common factor."""
+    move = 1.0 * _scales(landscape)
+    surrogate, (height,) = landscape.expect(landscape.space.natural(u[None]))
+    move *= np.sign(np.nan_to_num(surrogate(u[None]).gradient[0] @ move))
+    return u + _follow(landscape, u, move, height)[0] * move if move.any() else u
+
+
 def _level_coordinates(landscape: Landscape, u: np.ndarray) -> np.ndarray:
     """The scales that still have no slope after all of them have moved."""
-    space = landscape.space
-    scales = (space.scale == Scale.LOG) | _exponents(landscape)
+    space, scales = landscape.space, _scales(landscape)
     moved = u + scales * np.linspace(0.4, 0.6, len(u))
     surrogate, objective = landscape.expect(space.natural(moved[None]))
     slope = surrogate(moved[None]).gradient[0]
     return np.flatnonzero(scales & (np.abs(slope) < LEVEL * landscape.nat) & np.isfinite(objective))
 
 
-def _exponents(landscape: Landscape) -> np.ndarray:
-    """Whether each coordinate is a scale that the model itself writes as a logarithm."""
+def _scales(landscape: Landscape) -> np.ndarray:
+    """Whether each coordinate is a logarithm: ours, or one that the model itself exponentiates."""
     space, graphs = landscape.space, [t.graph.logp for t in landscape.problem.terms if t.effects]
     flags = np.zeros(space.size, bool)
     exponents = {v for power in ancestors(graphs) for v in operands(power, ps.Exp) or ()}
@@ -74,7 +83,7 @@ def _exponents(landscape: Landscape) -> np.ndarray:
         roots = [v for v in ancestors([exponent]) if not (v.owner or isinstance(v, Constant))]
         for name, parameter in space.layout.parameters.items():
             flags[space.blocks[name]] |= roots == [parameter.value]
-    return flags & (space.scale == Scale.IDENTITY)
+    return (space.scale == Scale.LOG) | flags & (space.scale == Scale.IDENTITY)
 
 
 def _heights(landscape: Landscape, u: np.ndarray) -> np.ndarray:
@@ -86,8 +95,8 @@ def _follow(
     landscape: Landscape, u: np.ndarray, move: np.ndarray, height: float
 ) -> tuple[float, float, bool]:
     """How far along `move` the objective is highest, that height, and whether it then fell."""
-    best = 0.0
-    for distances in STRIDE * np.arange(1, LONGEST_SCAN + 1).reshape(-1, STRIDES_PER_PASS):
+    best, together = 0.0, STRIDES_PER_PASS if landscape.work < SHARED_WORK else 1
+    for distances in np.arange(1.0, LONGEST_SCAN + 1).reshape(-1, together):
         for distance, found in zip(distances, _heights(landscape, u + distances[:, None] * move)):
             if not found > height - FALL * landscape.nat:
                 return best, height, bool(np.isfinite(found))
@@ -100,7 +109,7 @@ def off_plateaus(landscape: Landscape, run: Run, effort: Effort) -> tuple[Run, l
     """The run after any climbs from higher ground, and a note on the scales that stay at zero."""
     limits: dict[int, int] = {}
     for _ in range(MOST_ESCAPES):
-        if run.state != "converged":
+        if run.state != "converged" or getattr(landscape.e_step, "sampled", False):
             return run, []
         scan = scan_plateaus(landscape, run.u)
         if not scan.gained:

@@ -26,7 +26,11 @@ def count_rotations(landscape: Landscape, u: np.ndarray) -> int:
     if not turns:
         return 0
     score = landscape.e_step.expect(x[None]).q(x[None])[1][0]
-    level = [(at, move) for at, move in turns if abs(score[at] @ move) < LEVEL * abs(score[at]) @ abs(move)]
+    level = [
+        (at, move)
+        for at, move in turns
+        if abs(score[at] @ move) < LEVEL * abs(score[at]) @ abs(move)
+    ]
     moves = np.zeros((len(level), layout.size))
     for row, (at, move) in zip(moves, level):
         row[at] = move

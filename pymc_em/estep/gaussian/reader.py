@@ -165,7 +165,7 @@ class TermReader:
             own_node = np.repeat(np.eye(term.n_nodes), draws.shape[1], 0) / draws.shape[1]
             return np.concatenate(draws), own_node[..., None] * weights[0][:, rows]
 
-        return TermFit(term, weights[0], elements)
+        return TermFit(term, weights[0], elements, nodes)
 
 
 def _adding(
