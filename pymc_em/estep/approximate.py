@@ -6,18 +6,25 @@ from pymc_em.estep.nodes.integrand import Integrand
 from pymc_em.estep.quadrature.blocks import dimensions
 from pymc_em.estep.quadrature.rules import MOST_DIMENSIONS
 from pymc_em.estep.quadrature.step import QuadratureEStep
+from pymc_em.estep.sampled.step import SampledEStep
+from pymc_em.structure.drawn import is_discrete
 from pymc_em.structure.problem import Problem
 
 
 def approximate_e_step(problem: Problem, method: str | None) -> EStep:
-    """Quadrature where each unit has few dimensions. `method` is the user's `e_step`."""
+    """Quadrature where each unit has few dimensions, else sampling. `method` is the user's `e_step`."""
     for latent in problem.latents:
         if latent.domain.obstacle:
             raise UnsupportedModelError(
                 f"'{latent.name}' cannot be integrated out: {latent.domain.obstacle}."
             )
-    whole = Integrand.of(problem)
-    if whole.sites.discrete.any() or dimensions(whole).max() > MOST_DIMENSIONS:
-        names = ", ".join(repr(effect.name) for effect in whole.sites.effects)
-        raise UnsupportedModelError(f"{names} cannot be integrated out by quadrature.")
+        if is_discrete(latent) and not latent.is_label and method != "sampled":
+            raise UnsupportedModelError(
+                f"The latent '{latent.name}' cannot be summed out exactly: its support is unbounded. "
+                'Bound it with pm.Truncated, or pass e_step="sampled" for a Monte Carlo fit.'
+            )
+    if problem.labels:
+        problem.plan  # noqa: B018  Labels that cannot be summed are refused here, and not in a fit.
+    if method == "sampled" or dimensions(Integrand.of(problem)).max() > MOST_DIMENSIONS:
+        return SampledEStep(problem)
     return QuadratureEStep(problem)

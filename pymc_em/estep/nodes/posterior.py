@@ -36,6 +36,7 @@ def posterior_of(
         summaries,
         [sums.fit(x, pieces) for sums in fits.values()],
         float(entropy),
+        log_likelihood_error=error,
     )
 
 
@@ -79,7 +80,7 @@ class _FitSums:
         elements = np.where(self.mass > 0, self.total / self.mass, -np.inf)
         nodes = partial(_nodes_of_rows, self.term, x, pieces) if self.term.effects else None
         weights = np.where(self.mass > 1e3 * UNWEIGHTED, self.mass, 0)
-        return TermFit(self.term, weights, elements)
+        return TermFit(self.term, weights, elements, nodes)
 
 
 def _add_nodes(

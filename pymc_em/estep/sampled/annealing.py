@@ -32,6 +32,13 @@ def estimate_likelihood(chains: Chains, t: np.ndarray, goal: float) -> tuple[np.
     return estimates, float(np.linalg.norm((weights * errors)[weights > 0]))
 
 
+def rough_likelihood(chains: Chains) -> float:
+    """A quick estimate of the log-likelihood, to compare starts by."""
+    reference = Reference(chains.density, chains.draw(2).t, chains.scale)
+    estimates = _summarised(_anneal(chains, reference, PILOT_STEPS))[0]
+    return float(chains.density.integrand.problem.units.weights @ estimates)
+
+
 def _anneal(chains: Chains, reference: Reference, n_steps: int) -> np.ndarray:
     """The log-weights (chain, unit) of a walk from the reference to the posterior."""
     density, x = chains.density, chains.target.x

@@ -22,7 +22,7 @@ class Chains:
         self, density: Density, colours: list[Colour], x: np.ndarray, rng: np.random.Generator
     ):
         self.density, self.rng, self.target = density, rng, Target(density, x)
-        self.count = int(np.clip(WORK_PER_CALL // density.work, FEWEST_CHAINS, MOST_CHAINS))
+        self.count = 2 ** int(np.log2(np.clip(WORK_PER_CALL / density.work, FEWEST_CHAINS, MOST_CHAINS)))
         self.hamiltonian = Hamiltonian(density) if density.moving.any() else None
         self.metropolis = Metropolis(density, colours) if colours else None
         self.state = self._somewhere()

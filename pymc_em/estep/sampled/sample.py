@@ -5,6 +5,7 @@ observed information. The draws also shift and stretch as the parameters move, i
 their weights most even. That takes most of the noise out of the score, as control variates would.
 """
 
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,11 +57,14 @@ def equally_weighted(density: Density, state: State) -> Nodes:
 
 
 class Sample:
-    """Draws from the latents' posterior at `x`."""
+    """Draws from the latents' posterior at `x`.
 
-    def __init__(self, density: Density, x: np.ndarray, state: State):
+    The fields come from `earlier` draws: fitted to these, they would bias the score at each site.
+    """
+
+    def __init__(self, density: Density, x: np.ndarray, state: State, earlier: State):
         self.density, self.x, self.state, integrand = density, x, state, density.integrand
-        self.nodes, self.mean = equally_weighted(density, state), state.t.mean(0)
+        self.nodes, self.mean = equally_weighted(density, state), earlier.t.mean(0)
         self._site_weights = integrand.problem.units.weights[integrand.site_units]
         share, count = self.nodes.share(x[None]), len(state.t)
         chunks = integrand.chunks(x[None], count)
@@ -68,22 +72,35 @@ class Sample:
         self.stretches = _columns(density)
         self.shifts = np.concatenate([self.stretches, self.stretches * self.mean])
         if len(x) + 3 * len(self.stretches) <= count / DRAWS_PER_FIELD and self.stretches.size:
-            self.shifts = np.concatenate([self.shifts, self._responses(plain.std(0))])
+            self.shifts = np.concatenate([self.shifts, self._responses(earlier, plain.std(0))])
         controls = self._controls(state.t - self.mean, state.slope, self._site_weights)
-        self.rates = -_regression(controls, np.nan_to_num(plain, posinf=0, neginf=0))
+        plain = np.nan_to_num(plain, posinf=0, neginf=0)
+        self.rates = -_regression(controls, plain)
         """(field, P): how far the draws move along each field as each parameter changes."""
-        self.scores = plain + controls @ self.rates
+        self.scores = plain.copy()
         """(draw, P): their mean is the score of the marginal likelihood."""
+        for half in (0, 1):  # Each half of the chains takes the rates that the other half suggests.
+            own, other = slice(half, None, 2), slice(1 - half, None, 2)
+            self.scores[own] -= controls[own] @ _regression(controls[other], plain[other])
 
-    def _responses(self, noise: np.ndarray) -> np.ndarray:
+    def thinned(self, count: int) -> "Sample":
+        """The sample with about this many of its draws, evenly spaced."""
+        thin, step = copy(self), max(len(self.state.t) // count, 1)
+        step -= 1 - step % 2  # An odd step visits every chain.
+        thin.state = State(*(part[::step] for part in self.state))
+        thin.nodes = equally_weighted(self.density, thin.state)
+        return thin
+
+    def _responses(self, earlier: State, noise: np.ndarray) -> np.ndarray:
         """(P, site): roughly how each parameter moves each site's mean."""
-        t, slope = (part[-RESPONSE_DRAWS:] for part in (self.state.t, self.state.slope))
+        t = earlier.t[:RESPONSE_DRAWS]
+        slope = self.density(self.x, t)[1]
         found = np.zeros((len(self.x), t.shape[1]))
         for position in np.flatnonzero(noise > 0):
             x = self.x.copy()
             x[position] += 1e-3 / noise[position]
             found[position] = (self.density(x, t)[1] - slope).mean(0)
-        return np.nan_to_num(found / self.state.slope.var(0), posinf=0, neginf=0)
+        return np.nan_to_num(found / earlier.slope.var(0), posinf=0, neginf=0)
 
     def _controls(self, offsets: np.ndarray, slope: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """(draw, field): the change in the log-weight along each field. Its true mean is zero."""
@@ -136,5 +153,6 @@ def _regression(controls: np.ndarray, scores: np.ndarray) -> np.ndarray:
     centred = np.nan_to_num(controls - controls.mean(0), posinf=0, neginf=0)
     size = np.sqrt((centred**2).mean(0))
     # The identity behind them fails where the density jumps, as at a bound that the data set.
-    size = np.where(np.abs(controls.mean(0)) < 0.5 * size, size, np.inf)
+    size = np.where(np.abs(controls.mean(0)) < 8 * size / np.sqrt(len(controls)), size, np.inf)
+    size[size == 0] = np.inf
     return np.linalg.lstsq(centred / size, scores - scores.mean(0), rcond=1e-6)[0] / size[:, None]

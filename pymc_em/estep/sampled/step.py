@@ -86,8 +86,10 @@ class SampledEStep:
     def anchor(self, chains: Chains) -> Anchor:
         """Run the chains at length where they stand, and answer from that run from now on."""
         count = np.clip(ANCHOR_WORK // self.density.work, FEWEST_DRAWS, MOST_DRAWS)
+        earlier = chains.draw(4)
+        chains.draw(2)
         state = chains.draw(-(-count // chains.count))
-        sample = Sample(self.density, chains.target.x, state)
+        sample = Sample(self.density, chains.target.x, state, earlier)
         anchor = Anchor(sample, *estimate_likelihood(chains, state.t, LIKELIHOOD_ERROR))
         self.anchors = [anchor, *self.anchors][:MOST_ANCHORS]
         return anchor
@@ -110,7 +112,7 @@ class SampledEStep:
             return anchor, anchor.sample.reweighted(x), anchor.error
 
     def expect(self, x: np.ndarray, hard: bool = False) -> Expectation:
-        _refuse_hard(hard)
+        refuse_hard(hard)
         weights, parts, heights, errors = self.problem.units.weights, [], [], []
         for point in x:
             anchor, found, error = self._near(point)
@@ -120,7 +122,7 @@ class SampledEStep:
             errors.append(error)
         return Expectation(np.array(heights), [EachStart(parts)], max(errors))
 
-    def _rough_nodes(self, x: np.ndarray) -> Nodes:
+    def rough_nodes(self, x: np.ndarray) -> Nodes:
         """A few draws: enough to start from, and not to estimate anything by."""
         rough = self._rough
         if rough is None or not np.array_equal(x, rough[0]):
@@ -130,18 +132,18 @@ class SampledEStep:
 
     def is_possible(self, x: np.ndarray) -> bool:
         """Whether the chains find latents under which the data can arise, at `x` (P,)."""
-        return bool(self._rough_nodes(x).weights[0].any(0)[self.problem.units.weights > 0].all())
+        return bool(self.rough_nodes(x).weights[0].any(0)[self.problem.units.weights > 0].all())
 
     def seeded(self, x: np.ndarray, probabilities: Mapping[str, np.ndarray]) -> Expectation:
         parts = []
         for start, point in enumerate(x):
             seeds = {name: seed[[start]] for name, seed in probabilities.items()}
-            share: Share = self._rough_nodes(point).share(point[None], seeds)
+            share: Share = self.rough_nodes(point).share(point[None], seeds)
             parts.append(Expectation(np.zeros(1), [share]))
         return Expectation(np.zeros(len(x)), [EachStart(parts)])
 
     def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
-        _refuse_hard(hard)
+        refuse_hard(hard)
         anchor, found, error = self._near(x)
         posterior = posterior_of(self.problem, x, [found.nodes], anchor.by_unit + found.gains, error)
         summaries = dict(posterior.summaries)
@@ -166,7 +168,8 @@ def _tallied(draws: np.ndarray, weights: np.ndarray, low: float, high: float) ->
     return {"probs": chances, "mode": first + chances.argmax(1)}
 
 
-def _refuse_hard(hard: bool) -> None:
+def refuse_hard(hard: bool) -> None:
+    """Classification EM has no sampled form."""
     if hard:
         raise UnsupportedModelError(
             'assignment="hard" needs the best state of each unit, which a sampled E-step cannot '

@@ -1,0 +1,1 @@
+"""Stochastic approximation EM: the search for a sampled E-step, whose likelihood is too noisy to climb."""

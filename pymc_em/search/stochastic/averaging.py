@@ -1,0 +1,168 @@
+"""Robbins and Monro's iteration, with the observed information as its gain.
+
+The estimate is one Newton step from the mean of the recent points, on the mean of their scores.
+Each chain keeps its own mean score, so their scatter gives the estimate's Monte Carlo error.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_em.estep.sampled.sample import Sample
+from pymc_em.search.stochastic.information import Information, dual, find_information, references
+from pymc_em.search.stochastic.walk import Walk
+from pymc_em.settings import Effort
+from pymc_em.structure.space import Scale
+
+GOAL = 0.02
+"""The Monte Carlo error to reach, as a fraction of each parameter's standard error."""
+GOOD, TOLERABLE = 0.05, 0.1
+"""What will do once `PATIENCE` is spent, and once `MOST_ITERATIONS` are."""
+PATIENCE = 1.5e9
+"""In log-probabilities."""
+MOST_ITERATIONS = 300
+FEWEST_VISITS = 4
+NEAR = 0.4
+"""In standard errors: scores from further away say too little about the optimum."""
+DRAWS, FEWEST_SWEEPS = 256, 4
+LONGEST_STEP = 1.0
+"""For a logarithm or a logit."""
+
+
+@dataclass(frozen=True)
+class Visit:
+    """What the chains said at one point."""
+
+    u: np.ndarray
+    slopes: np.ndarray
+    """(chain, coordinate): the gradient of the objective."""
+    information: Information | None
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The optimum as far as some visits tell it."""
+
+    u: np.ndarray
+    deviations: np.ndarray
+    """(chain, coordinate): their root mean square is the Monte Carlo error of `u`."""
+    error: float
+    """The greatest ratio of a coordinate's Monte Carlo error to its standard error."""
+    reach: float
+    """How many standard errors lie between the visits and `u`."""
+    gauge: np.ndarray
+    """(axis, coordinate): reads a move in standard errors."""
+
+
+class Averager:
+    """Takes a walk from near an optimum to it."""
+
+    def __init__(self, walk: Walk, effort: Effort):
+        self.walk, self.effort, self.space = walk, effort, walk.landscape.space
+        self.visits: list[Visit] = []
+        self.estimate: Estimate | None = None
+        self.damping, self.n_iter, self.spent = 0.3, 0, 0.0
+        self.earlier = walk.chains.draw(2)
+        walk.u = self._centred(walk.u)
+
+    def finish(self) -> None:
+        """Iterate until the Monte Carlo error is small, and set the run's state."""
+        run, effort = self.walk.run, self.effort
+        while run.n_iter < effort.max_iter:
+            estimate = self._iterate()
+            if effort.tol > 0 and self._has_arrived(estimate):
+                run.state = "converged"
+            elif effort.tol > 0 and self.n_iter >= MOST_ITERATIONS:
+                run.state = "stalled"
+            self._move(estimate, plainly=not effort.accelerate and run.state == "climbing")
+            if run.state != "climbing":
+                return
+
+    def _has_arrived(self, estimate: Estimate) -> bool:
+        goal = max(GOAL, np.sqrt(2 * self.effort.tol), GOOD * (self.spent > PATIENCE))
+        goal = max(goal, TOLERABLE * (self.n_iter >= MOST_ITERATIONS))
+        enough = len(self.visits) >= FEWEST_VISITS
+        return enough and estimate.error <= goal and estimate.reach <= 4 * goal
+
+    def _iterate(self) -> Estimate:
+        visit, self.n_iter = self._visit(), self.n_iter + 1
+        if self.visits:
+            move = visit.u - self.visits[-1].u
+            before, after = (v.slopes.mean(0) @ move for v in (self.visits[-1], visit))
+            overshot = before > self.walk.landscape.nat and not after > -0.8 * before
+            self.damping = max(4 * self.damping, 0.05) if overshot else self.damping / 4
+        self.visits = [*self.visits, visit][-(3 * self.n_iter // 4 + 1) :]
+        if self.estimate:
+            noise = self.estimate.error * np.sqrt(len(self.visits))
+            gaps = [np.abs(self.estimate.gauge @ (v.u - visit.u)).max(initial=0) for v in self.visits]
+            self.visits = [v for v, gap in zip(self.visits, gaps) if gap <= max(NEAR, 3 * noise)]
+        if sum(v.information is not None for v in self.visits) < np.log2(1 + len(self.visits)):
+            self.visits[-1] = Visit(visit.u, visit.slopes, find_information(self.walk, self._sample))
+        self.estimate = self._estimate()
+        return self.estimate
+
+    def _visit(self) -> Visit:
+        walk, chains = self.walk, self.walk.chains
+        # Moves that went on adapting to the draws would bias them.
+        for rate in (0.4, 0.2, 0.2, 0) if len(self.visits) < 3 else (0, 0):
+            chains.sweep(rate)
+        x, n_sweeps = chains.target.x, max(DRAWS // chains.count, FEWEST_SWEEPS)
+        state = chains.draw(n_sweeps)
+        self._sample, self.earlier = Sample(chains.density, x, state, self.earlier), state
+        self.spent += (n_sweeps + 2) * chains.cost
+        scores = self._sample.scores.reshape(n_sweeps, chains.count, -1).mean(0)
+        u, x = (np.broadcast_to(v, (chains.count, len(v))) for v in (walk.u, x))
+        slopes = self.space.gradient(u, x, scores + walk.landscape.blueprint.prior(x[0])[1])
+        return Visit(walk.u, np.nan_to_num(slopes, posinf=0, neginf=0), None)
+
+    def _estimate(self) -> Estimate:
+        nat, known = self.walk.landscape.nat, [v.information for v in self.visits if v.information]
+        basis = known[-1].basis
+        fractions, turns = np.linalg.eigh(basis @ np.mean([i.observed for i in known], 0) @ basis.T)
+        axes = turns.T @ basis
+        slopes = np.mean([visit.slopes for visit in self.visits], 0) @ axes.T
+        slope, scatter = slopes.mean(0), (slopes - slopes.mean(0)) / np.sqrt(len(slopes) - 1)
+        noise = np.sqrt((scatter**2).mean(0) / nat)
+        # Along a direction that the data hardly see, noise alone must not drive a long step.
+        fractions = np.maximum(np.abs(fractions), np.maximum(noise / 2, 1e-7))
+        move = slope / (fractions + self.damping) @ axes
+        longest = np.abs(move[self.space.scale != Scale.IDENTITY]).max(initial=0)
+        move /= max(longest / LONGEST_STEP, 1)
+        deviations, variances = scatter / fractions @ axes, nat / fractions @ axes**2
+        ratios = np.sqrt((deviations**2).mean(0) / np.maximum(variances, 1e-300))
+        return Estimate(
+            np.mean([visit.u for visit in self.visits], 0) + move,
+            deviations,
+            float(ratios.max(initial=0)),
+            float(np.abs(slope / np.sqrt(fractions * nat)).max(initial=0)),
+            np.sqrt(fractions / nat)[:, None] * dual(axes),
+        )
+
+    def _move(self, estimate: Estimate, plainly: bool) -> None:
+        walk, u = self.walk, estimate.u
+        if plainly:
+            u = walk.landscape.m_step.maximise(walk.surrogate(self.earlier), walk.u[None], 1e-6)[0]
+        u = self._centred(u)
+        for _ in range(20):
+            if self._is_possible(u):
+                break
+            u = (u + walk.u) / 2
+        before, after = (np.sum((estimate.gauge @ (estimate.u - v)) ** 2) for v in (walk.u, u))
+        walk.move(u, walk.landscape.nat * (before - after) / 2)
+
+    def _is_possible(self, u: np.ndarray) -> bool:
+        chains, x = self.walk.chains, self.space.natural(u)
+        heights = chains.density.integrand(x[None], chains.state.t[None])[0]
+        prior = self.walk.landscape.blueprint.prior(x)[0]
+        return bool(np.isfinite(heights).any(0).all() and np.isfinite(prior))
+
+    def _centred(self, u: np.ndarray) -> np.ndarray:
+        """The same point with the first logit of each simplex at zero, so that points can be averaged."""
+        u, first = self.space.bounded(u), references(self.space)
+        return u - np.where(first >= 0, u[first], 0)
+
+    def errors(self) -> np.ndarray:
+        """The Monte Carlo standard error of each element of `x`."""
+        if self.estimate is None:
+            return np.full(self.space.layout.size, np.nan)
+        return self.space.natural(self.walk.u + self.estimate.deviations).std(0)

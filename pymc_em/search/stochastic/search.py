@@ -1,0 +1,141 @@
+"""Run a stochastic search from end to end, and say what came of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_em.errors import DegenerateFitError
+from pymc_em.estep.sampled.annealing import rough_likelihood
+from pymc_em.estep.sampled.step import SampledEStep, refuse_hard
+from pymc_em.search.climb import Run
+from pymc_em.search.explanations import describe, explain
+from pymc_em.search.outcome import Outcome
+from pymc_em.search.stochastic.averaging import Averager
+from pymc_em.search.stochastic.starts import choose_starts
+from pymc_em.search.stochastic.walk import Walk
+from pymc_em.search.terrain import Terrain
+from pymc_em.search.verdict import Verdict, judge
+from pymc_em.settings import Effort
+
+LEAST_ALONE, LEAST_IN_A_RACE = 4, 12
+"""Plain iterations before a start is finished, or compared with others."""
+
+
+@dataclass(frozen=True)
+class SampledOutcome(Outcome):
+    """An outcome whose estimate has a Monte Carlo error."""
+
+    mcse: np.ndarray
+    """The Monte Carlo standard error of each element of `x`."""
+
+
+def stochastic_search(
+    terrain: Terrain,
+    effort: Effort,
+    given: np.ndarray,
+    rng: np.random.Generator,
+    observe: Callable[[Run], None] = lambda run: None,
+) -> SampledOutcome:
+    """Bring each start near an optimum, and finish the best that proves to be proper."""
+    refuse_hard(effort.hard)
+    landscape = terrain.whole or terrain.landscape
+    e_step, walks, verdicts = landscape.e_step, [], {}
+    assert isinstance(e_step, SampledEStep)
+    for known in (e_step, terrain.landscape.e_step):
+        getattr(known, "anchors", []).clear()  # What was asked before must not change the result.
+    averager, interrupted = None, False
+    try:
+        starts = list(choose_starts(terrain, given, effort.n_starts, rng))
+        for origin, u in starts:
+            chains = e_step.chains(landscape.space.natural(u), rng)
+            walks.append(walk := Walk(landscape, chains, Run(origin), observe))
+            walk.approach(LEAST_IN_A_RACE if len(starts) > 1 else LEAST_ALONE, effort.max_iter)
+            if len(starts) > 1:
+                walk.level(rough_likelihood(chains))
+        for walk in _ranked(walks):
+            _keep_order(walk)
+            (averager := Averager(walk, effort)).finish()
+            _measure(e_step, walk)
+            verdicts[walk.run] = judge(landscape, terrain.families, walk.run)
+            if not verdicts[walk.run].fault or walk.run.state == "climbing":
+                break
+        else:
+            raise DegenerateFitError(explain(landscape, terrain.families, list(verdicts.values())))
+    except KeyboardInterrupt:
+        if not walks:
+            raise
+        averager, interrupted = averager or Averager(_ranked(walks)[0], effort), True
+        _measure(e_step, averager.walk)
+    assert averager is not None
+    return _conclude(terrain, averager, [walk.run for walk in walks], verdicts, interrupted)
+
+
+def _ranked(walks: list[Walk]) -> list[Walk]:
+    return sorted(walks, key=lambda walk: -np.nan_to_num(walk.run.objective, nan=-np.inf))
+
+
+def _keep_order(walk: Walk) -> None:
+    """The starts ignore ordered transforms. Sort the values, and stay within the order from now on."""
+    landscape, x = walk.landscape, walk.run.points[-1].copy()
+    if (space := landscape.blueprint.ordered_space) is None:
+        return
+    for name, support in landscape.space.supports.items():
+        if support.order:
+            value = support.order * np.sort(support.order * space.layout.value(x, name))
+            x[space.layout.slices[name]] = value.ravel()
+    walk.landscape, walk.u = landscape.in_space(space), space.unconstrained(x)
+    walk.chains.move_to(space.natural(walk.u))
+    for _ in range(10):
+        walk.chains.sweep(0.5)
+
+
+def _measure(e_step: SampledEStep, walk: Walk) -> None:
+    """Anchor the E-step at the walk's last point."""
+    walk.chains.move_to(walk.run.points[-1])
+    walk.level(float(e_step.problem.units.weights @ e_step.anchor(walk.chains).by_unit))
+
+
+def _conclude(
+    terrain: Terrain, averager: Averager, runs: list[Run], verdicts: dict[Run, Verdict], interrupted: bool
+) -> SampledOutcome:
+    walk, winner = averager.walk, averager.walk.run
+    verdict, error = verdicts.get(winner, Verdict()), walk.landscape.e_step.anchors[0].error  # type: ignore[attr-defined]
+    notes = [_lead(averager, interrupted)]
+    if averager.estimate:
+        notes.append(
+            f"The Monte Carlo error is at most {averager.estimate.error:.2g} of a standard error."
+        )
+    notes.append(f"The log-likelihood is an estimate, with a Monte Carlo error of {error:.2g}.")
+    if verdict.fault:
+        notes.append(describe(walk.landscape, verdict))
+    fates = [
+        "best" if run is winner else verdicts.get(run, Verdict()).fault or "dropped" for run in runs
+    ]
+    return SampledOutcome(
+        winner=winner,
+        success=winner.state == "converged" and not interrupted and not verdict.fault,
+        message=" ".join(notes),
+        n_params=terrain.n_params,
+        runs=runs,
+        fates=fates,
+        ends=np.array([run.points[-1] for run in runs]),
+        n_passes=sum(run.n_passes for run in runs),
+        collapse_note=None,
+        mcse=averager.errors(),
+    )
+
+
+def _lead(averager: Averager, interrupted: bool) -> str:
+    if interrupted:
+        return "Interrupted: this is the best point so far."
+    match averager.walk.run.state:
+        case "converged":
+            return "Converged by stochastic approximation."
+        case "stalled":
+            return (
+                "Stopped because the sampled estimate would not settle: the latents mix slowly, or "
+                "the data say little about some parameter. A more informative prior, `fixed=`, or "
+                "the other of the centred and non-centred forms may help."
+            )
+    return f"Stopped after max_iter={averager.effort.max_iter} iterations, before converging."
