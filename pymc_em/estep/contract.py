@@ -89,3 +89,15 @@ class EStep(Protocol):
 
     def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
         """Everything about the latents at one point `x` (P,)."""
+
+
+def is_sampled(e_step: EStep) -> bool:
+    """Whether the E-step's results are Monte Carlo estimates."""
+    return getattr(e_step, "sampled", False)
+
+
+def is_possible(e_step: EStep, x: np.ndarray) -> bool:
+    """Whether the data can arise at `x` (P,). A sampled E-step tells that without a long run."""
+    if quick := getattr(e_step, "is_possible", None):
+        return quick(x)
+    return bool(np.isfinite(e_step.expect(x[None]).log_likelihood[0]))

@@ -49,7 +49,7 @@ def _drawn(latent: Latent) -> Latent:
     if latent.states is None:
         return latent
     domain = Domain(float(latent.states[0]), float(latent.states[-1]))
-    return replace(latent, states=None, times=None, domain=domain)
+    return replace(latent, states=None, times=None, one_hot=False, domain=domain)
 
 
 def _rows_or_whole(factor: Factor, parameters: Sequence[Quantity], latents: Sequence[Latent]) -> Term:

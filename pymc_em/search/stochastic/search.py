@@ -1,7 +1,6 @@
 """Run a stochastic search from end to end, and say what came of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,21 +21,13 @@ LEAST_ALONE, LEAST_IN_A_RACE = 4, 12
 """Plain iterations before a start is finished, or compared with others."""
 
 
-@dataclass(frozen=True)
-class SampledOutcome(Outcome):
-    """An outcome whose estimate has a Monte Carlo error."""
-
-    mcse: np.ndarray
-    """The Monte Carlo standard error of each element of `x`."""
-
-
 def stochastic_search(
     terrain: Terrain,
     effort: Effort,
     given: np.ndarray,
     rng: np.random.Generator,
     observe: Callable[[Run], None] = lambda run: None,
-) -> SampledOutcome:
+) -> Outcome:
     """Bring each start near an optimum, and finish the best that proves to be proper."""
     refuse_hard(effort.hard)
     landscape = terrain.whole or terrain.landscape
@@ -98,7 +89,7 @@ def _measure(e_step: SampledEStep, walk: Walk) -> None:
 
 def _conclude(
     terrain: Terrain, averager: Averager, runs: list[Run], verdicts: dict[Run, Verdict], interrupted: bool
-) -> SampledOutcome:
+) -> Outcome:
     walk, winner = averager.walk, averager.walk.run
     verdict, error = verdicts.get(winner, Verdict()), walk.landscape.e_step.anchors[0].error  # type: ignore[attr-defined]
     notes = [_lead(averager, interrupted)]
@@ -112,7 +103,7 @@ def _conclude(
     fates = [
         "best" if run is winner else verdicts.get(run, Verdict()).fault or "dropped" for run in runs
     ]
-    return SampledOutcome(
+    return Outcome(
         winner=winner,
         success=winner.state == "converged" and not interrupted and not verdict.fault,
         message=" ".join(notes),
