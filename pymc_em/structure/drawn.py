@@ -52,7 +52,9 @@ def _drawn(latent: Latent) -> Latent:
     return replace(latent, states=None, times=None, one_hot=False, domain=domain)
 
 
-def _rows_or_whole(factor: Factor, parameters: Sequence[Quantity], latents: Sequence[Latent]) -> Term:
+def _rows_or_whole(
+    factor: Factor, parameters: Sequence[Quantity], latents: Sequence[Latent]
+) -> Term:
     try:
         return lower_factor(factor, parameters, latents)
     except CoupledError:
@@ -60,7 +62,9 @@ def _rows_or_whole(factor: Factor, parameters: Sequence[Quantity], latents: Sequ
         read = [latent for latent in latents if latent.value in inputs]
         if any(latent.is_label for latent in read):
             raise
-    return _whole(factor, [parameter for parameter in parameters if parameter.value in inputs], read)
+    return _whole(
+        factor, [parameter for parameter in parameters if parameter.value in inputs], read
+    )
 
 
 def _whole(factor: Factor, parameters: list[Quantity], latents: list[Latent]) -> Term:
@@ -70,6 +74,11 @@ def _whole(factor: Factor, parameters: list[Quantity], latents: list[Latent]) ->
             f"The latent '{latents[0].name}' can be neither integrated out nor sampled: "
             f"'{factor.name}' ties {ends[-1]:,} values together, and the limit is "
             f"{MOST_TIED_SITES:,}. Let each observation depend on a few of them, or use pm.sample."
+        )
+    if factor.missing is not None:
+        raise UnsupportedModelError(
+            f"'{factor.name}' has missing values, and each of its rows depends on all of "
+            f"'{latents[0].name}'. Leave those rows out of `observed=`, by indexing the parameters."
         )
     draws = pt.tensor("draws", dtype="float64", shape=(ends[-1], 1, 1))
     values = {
@@ -85,7 +94,8 @@ def _whole(factor: Factor, parameters: list[Quantity], latents: list[Latent]) ->
     term = Term(factor.name, factor.kind, graph, (), (), slots, np.zeros(1, int), (), (), {})
     if (observed := factor.response) is None:
         return term
-    response = observed if factor.missing is None else np.where(factor.missing, np.nan, observed)
     draw_size = int(np.prod(observed.shape[logp.ndim :]))
     continuous = observed.dtype.kind == "f"
-    return replace(term, response=response.reshape(-1, 1), draw_size=draw_size, continuous=continuous)
+    return replace(
+        term, response=observed.reshape(-1, 1), draw_size=draw_size, continuous=continuous
+    )

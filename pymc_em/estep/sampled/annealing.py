@@ -9,7 +9,7 @@ from pymc_em.estep.sampled.target import Target
 
 PILOT_STEPS = 6
 MOST_STEPS = 2000
-BUDGET = 1.5e8
+BUDGET = 8e7
 """The most log-probabilities to spend, which is a few seconds' worth."""
 LEAST_STEPS = 48
 """However large the data, the budget allows this many sweeps."""
@@ -28,7 +28,9 @@ def estimate_likelihood(chains: Chains, t: np.ndarray, goal: float) -> tuple[np.
     wanted = PILOT_STEPS * max(variance / goal**2, 2 * spreads[weights > 0].max())
     if wanted > PILOT_STEPS and np.isfinite(chains.state.heights[:, weights > 0]).any(0).all():
         allowed = np.clip(BUDGET / chains.cost, LEAST_STEPS, MOST_STEPS)
-        estimates, errors, _ = _summarised(_anneal(chains, reference, int(min(wanted, allowed)) + 1))
+        estimates, errors, _ = _summarised(
+            _anneal(chains, reference, int(min(wanted, allowed)) + 1)
+        )
     return estimates, float(np.linalg.norm((weights * errors)[weights > 0]))
 
 

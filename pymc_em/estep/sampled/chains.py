@@ -8,7 +8,7 @@ from pymc_em.estep.sampled.metropolis import Colour, Metropolis
 from pymc_em.estep.sampled.target import State, Target
 
 FEWEST_CHAINS, MOST_CHAINS = 16, 256
-WORK_PER_CALL = 40_000
+WORK_PER_CALL = 24_000
 """Below this many numbers, a call costs little more than Python's overhead, so add chains."""
 WARM_UP = (1.0,) * 12 + (0.6,) * 12 + (0.25,) * 12
 """How fast each sweep of a cold start may change the moves' settings."""
@@ -22,7 +22,9 @@ class Chains:
         self, density: Density, colours: list[Colour], x: np.ndarray, rng: np.random.Generator
     ):
         self.density, self.rng, self.target = density, rng, Target(density, x)
-        self.count = 2 ** int(np.log2(np.clip(WORK_PER_CALL / density.work, FEWEST_CHAINS, MOST_CHAINS)))
+        self.count = 2 ** int(
+            np.log2(np.clip(WORK_PER_CALL / density.work, FEWEST_CHAINS, MOST_CHAINS))
+        )
         self.hamiltonian = Hamiltonian(density) if density.moving.any() else None
         self.metropolis = Metropolis(density, colours) if colours else None
         self.state = self._somewhere()
@@ -49,7 +51,9 @@ class Chains:
         for size in 2.0 ** np.arange(WIDEST_SEARCH):
             within = sites.low + np.floor(rng.random(shape) * (sites.high - sites.low + 1))
             counts = np.where(listed, within, np.floor(size * rng.uniform(1, 2, shape)))
-            reals = (rng.normal(size=shape) + (size - 1) * rng.normal(size=(self.count, 1))) * sites.free
+            reals = (
+                rng.normal(size=shape) + (size - 1) * rng.normal(size=(self.count, 1))
+            ) * sites.free
             new = self.target.at(np.where(sites.discrete, counts, reals))
             mended = (new.heights > -np.inf) & (state is not None and state.heights == -np.inf)
             state = new if state is None else self.target.choose(mended, new, state)

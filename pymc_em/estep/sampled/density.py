@@ -34,7 +34,9 @@ class Density:
     def _backward(self) -> dict[int, tuple[Function, Grouping]]:
         """For each term with continuous effects, its gradient in the draws and their way to sites."""
         found, size = {}, self.sites.size
-        for number, (term, reads) in enumerate(zip(self.integrand.problem.terms, self.integrand.reads)):
+        for number, (term, reads) in enumerate(
+            zip(self.integrand.problem.terms, self.integrand.reads)
+        ):
             if term.effects and self.moving[reads[reads >= 0]].any():
                 grouping = Grouping(np.where(reads < 0, size, reads).ravel(), size + 1)
                 found[number] = _backward_in_draws(term.graph), grouping

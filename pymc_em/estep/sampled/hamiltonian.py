@@ -26,13 +26,17 @@ class Hamiltonian:
         """The usual number of gradients in one move."""
         return min(self.length / np.quantile(self.step[self._in_use], 0.1), MOST_STEPS)
 
-    def __call__(self, target: Target, state: State, rng: np.random.Generator, tune: float) -> State:
+    def __call__(
+        self, target: Target, state: State, rng: np.random.Generator, tune: float
+    ) -> State:
         """One move of every chain. `tune`, from 0 to 1, is how fast the settings may change."""
         integrand, moving = self.density.integrand, self.density.moving
         if tune:
             self._tune_scale(state, tune)
         n_steps = int(np.ceil(self.n_steps * rng.uniform(0.6, 1.3)))
-        step = np.minimum(self.step, self.length / self.n_steps) * rng.uniform(0.7, 1, (len(state.t), 1))
+        step = np.minimum(self.step, self.length / self.n_steps) * rng.uniform(
+            0.7, 1, (len(state.t), 1)
+        )
         stride = step[:, integrand.site_units] * self.scale * moving
         momentum = rng.normal(size=state.t.shape) * moving
         before, new = target.heights(state) - integrand.by_unit.sum(momentum**2) / 2, state
@@ -44,7 +48,9 @@ class Hamiltonian:
         chance = np.exp(np.minimum(np.nan_to_num(after - before, nan=-np.inf), 0))
         new = target.choose(rng.random(chance.shape) < chance, new, state)
         if tune:
-            self.step = np.minimum(self.step * np.exp(tune * 1.5 * (chance.mean(0) - ACCEPTANCE)), 1.2)
+            self.step = np.minimum(
+                self.step * np.exp(tune * 1.5 * (chance.mean(0) - ACCEPTANCE)), 1.2
+            )
             self._tune_length(state.t, new.t, tune)
         return new
 
@@ -61,7 +67,9 @@ class Hamiltonian:
         """Lengthen the trajectories while the sites, or an effect's total, remember their past."""
         old, new = (((t - t.mean(0)) / self.scale) * self.density.moving for t in (old, new))
         pairs = [(old, new)]
-        pairs += [(old[:, at].sum(1), new[:, at].sum(1)) for at in self.density.sites.slices.values()]
+        pairs += [
+            (old[:, at].sum(1), new[:, at].sum(1)) for at in self.density.sites.slices.values()
+        ]
         memory = np.nanmax([2 * (a * b).sum() / (a**2 + b**2).sum() for a, b in pairs], initial=0)
         longest = min(LONGEST, 1.3 * self.length * MOST_STEPS / self.n_steps)
         self.length = np.clip(self.length * np.exp(0.7 * rate * (memory - 0.45)), SHORTEST, longest)

@@ -34,7 +34,9 @@ def colours(density: Density) -> list[Colour]:
         places = np.full(size + 1, len(sites))
         places[sites] = np.arange(len(sites))
         owners = {number: places[read].min(0) for number, read in reads.items()}
-        readers = {n: Grouping(o, len(sites) + 1) for n, o in owners.items() if o.min() < len(sites)}
+        readers = {
+            n: Grouping(o, len(sites) + 1) for n, o in owners.items() if o.min() < len(sites)
+        }
         found.append(Colour(sites, readers))
     return found
 
@@ -77,7 +79,9 @@ class Metropolis:
         self.density, self.colours = density, colours
         self.reach = np.ones(density.sites.size)
 
-    def __call__(self, target: Target, state: State, rng: np.random.Generator, tune: float) -> State:
+    def __call__(
+        self, target: Target, state: State, rng: np.random.Generator, tune: float
+    ) -> State:
         """One proposal for each discrete site of every chain."""
         density, t = self.density, state.t.copy()
         values = density.sites.values(t)[0].copy()
@@ -109,7 +113,9 @@ class Metropolis:
         """Any other state, or a step of a random walk. Both are symmetric."""
         sites, kind = self.density.sites, rng.random(t.shape)
         count = sites.high - sites.low + 1
-        other = sites.low + (t - sites.low + 1 + np.floor(rng.random(t.shape) * (count - 1))) % count
+        other = (
+            sites.low + (t - sites.low + 1 + np.floor(rng.random(t.shape) * (count - 1))) % count
+        )
         step = self.reach * rng.normal(size=t.shape)
         jumps = (count <= FEW_STATES) | (np.isfinite(count) & (kind < 0.2))
         proposed = np.where(jumps, other, t + np.copysign(np.ceil(np.abs(step)), step))

@@ -46,7 +46,9 @@ class Reference:
 
     def log_density(self, t: np.ndarray) -> np.ndarray:
         """Of each (chain, site)."""
-        normal = -(((t - self.mean) / self.scale) ** 2) / 2 - np.log(self.scale * np.sqrt(2 * np.pi))
+        normal = -(((t - self.mean) / self.scale) ** 2) / 2 - np.log(
+            self.scale * np.sqrt(2 * np.pi)
+        )
         result = np.where(self.moving, normal, 0)
         result[:, self.discrete] = self._log_chances[np.arange(len(self.discrete)), self._bins(t)]
         return result

@@ -141,7 +141,9 @@ def _columns(density: Density) -> np.ndarray:
     sites, flags = density.sites, [np.zeros((0, density.sites.size))]
     for effect in sites.effects:
         at = sites.slices[effect.name]
-        width = effect.shape[-1] if len(effect.shape) > 1 and effect.shape[-1] <= MOST_COLUMNS else 1
+        width = (
+            effect.shape[-1] if len(effect.shape) > 1 and effect.shape[-1] <= MOST_COLUMNS else 1
+        )
         flags.append(np.zeros((width, sites.size)))
         flags[-1][:, at] = np.arange(effect.size) % width == np.arange(width)[:, None]
     fields = np.concatenate(flags) * density.moving

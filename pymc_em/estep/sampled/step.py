@@ -23,10 +23,10 @@ from pymc_em.estep.sampled.metropolis import colours
 from pymc_em.estep.sampled.sample import Reweighted, Sample, equally_weighted
 from pymc_em.structure.problem import Problem
 
-LIKELIHOOD_ERROR = 0.02
+LIKELIHOOD_ERROR = 0.03
 """In nats: the Monte Carlo error to aim for."""
-ANCHOR_WORK = 2_000_000
-FEWEST_DRAWS, MOST_DRAWS = 256, 16384
+ANCHOR_WORK = 600_000
+FEWEST_DRAWS, MOST_DRAWS = 256, 8192
 MOST_ANCHORS = 3
 MOST_UNEVENNESS = 0.02
 """The variance that reweighting may add to the log-likelihood."""
@@ -73,7 +73,9 @@ class SampledEStep:
         self.colours = colours(self.density)
         self.anchors: list[Anchor] = []
         self._rough: tuple[np.ndarray, Nodes] | None = None
-        moves = ["Hamiltonian"] * bool(self.density.moving.any()) + ["Metropolis"] * bool(self.colours)
+        moves = ["Hamiltonian"] * bool(self.density.moving.any()) + ["Metropolis"] * bool(
+            self.colours
+        )
         self.description = (
             f"sampled, with {' and '.join(moves)} moves (stochastic approximation EM)"
             + ", and an exact sum over the labels" * bool(problem.labels)
@@ -145,7 +147,9 @@ class SampledEStep:
     def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
         refuse_hard(hard)
         anchor, found, error = self._near(x)
-        posterior = posterior_of(self.problem, x, [found.nodes], anchor.by_unit + found.gains, error)
+        posterior = posterior_of(
+            self.problem, x, [found.nodes], anchor.by_unit + found.gains, error
+        )
         summaries = dict(posterior.summaries)
         for effect in self.density.sites.effects:
             at = self.density.sites.slices[effect.name]

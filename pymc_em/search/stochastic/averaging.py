@@ -94,10 +94,14 @@ class Averager:
         self.visits = [*self.visits, visit][-(3 * self.n_iter // 4 + 1) :]
         if self.estimate:
             noise = self.estimate.error * np.sqrt(len(self.visits))
-            gaps = [np.abs(self.estimate.gauge @ (v.u - visit.u)).max(initial=0) for v in self.visits]
+            gaps = [
+                np.abs(self.estimate.gauge @ (v.u - visit.u)).max(initial=0) for v in self.visits
+            ]
             self.visits = [v for v, gap in zip(self.visits, gaps) if gap <= max(NEAR, 3 * noise)]
         if sum(v.information is not None for v in self.visits) < np.log2(1 + len(self.visits)):
-            self.visits[-1] = Visit(visit.u, visit.slopes, find_information(self.walk, self._sample))
+            self.visits[-1] = Visit(
+                visit.u, visit.slopes, find_information(self.walk, self._sample)
+            )
         self.estimate = self._estimate()
         return self.estimate
 

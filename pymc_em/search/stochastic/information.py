@@ -46,7 +46,9 @@ def find_information(walk: Walk, sample: Sample) -> Information:
 
     logs = np.abs(basis[:, space.scale != Scale.IDENTITY]).max(1, initial=0)
     steps, here = NUDGE / np.maximum(logs, 1), score(u)
-    bends = np.reshape([(here - score(u + s * axis)) / s for s, axis in zip(steps, basis)], basis.shape)
+    bends = np.reshape(
+        [(here - score(u + s * axis)) / s for s, axis in zip(steps, basis)], basis.shape
+    )
     fractions, back = np.nan_to_num(bends @ basis.T, posinf=0, neginf=0), dual(basis)
     return Information(basis, back.T @ (fractions + fractions.T) / 2 @ back)
 

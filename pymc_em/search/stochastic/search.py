@@ -88,7 +88,11 @@ def _measure(e_step: SampledEStep, walk: Walk) -> None:
 
 
 def _conclude(
-    terrain: Terrain, averager: Averager, runs: list[Run], verdicts: dict[Run, Verdict], interrupted: bool
+    terrain: Terrain,
+    averager: Averager,
+    runs: list[Run],
+    verdicts: dict[Run, Verdict],
+    interrupted: bool,
 ) -> Outcome:
     walk, winner = averager.walk, averager.walk.run
     verdict, error = verdicts.get(winner, Verdict()), walk.landscape.e_step.anchors[0].error  # type: ignore[attr-defined]

@@ -95,7 +95,9 @@ def _site_responses(problem: Problem, label: Latent) -> np.ndarray | None:
         slots = [slot.sites for slot in term.effects if slot.latent is label]
         if term.response is None or not slots:
             continue
-        cells = term.response - np.nanmean(term.response, 1 if term.n_rows > 1 else None, keepdims=True)
+        cells = term.response - np.nanmean(
+            term.response, 1 if term.n_rows > 1 else None, keepdims=True
+        )
         if len(slots) == 1:
             counts = np.maximum(np.bincount(slots[0] + 1, minlength=label.size + 1), 1)
             sums = [np.bincount(slots[0] + 1, np.nan_to_num(c), label.size + 1) for c in cells]
