@@ -70,7 +70,7 @@ class Posterior:
     fits: Sequence[TermFit] = ()
     label_entropy: float = 0.0
     log_likelihood_error: float = 0.0
-    """The Monte Carlo standard error of the total, or the last change of a quadrature."""
+    """The Monte Carlo standard error of the total, or what a quadrature left unsettled."""
 
 
 class EStep(Protocol):

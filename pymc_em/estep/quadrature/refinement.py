@@ -28,7 +28,7 @@ class Piece:
     """(start, node, unit): each node's part of the integral; -inf for a pair that is elsewhere."""
     log_mass: np.ndarray
     change: np.ndarray
-    """(start, unit): the relative change in the integral from the rule before."""
+    """(start, unit): the integral's last relative change, if even the finest rule did not settle."""
 
 
 def integrate(block: Block, x: np.ndarray) -> Iterator[Piece]:
@@ -87,6 +87,7 @@ class _Task:
             if before is not None:
                 change = np.abs(now - before[at])
                 settled = change.max(-1) <= self.tolerance[np.ix_(*own)] + 1e-13 * np.abs(log_mass)
+                error = np.where(going & ~settled, np.fmin(change[..., 0], 1e3), 0)
                 settled = going & (settled | (level + 1 == len(rules)))
                 going = going & ~settled
                 if settled.any():
@@ -100,7 +101,7 @@ class _Task:
                         points[nodes],
                         np.where(settled[pairs][:, None], log_weights[nodes], -np.inf),
                         np.where(settled, log_mass, -np.inf)[pairs],
-                        np.where(settled, np.fmin(change[..., 0], 1e3), 0)[pairs],
+                        np.where(settled, error, 0)[pairs],
                     )
             del points, log_weights, weights
             yield from self.refine(part, *own, going, level + 1, now)

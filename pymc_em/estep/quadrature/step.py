@@ -53,6 +53,13 @@ class QuadratureEStep:
         blocks = self._blocks if probabilities else self._distinct_blocks
         return _expectation(blocks, x, False, probabilities)
 
+    def error(self, x: np.ndarray) -> float:
+        """At `x` (P,), the last change in the log-likelihood of the units that never settled."""
+        return sum(
+            float(_integrated(block, x[None], False)[2][0] @ block.integrand.problem.units.weights)
+            for block in self._distinct_blocks
+        )
+
     def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
         pieces, (by_unit, errors) = [], np.zeros((2, len(self.problem.units)))
         for block in self._blocks:
@@ -60,7 +67,7 @@ class QuadratureEStep:
             units = block.integrand.units
             pieces, errors[units] = pieces + nodes, changes[0]
             by_unit[units] = (_integrated(block, x[None], False)[1] if hard else heights)[0]
-        error = float(np.abs(errors @ self.problem.units.weights))
+        error = float(errors @ self.problem.units.weights)
         return posterior_of(self.problem, x, pieces, by_unit, error)
 
 

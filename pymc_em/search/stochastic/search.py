@@ -118,6 +118,7 @@ def _conclude(
         n_passes=sum(run.n_passes for run in runs),
         collapse_note=None,
         mcse=averager.errors(),
+        log_likelihood_mcse=error,
     )
 
 

@@ -12,6 +12,7 @@ from pymc_em.search.landscape import Landscape
 from pymc_em.search.starts import Seeder
 from pymc_em.search.terrain import Terrain
 from pymc_em.structure.problem import Problem
+from pymc_em.structure.space import Scale
 from pymc_em.structure.variables import Latent
 
 STARTS_WITH_STATES = 4
@@ -46,14 +47,14 @@ def _fresh(terrain: Terrain, rng: np.random.Generator) -> Iterator[tuple[str, np
     if _drawn_labels(landscape.problem) and isinstance(landscape.e_step, SampledEStep):
         for name, partition in RECIPES:
             yield name, _from_clusters(landscape, landscape.e_step, partition, rng)
-    if not terrain.families:
-        yield "pooled", landscape.pooled
-    seeder = Seeder(terrain, rng)
-    while terrain.families:
+    seeder = Seeder(terrain, rng) if terrain.families else None
+    while seeder:
         seed = seeder.fresh()
         yield seed.origin, seeder.points([seed])[0]
+    yield "pooled", (u := landscape.pooled)
+    size = np.where(landscape.space.scale == Scale.IDENTITY, np.abs(u) / 2, 1)
     while True:
-        yield "scattered", seeder.scattered(2)[1]
+        yield "scattered", landscape.off_boundary(u + size * rng.normal(size=len(u)))
 
 
 def _drawn_labels(problem: Problem) -> list[Latent]:

@@ -1,0 +1,21 @@
+"""Tell when quadrature ran out of nodes before the likelihood stopped changing."""
+
+import numpy as np
+
+from pymc_em.estep.quadrature.step import QuadratureEStep
+from pymc_em.search.landscape import Landscape
+
+TOLERABLE = 0.05
+"""In nats, over all units."""
+
+
+def unresolved(landscape: Landscape, x: np.ndarray) -> str | None:
+    """What to tell the user if the likelihood at `x` cannot be trusted."""
+    e_step = landscape.e_step
+    if not isinstance(e_step, QuadratureEStep) or (error := e_step.error(x)) <= TOLERABLE * landscape.nat:
+        return None
+    names = " and ".join(repr(effect.name) for effect in e_step.whole.sites.effects)
+    return (
+        f"Quadrature over {names} did not settle: the log-likelihood may be off by {error:.2g}. "
+        'The density has a jump, a kink or a very heavy tail in them; try e_step="sampled".'
+    )
