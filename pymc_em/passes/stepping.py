@@ -6,7 +6,8 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from pymc_em.kernels.chain import TRUSTED, backward_loop, forward_loop
+from pymc_em.kernels.chain_backward import backward_loop
+from pymc_em.kernels.chain_forward import TRUSTED, forward_loop
 from pymc_em.passes.normalise import normalise
 from pymc_em.passes.trellis import Trellis
 from pymc_em.threads import in_threads
