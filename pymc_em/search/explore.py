@@ -66,16 +66,17 @@ class Explorer:
         field = self.field
         if not fault_in_data(self.landscape, self.families) or field.effort.tol == 0:
             return False
-        self._round(2, first=True)
-        collapses = [field.verdict(run).collapse for run in field.runs]
-        return all(collapse and collapse.unbounded for collapse in collapses)
+        self._round(1, first=False)
+        collapse = field.verdict(field.runs[-1]).collapse
+        return bool(collapse and collapse.unbounded)
 
     def _next_size(self, n_starts: int | None, since_gain: int, first: bool) -> int:
         runs = self.field.runs
         if n_starts is not None:
             return min(self.round_size, n_starts - len(runs))
         if first:
-            return self.round_size if self.families else min(self.round_size, 6)
+            unlabelled = int(np.clip(ROUND_WORK // 4 // self.landscape.work, 2, 6))
+            return self.round_size if self.families else unlabelled
         if len(runs) >= MOST_STARTS or self.field.effort.tol == 0:
             return 0
         return self.round_size if since_gain < self._patience() else 0

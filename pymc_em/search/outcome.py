@@ -7,11 +7,13 @@ import numpy as np
 
 from pymc_em.errors import DegenerateFitError
 from pymc_em.search.climb import Climb, Run
+from pymc_em.search.effects import has_effects
 from pymc_em.search.explanations import describe, explain
 from pymc_em.search.explore import explore
 from pymc_em.search.field import Field
 from pymc_em.search.finals import all_starts, choose_finalists
 from pymc_em.search.ordering import best_labelling, keeps_order
+from pymc_em.search.plateaus import off_plateaus
 from pymc_em.search.settle import on_boundary, relabelled, reordered, within_order
 from pymc_em.search.survivors import fit_survivors
 from pymc_em.search.terrain import Terrain
@@ -112,6 +114,8 @@ def _conclude(heats: Field, finals: Field, best: Run, interrupted: bool) -> Outc
         n_params -= verdict.vanished.size + verdict.unused.size
         what = f"{verdict.n_emptied} of the components" if verdict.n_emptied else "some entries"
         notes.append(f"The sparse prior emptied {what}; the objective covers the rest.")
+    elif has_effects(landscape) and not interrupted and not verdict.fault:
+        winner, notes = off_plateaus(landscape, winner, effort)
     if not own:
         winner = relabelled(terrain, winner)
     if not keeps_order(space, winner.points[-1]):

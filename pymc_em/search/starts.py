@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_em.search import partitions
+from pymc_em.search import effects, partitions
 from pymc_em.search.families import Family
 from pymc_em.search.terrain import Terrain
 from pymc_em.search.views import Views, make_views
@@ -41,7 +41,7 @@ class Seeder:
         landscape, families = terrain.landscape, terrain.families
         self.terrain, self.landscape, self.families = terrain, landscape, families
         self.rng, self.n_made = rng, 0
-        pooled = landscape.e_step.posterior(landscape.space.natural(landscape.pooled))
+        pooled = landscape.e_step.posterior(landscape.space.natural(terrain.centre))
         self.views = {f: make_views(landscape.problem, f, pooled) for f in families}
 
     def fresh(self) -> Seed:
@@ -59,7 +59,7 @@ class Seeder:
             shares[family] = np.pad(found, ((0, 0), (0, family.n_states - used)))
             names.append(name)
         self.n_made += 1
-        return Seed(names[0], shares, self.landscape.pooled)
+        return Seed(names[0], shares, self.terrain.centre)
 
     def softened(self, shares: np.ndarray, views: Views) -> np.ndarray:
         """Give each state a fraction of one more row, spread over all: none starts collapsed."""
@@ -72,7 +72,10 @@ class Seeder:
             shares = np.stack([seed.shares[family] for seed in seeds])
             ends = np.cumsum([label.size for label in family.labels])[:-1]
             labels.update(zip((label.name for label in family.labels), np.split(shares, ends, 1)))
-        return self.landscape.from_seeds(labels, np.stack([seed.u for seed in seeds]))
+        u = self.landscape.from_seeds(labels, np.stack([seed.u for seed in seeds]))
+        if effects.has_effects(self.landscape):
+            return effects.refined(self.landscape, labels, u, self.rng)
+        return u
 
     def scattered(self, count: int) -> np.ndarray:
         """For a model with no labels: points around the pooled fit, the first of them on it."""
@@ -86,4 +89,6 @@ class Seeder:
             self.rng.uniform(0.1, 1, (count, 1)) * (self.n_made + np.arange(count) > 0)[:, None]
         )
         self.n_made += count
+        if effects.has_effects(landscape):
+            return effects.scattered(landscape, self.terrain.centre, spread[:, 0], self.rng)
         return landscape.off_boundary(u + spread * size * self.rng.normal(size=(count, len(u))))

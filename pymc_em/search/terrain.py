@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
+from pymc_em.search.effects import find_centre, has_effects, scattered
 from pymc_em.search.families import Family, find_families
 from pymc_em.search.landscape import Landscape
+from pymc_em.search.rotations import count_rotations
 from pymc_em.search.symmetry import Symmetry, find_symmetries
 from pymc_em.structure.space import Scale
 
@@ -17,6 +21,11 @@ class Terrain:
     """Where the search runs."""
     whole: Landscape | None = None
     """Where it finishes, if `landscape` is a summary."""
+
+    @cached_property
+    def centre(self) -> np.ndarray:
+        """The point that starts are made from: all components alike, at the data's scale."""
+        return find_centre(self.landscape) if has_effects(self.landscape) else self.landscape.pooled
 
     @cached_property
     def families(self) -> list[Family]:
@@ -43,4 +52,8 @@ class Terrain:
     @cached_property
     def n_params(self) -> int:
         """The free parameters, less the directions that the likelihood cannot see by design."""
-        return self.landscape.space.n_free
+        landscape, rotations = self.landscape, 0
+        if has_effects(landscape):
+            (u,) = scattered(landscape, self.centre, np.ones(1), np.random.default_rng(0))
+            rotations = count_rotations(landscape, u)
+        return landscape.space.n_free - rotations
