@@ -12,7 +12,7 @@ from pymc_em.threads import in_threads
 STEP = 1e-3
 """Differences are taken over this many standard errors."""
 MOST_POINTS = 256
-LONGEST_LOG_STEP = 20.0
+LONGEST_LOG_STEP = 5.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +44,10 @@ class Chart:
             return self._gradient(u, x, self.landscape.e_step.expect(x).q(x)[1])
 
         return self._in_batches(score, moves)
+
+    @property
+    def score(self) -> np.ndarray:
+        return self.scores(np.zeros((1, len(self.u))))[0]
 
     def bends(self, moves: np.ndarray) -> np.ndarray:
         """The observed information times each move, by central differences of the score."""

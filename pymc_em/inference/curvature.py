@@ -69,34 +69,59 @@ def find_curvature(
     if unused is not None:
         held[unused] = UNIDENTIFIED
     chart = Chart(landscape, u, space.places[pinned])
-    free = np.flatnonzero((held == "") & ~_references(space, u))
+    found, swamped = _measure(chart, held)
+    sunk = (found.held == BOUNDARY) & (held == "") & np.isin(space.scale, (Scale.LOG, Scale.LOGIT))
+    if not (swamped and sunk.any()):
+        return found
+    # Latents with a scale near zero pin their mean, whose score then has no digits left.
+    raised = replace(chart, u=u + _level_rises(chart, np.flatnonzero(sunk)))
+    found = _measure(raised, np.where(sunk, BOUNDARY, held))[0]
+    return replace(found, u=np.where(sunk, u, found.u), inward=_inward(chart))
+
+
+def _measure(chart: Chart, held: np.ndarray) -> tuple[Curvature, bool]:
+    """The curvature, and whether the latents hide nearly all information on some coordinate."""
+    space, nat, held = chart.space, chart.landscape.nat, held.copy()
+    free = np.flatnonzero((held == "") & ~_references(space, chart.u))
     spreads = np.zeros(space.size)
     spreads[free] = chart.spreads(free)
     basis = chart.along(free, spreads[free])
-    information = _information(chart, basis)
+    information, score = _information(chart, basis), chart.score / nat
+    shares = np.diag(information)
 
-    lengths = np.fmax(np.abs(np.diag(information)), 1e-8) ** -0.5
-    score = chart.scores(np.zeros((1, len(u))))[0] / landscape.nat
-    falls = chart.falls(basis * lengths[:, None]) / landscape.nat
-    level = (falls < LEVEL) | ~np.isfinite(np.diag(information))
+    lengths = np.fmax(np.abs(shares), 1e-8) ** -0.5
+    falls = chart.falls(basis * lengths[:, None]) / nat
+    level = falls < LEVEL
     # A coordinate that is still far from its best is level on one side too.
     rise = np.fmax(-falls, np.minimum(np.abs(basis @ score) * lengths, 1) ** 2 / 2)
     held[free[level]] = _why_level(chart, free[level])
     spreads[free[level]] = 0
-    basis, information = basis[~level], np.nan_to_num(information[np.ix_(~level, ~level)])
+    basis, information = basis[~level], information[np.ix_(~level, ~level)]
 
     values, vectors = np.linalg.eigh(information)
-    gain = np.sum((vectors.T @ basis @ score) ** 2 / values / 2, where=values > WEAK)
+    strong = values > WEAK
+    gain = np.sum((vectors.T @ basis @ score) ** 2 / values / 2, where=strong)
     gain = float(np.nanmax(rise, initial=gain))
-    if (values < WEAK).any() and gain < 0.01:
+    if not strong.all() and gain < 0.01:
         # Along a curved ridge, any slope that is left passes for curvature.
-        strong = values > WEAK
         chart = _polished(chart, (vectors[:, strong] / np.sqrt(values[strong])).T @ basis)
-        values, vectors = np.linalg.eigh(np.nan_to_num(_information(chart, basis)))
+        values, vectors = np.linalg.eigh(_information(chart, basis))
     root, blind = _split_axes(chart, values, vectors.T @ basis)
     saddle = bool((values < -WEAK).any())
-    root /= landscape.nat**0.5
-    return Curvature(space, chart.u, root, blind, saddle, held, spreads, gain, _inward(chart))
+    found = Curvature(
+        space, chart.u, root / nat**0.5, blind, saddle, held, spreads, gain, _inward(chart)
+    )
+    return found, bool((shares < WEAK).any())
+
+
+def _level_rises(chart: Chart, coordinates: np.ndarray) -> np.ndarray:
+    """A move that takes each coordinate as far inward as the objective stays level."""
+    move, inward = np.zeros(len(chart.u)), _inward(chart)
+    for coordinate in coordinates:
+        rungs = np.linspace(0, inward[coordinate], 30)
+        heights = chart.heights(chart.along(np.full(len(rungs), coordinate), rungs))
+        move[coordinate] = rungs[heights >= heights.max() - LEVEL * chart.landscape.nat / 2][-1]
+    return move
 
 
 def _references(space: Space, u: np.ndarray) -> np.ndarray:
@@ -116,7 +141,7 @@ def _information(chart: Chart, basis: np.ndarray) -> np.ndarray:
 
 def _inward(chart: Chart) -> np.ndarray:
     distances = chart.space.unconstrained(chart.landscape.blueprint.typical) - chart.u
-    return np.where(np.abs(distances) > 0.1, distances, 0.5)
+    return np.where(np.isfinite(distances) & (np.abs(distances) > 0.1), distances, 0.5)
 
 
 def _why_level(chart: Chart, coordinates: np.ndarray) -> np.ndarray:
@@ -130,7 +155,7 @@ def _polished(chart: Chart, root: np.ndarray) -> Chart:
     """The chart after Newton's steps along these axes, for as long as the slope falls."""
     best, least = chart, np.inf
     for _ in range(6):
-        slope = root @ chart.scores(np.zeros((1, len(chart.u))))[0] / chart.landscape.nat
+        slope = root @ chart.score / chart.landscape.nat
         if not slope @ slope < least:
             break
         best, least = chart, slope @ slope
