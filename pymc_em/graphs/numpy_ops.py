@@ -122,7 +122,7 @@ def _log1mexp(x: np.ndarray) -> np.ndarray:
 
 
 def _second(like: Any, value: Any) -> np.ndarray:
-    return np.broadcast_arrays(like, value)[1]
+    return np.broadcast_to(value, np.broadcast_shapes(np.shape(like), np.shape(value)))
 
 
 SCALAR_FUNCTIONS: dict[str, Implementation] = {
@@ -270,7 +270,7 @@ def _nonzero(op: basic.Nonzero, node: Apply) -> Implementation:
 
 @implement.register
 def _vector(op: basic.MakeVector, node: Apply) -> Implementation:
-    return lambda *items: np.stack(np.broadcast_arrays(*items), -1) if items else np.empty(0, int)
+    return lambda *items: np.stack(_share_batch(items, 0), -1) if items else np.empty(0, int)
 
 
 @implement.register
@@ -360,7 +360,7 @@ def _write(op: Op, node: Apply) -> Implementation:
             flat[..., where] += y
         else:
             offsets = np.arange(0, out.size, flat.shape[-1]).reshape(batch + (1,) * where.ndim)
-            where, y = np.broadcast_arrays(where + offsets, y)
+            where, y = _share_batch([where + offsets, y], 0)
             out += np.bincount(where.ravel(), y.ravel(), out.size).reshape(out.shape).astype(dtype)
         return out
 
