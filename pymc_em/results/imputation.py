@@ -31,7 +31,9 @@ def imputed(
     name, missing = source.name, source.missing
     mean, sd = source.data.astype(float), np.zeros(source.shape)
     latents = {latent.name: latent for latent in analysis.problem.latents}
-    if name in latents:
+    if name in latents and not latents[name].is_label:
+        found = tuple(posterior.summaries[name][key][missing.ravel()] for key in ("mean", "sd"))
+    elif name in latents:
         values, probabilities = latents[name].states, posterior.probabilities[name]
         if latents[name].one_hot:
             probabilities, values = probabilities.reshape(-1, 1), np.ones(1)

@@ -30,7 +30,7 @@ def latent_dataset(
         dims = [*(latent.dims or [None] * len(latent.shape)), f"{name}_state"]
         for suffix, values in reports.items():
             array = labelled(model, name, values.reshape(latent.shape + values.shape[1:]), dims)
-            states = {dims[-1]: latent.states} if values.ndim > 1 else {}
+            states = {dims[-1]: latent.listed(values.shape[1])} if values.ndim > 1 else {}
             arrays[f"{name}_{suffix}"] = array.assign_coords(states)
     for source in incomplete:
         for suffix, values in imputed(analysis, posterior, x, source).items():

@@ -1,5 +1,6 @@
 """The complete-data likelihood, split into terms and units."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -103,10 +104,12 @@ class Problem:
         return total(counts), total(steps_by_part)  # type: ignore[operator]
 
 
-def split_into_units(blueprint: Blueprint, freq_weights: Any = None) -> Problem:
+def split_into_units(
+    blueprint: Blueprint, freq_weights: Any = None, lower: Callable[..., Term] = lower_factor
+) -> Problem:
     """Lower each factor and find the units."""
     parameters, latents = list(blueprint.layout.parameters.values()), blueprint.latents
     factors = [factor for factor in blueprint.factors if 0 not in factor.logp.type.shape]
-    terms = tuple(lower_factor(factor, parameters, latents) for factor in factors)
+    terms = tuple(lower(factor, parameters, latents) for factor in factors)
     dims = {source.name: source.dims for source in blueprint.sources}
     return Problem(blueprint.layout, latents, terms, find_units(terms, latents, dims, freq_weights))

@@ -60,6 +60,11 @@ class Latent(Quantity):
         assert self.states is not None
         return len(self.states)
 
+    def listed(self, count: int) -> np.ndarray:
+        """The values that `count` probabilities stand for; if sampled, from the lowest or zero."""
+        low = np.nan_to_num(np.min(self.domain.low), neginf=0)
+        return int(low) + np.arange(count) if self.states is None else self.states
+
 
 @dataclass(frozen=True, eq=False)
 class Source:
