@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_em.errors import ModeWarning
 from pymc_em.inference.fitted import ModelLike, resolve
 from pymc_em.inference.summary import summary
-from pymc_em.mcmc.modes import mode_of_fit
+from pymc_em.mcmc.modes import mode_of_fit, with_priors
 from pymc_em.mcmc.relabelling import packed_draws, posterior_of, relabelled
-from pymc_em.mcmc.rivals import ModeWarning, shortfall
+from pymc_em.mcmc.rivals import shortfall
 
 
 def compare_to_mcmc(
@@ -91,7 +92,7 @@ def side_by_side(
 
 
 def _worse_chains(idata: xr.DataTree, model: ModelLike, mcmc: xr.DataTree) -> dict[int, float]:
-    fitted, posterior = resolve(idata, model, objective="map"), posterior_of(mcmc)
+    fitted, posterior = with_priors(idata, model), posterior_of(mcmc)
     with fitted.em.working():
         mode, chains = mode_of_fit(fitted), packed_draws(fitted.analysis, posterior)
         gaps = [shortfall(mode, fitted.analysis.space.with_fixed(draws)) for draws in chains]

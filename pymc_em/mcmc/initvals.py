@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 
 from pymc_em.analysis import Analysis
-from pymc_em.inference.fitted import Fitted, ModelLike, resolve
-from pymc_em.mcmc.modes import Mode, heights, mode_of_fit
+from pymc_em.inference.fitted import Fitted, ModelLike
+from pymc_em.mcmc.modes import Mode, heights, mode_of_fit, require_rows, with_priors
 from pymc_em.results.latents import latent_dataset
 from pymc_em.search import boundary
 from pymc_em.structure.space import Point, Scale, Space
@@ -55,7 +55,8 @@ def make_initvals(
     """
     if chains is not None and (not isinstance(chains, Integral) or chains < 1):
         raise ValueError(f"chains must be None or a positive integer, not {chains!r}.")
-    fitted = resolve(idata, model, objective="map")
+    fitted = with_priors(idata, model)
+    require_rows(fitted, "make_initvals")
     with fitted.em.working():
         mode = mode_of_fit(fitted)
         if chains is None:
@@ -92,7 +93,7 @@ def _with_latents(analysis: Analysis, x: np.ndarray) -> Point:
     model, values = analysis.model, analysis.layout.unpack(_inside(analysis.space, x))
     # Hard assignments are likeliest together, which labels chosen one by one need not be.
     only_labels = len(analysis.problem.labels) == len(analysis.problem.latents)
-    latents = latent_dataset(analysis, analysis.posterior(x, hard=only_labels))
+    latents = latent_dataset(analysis, analysis.posterior(x, hard=only_labels), x)
     for source in analysis.blueprint.sources:
         names = [f"{source.name}_{suffix}" for suffix in ("mode", "mean")]
         if known := [latents[name].values for name in names if name in latents]:

@@ -1,12 +1,15 @@
 """The modes of the posterior density over `u`, and the Gaussian that matches each."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import xarray as xr
 
+from pymc_em.errors import UnsupportedModelError
 from pymc_em.inference.curvature import find_curvature
-from pymc_em.inference.fitted import Fitted
+from pymc_em.inference.fitted import Fitted, ModelLike, resolve
 from pymc_em.inference.jacobian import with_jacobian
 from pymc_em.search.climb import Climb, Run
 from pymc_em.search.landscape import Landscape
@@ -72,6 +75,22 @@ def climb(landscape: Landscape, x: np.ndarray) -> list[Run]:
     ascent = Climb(landscape, landscape.off_boundary(u), runs, Effort(tol=TOL, max_iter=MAX_ITER))
     ascent.advance(np.arange(len(u)), TOL, MAX_ITER)
     return runs
+
+
+def with_priors(idata: xr.DataTree, model: ModelLike) -> Fitted:
+    """The fit, joined with the model's posterior. The E-step is exact wherever it can be."""
+    with suppress(UnsupportedModelError):
+        return resolve(idata, model, objective="map", e_step=None)
+    return resolve(idata, model, objective="map")
+
+
+def require_rows(fitted: Fitted, what: str) -> None:
+    """Refuse data that are read in blocks."""
+    if fitted.em.in_blocks:
+        raise ValueError(
+            f"{what} needs the data in the model, not in `data=`. At that size `laplace` gives "
+            "draws for the cost of a few passes."
+        )
 
 
 def mode_of_fit(fitted: Fitted) -> Mode:

@@ -10,8 +10,10 @@ from pytensor.graph.traversal import ancestors
 from pymc_em.analysis import Analysis
 from pymc_em.graphs.freeze import Freezer, constant, wide_dtype
 from pymc_em.graphs.function import Function
-from pymc_em.inference.fitted import Fitted, ModelLike, resolve
+from pymc_em.inference.fitted import Fitted, ModelLike
+from pymc_em.mcmc.modes import with_priors
 from pymc_em.search.alignment import align
+from pymc_em.structure.variables import Latent
 
 
 def relabel(mcmc: xr.DataTree, idata: xr.DataTree, model: ModelLike = None) -> xr.DataTree:
@@ -35,7 +37,7 @@ def relabel(mcmc: xr.DataTree, idata: xr.DataTree, model: ModelLike = None) -> x
     xarray.DataTree
         A copy of `mcmc` with a new `posterior`.
     """
-    fitted = resolve(idata, model, objective="map")
+    fitted = with_priors(idata, model)
     with fitted.em.working():
         posterior = relabelled(fitted, mcmc)
     result = mcmc.copy()
@@ -78,22 +80,25 @@ def relabelled(fitted: Fitted, mcmc: xr.DataTree) -> xr.Dataset:
     values = analysis.layout.unpack(moved.reshape(x.shape))
     for exchange, order in orders:
         for label in exchange.family.labels:
-            states = np.asarray(label.states)[list(exchange.states)]
             for name in {label.name, f"{label.name}_unobserved"} & set(posterior):
-                values[name] = _renamed(values.get(name, posterior[name].values), states, order)
+                drawn = values.get(name, posterior[name].values)
+                values[name] = _renamed(drawn, label, exchange.states, order)
     # The sampler's own coordinates would keep the old order.
     posterior = posterior.drop_vars([name for name in posterior if is_transformed_name(str(name))])
     posterior = _replaced(posterior, values)
     return _replaced(posterior, _deterministics(analysis.model, posterior))
 
 
-def _renamed(labels: np.ndarray, states: np.ndarray, order: np.ndarray) -> np.ndarray:
+def _renamed(
+    drawn: np.ndarray, label: Latent, positions: tuple[int, ...], order: np.ndarray
+) -> np.ndarray:
     """Sampled labels after each draw's state `order[draw, place]` has moved to `place`."""
-    old = labels.reshape(len(order), -1)
+    states = np.asarray(label.states)[list(positions)]
+    old = (drawn.argmax(-1) if label.one_hot else drawn).reshape(len(order), -1)
     new = old.copy()
     for place, state in enumerate(states):
         new[old == states[order[:, [place]]]] = state
-    return new.reshape(labels.shape)
+    return (np.eye(label.n_states, dtype=int)[new] if label.one_hot else new).reshape(drawn.shape)
 
 
 def _replaced(posterior: xr.Dataset, values: dict[str, np.ndarray]) -> xr.Dataset:

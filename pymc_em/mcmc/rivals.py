@@ -14,10 +14,6 @@ COMPARABLE = 0.1
 WORSE = 2.0
 
 
-class ModeWarning(UserWarning):
-    """The chains and the fit disagree about the posterior's modes, which R-hat cannot see."""
-
-
 def unvisited_mass(fitted: Fitted, mode: Mode, draws: np.ndarray) -> float:
     """The mass of the fit's other optima that no draw leads to, as a multiple of that of `mode`."""
     ratios = {rival: np.exp(rival.log_mass - mode.log_mass) for rival in _rivals(fitted, mode)}

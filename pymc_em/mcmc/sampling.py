@@ -12,15 +12,13 @@ from pymc.stats.convergence import log_warnings, run_convergence_checks
 
 from pymc_em.analysis import Analysis
 from pymc_em.em import EM
-from pymc_em.errors import UnsupportedModelError
-from pymc_em.inference.fitted import Fitted, ModelLike, resolve
-from pymc_em.inference.jacobian import jacobian_blueprint
+from pymc_em.errors import ModeWarning, UnsupportedModelError
+from pymc_em.inference.fitted import Fitted, ModelLike
 from pymc_em.mcmc.initvals import make_initvals
 from pymc_em.mcmc.marginal import has_graph
-from pymc_em.mcmc.modes import Mode, mode_of_fit
-from pymc_em.mcmc.rivals import ModeWarning, unvisited_mass
-from pymc_em.mcmc.target import NAME, Density, graph_model, stepwise_model
-from pymc_em.mcmc.whitening import whiten
+from pymc_em.mcmc.modes import require_rows, with_priors
+from pymc_em.mcmc.rivals import unvisited_mass
+from pymc_em.mcmc.target import NAME, Whitened
 from pymc_em.results.latents import unit_log_likelihood
 from pymc_em.results.tree import draws_dataset
 
@@ -85,48 +83,32 @@ def sample(
     if idata is None:
         model = model if isinstance(model, EM) else EM(model)
         idata = model.fit(random_seed=rng, progressbar=progressbar)
-    fitted = resolve(idata, model, objective="map")
-    _check_names(fitted.em.model, var_names)
+    fitted = with_priors(idata, model)
+    require_rows(fitted, "sample")
+    var_names = _checked_names(fitted.analysis.model, var_names)
     options = {"draws": draws, "tune": tune, "chains": chains, "progressbar": progressbar}
     options |= {"random_seed": rng.spawn(1)[0], **sample_kwargs}
     with fitted.em.working():
         fitted.check_data()
-        if (joint := _joint_analysis(fitted)) is None:
-            return _sample_latents_too(fitted, options | {"var_names": var_names}, rng)
-        mode = mode_of_fit(fitted)
-        blueprint = jacobian_blueprint(joint)
-        whitening = whiten(mode, fitted.analysis, blueprint.space)
-        _tune_for(mode, joint is not fitted.analysis, options, rng)
+        if target := Whitened.of(fitted):
+            options |= _tuning(target, options, rng)
+    if target is None:
+        return _sample_latents_too(fitted, options | {"var_names": var_names}, rng)
 
-    idata_kwargs = dict(options.pop("idata_kwargs", None) or {})
+    idata_kwargs = dict(options.get("idata_kwargs") or {})
     by_unit = idata_kwargs.pop("log_likelihood", False)
-    check = options.pop("compute_convergence_checks", True)
-    options |= {"compute_convergence_checks": False, "idata_kwargs": idata_kwargs}
-    # Every sampler jitters its start by up to one unit, which here is a standard deviation.
-    if _worth_compiling(joint, options):
-        raw = pm.sample(model=graph_model(whitening, blueprint, joint.landscape.problem), **options)
-    else:
-        density = Density(whitening, blueprint.space, blueprint.prior, joint.e_step)
-        raw = _run_uncompiled(stepwise_model(density), options)
-
+    unchecked = {"compute_convergence_checks": False, "idata_kwargs": idata_kwargs}
+    raw = _run_nuts(target, options | unchecked)
     with fitted.em.working():
-        groups = {
-            n: idata[n].to_dataset() for n in ("observed_data", "constant_data") if n in idata
-        }
-        for name in [name for name in raw.children if name.endswith("sample_stats")]:
-            groups[name] = raw[name].to_dataset()
-        x = {}
-        for name in [name for name in ("posterior", "warmup_posterior") if name in raw.children]:
-            x[name] = blueprint.space.natural(whitening(raw[name][NAME].values))
-            kept = draws_dataset(joint, x[name], var_names).assign_attrs(raw[name].attrs)
-            groups[name] = kept[[n for n in kept if var_names is None or n in var_names]]
-        parameters = _parameters(fitted.analysis, joint, x["posterior"])
+        mcmc = _in_model_terms(raw, target, idata, var_names)
+        x = _parameters(
+            fitted.analysis, target.joint, target.natural(raw["posterior"][NAME].values)
+        )
         if by_unit:
-            groups["log_likelihood"] = _log_likelihood(fitted.analysis, parameters)
-        mcmc = xr.DataTree.from_dict(groups)
-        if check and not options.get("quiet"):
-            log_warnings(run_convergence_checks(mcmc, fitted.em.model))
-        missed = unvisited_mass(fitted, mode, np.concatenate(parameters))
+            mcmc["log_likelihood"] = xr.DataTree(_log_likelihood(fitted.analysis, x))
+        if options.get("compute_convergence_checks", True) and not options.get("quiet"):
+            log_warnings(run_convergence_checks(mcmc, fitted.analysis.model))
+        missed = unvisited_mass(fitted, target.mode, np.concatenate(x))
     if missed:
         warnings.warn(
             f"The fit found other optima with roughly {missed / (1 + missed):.0%} of the posterior "
@@ -139,20 +121,11 @@ def sample(
     return mcmc
 
 
-def _check_names(model: pm.Model, var_names: Collection[str] | None) -> None:
-    if unknown := [name for name in var_names or () if name not in model.named_vars]:
+def _checked_names(model: pm.Model, var_names: Collection[str] | None) -> list[str] | None:
+    names = [var_names] if isinstance(var_names, str) else var_names
+    if unknown := [name for name in names or () if name not in model.named_vars]:
         raise ValueError(f"var_names has '{unknown[0]}', which is not a variable of the model.")
-
-
-def _joint_analysis(fitted: Fitted) -> Analysis | None:
-    """The model with its continuous latents as parameters; None if the rest have no exact sum."""
-    target, analysis = fitted.em.target, fitted.analysis
-    if target.latent or target.e_step:
-        try:
-            analysis = EM(fitted.em.model, **vars(target) | {"latent": [], "e_step": None}).analysis
-        except UnsupportedModelError:
-            return None
-    return None if getattr(analysis.e_step, "sampled", False) else analysis
+    return None if names is None else list(names)
 
 
 def _sample_latents_too(fitted: Fitted, options: dict, rng: np.random.Generator) -> xr.DataTree:
@@ -163,32 +136,55 @@ def _sample_latents_too(fitted: Fitted, options: dict, rng: np.random.Generator)
             "knows nothing of `fixed` or `freq_weights`. Write those into the model, and fit again."
         )
     starts = make_initvals(fitted.idata, options["chains"], model=fitted.em, random_seed=rng)
-    return pm.sample(model=fitted.em.model, **{"init": "adapt_diag", "initvals": starts} | options)
+    return pm.sample(
+        model=fitted.analysis.model, **{"init": "adapt_diag", "initvals": starts} | options
+    )
 
 
-def _tune_for(mode: Mode, has_latents: bool, options: dict, rng: np.random.Generator) -> None:
+def _tuning(target: Whitened, options: dict, rng: np.random.Generator) -> dict[str, Any]:
     """Tune for longer, and take shorter steps, where the curvature at the mode is a poor guide."""
-    easy = not has_latents and mode.misfit(rng) < NEARLY_GAUSSIAN
-    if options["tune"] is None:
-        options["tune"] = 200 if easy else 1000
-    options["nuts"] = dict(options.get("nuts", {}))
-    if "target_accept" not in options["nuts"]:
-        options.setdefault("target_accept", 0.8 if easy else 0.9)
+    easy = not target.whitening.spreads.size and target.mode.misfit(rng) < NEARLY_GAUSSIAN
+    nuts = dict(options.get("nuts", {}))
+    if "target_accept" not in options:
+        nuts.setdefault("target_accept", 0.8 if easy else 0.9)
+    tune = (200 if easy else 1000) if options["tune"] is None else options["tune"]
+    return {"tune": tune, "nuts": nuts}
 
 
-def _worth_compiling(joint: Analysis, options: dict) -> bool:
-    asked = options.get("backend") or options.get("compile_kwargs")
-    asked = asked or options.get("nuts_sampler") not in (None, "pymc")
-    if not has_graph(joint.landscape.problem):
-        return False
-    iterations = options["chains"] * (options["tune"] + options["draws"])
-    return bool(asked) or (iterations > SHORT_RUN and joint.landscape.work < LARGE_PROBLEM)
-
-
-def _run_uncompiled(target: pm.Model, options: dict) -> xr.DataTree:
-    options = options | {"nuts_sampler": options.get("nuts_sampler") or "pymc"}
+def _run_nuts(target: Whitened, options: dict) -> xr.DataTree:
+    """Every sampler jitters its start by up to one unit, which here is a standard deviation."""
+    sampler, problem = options.get("nuts_sampler"), target.problem
+    asked = options.get("backend") or options.get("compile_kwargs") or sampler not in (None, "pymc")
+    long = options["chains"] * (options["tune"] + options["draws"]) > SHORT_RUN
+    small = sum(term.n_rows * term.n_nodes for term in problem.terms) < LARGE_PROBLEM
+    if has_graph(problem) and (asked or (long and small)):
+        return pm.sample(model=target.graph_model(), **options)
+    if options.get("backend") == "jax" or sampler not in (None, "pymc", "nutpie"):
+        raise ValueError(
+            "JAX cannot run the E-step that sums this model's latents out. Leave out `backend` "
+            "and `nuts_sampler`, or use nutpie."
+        )
+    if asked:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Numba will use object mode")
+            return pm.sample(model=target.stepwise_model(), **options)
     with pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"):
-        return pm.sample(model=target, **options)
+        return pm.sample(model=target.stepwise_model(), **options | {"nuts_sampler": "pymc"})
+
+
+def _in_model_terms(
+    raw: xr.DataTree, target: Whitened, idata: xr.DataTree, var_names: list[str] | None
+) -> xr.DataTree:
+    groups = {}
+    for name in raw.children:
+        if name in ("posterior", "warmup_posterior"):
+            draws = draws_dataset(target.joint, target.natural(raw[name][NAME].values), var_names)
+            kept = [variable for variable in draws if var_names is None or variable in var_names]
+            groups[name] = draws[kept].assign_attrs(raw[name].attrs)
+        elif name.endswith("sample_stats"):
+            groups[name] = raw[name].to_dataset()
+    data = {n: idata[n].to_dataset() for n in ("observed_data", "constant_data") if n in idata}
+    return xr.DataTree.from_dict(groups | data)
 
 
 def _parameters(marginal: Analysis, joint: Analysis, x: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The posterior in whitened coordinates, as a PyMC model that `pm.sample` can take."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +9,14 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Apply, Op, Variable
 
+from pymc_em.analysis import Analysis
+from pymc_em.errors import UnsupportedModelError
 from pymc_em.estep.contract import EStep
+from pymc_em.inference.fitted import Fitted
+from pymc_em.inference.jacobian import jacobian_blueprint
 from pymc_em.mcmc.marginal import log_posterior
-from pymc_em.mcmc.whitening import Whitening
+from pymc_em.mcmc.modes import Mode, mode_of_fit
+from pymc_em.mcmc.whitening import Whitening, whiten
 from pymc_em.structure.blueprint import Blueprint, Prior
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.space import Space
@@ -58,17 +64,60 @@ class DensityOp(Op):
         return [cotangents[0] * outputs[1]]
 
 
-def stepwise_model(density: Density) -> pm.Model:
-    """A model that calls the E-step for each gradient, so it has nothing to compile."""
-    with pm.Model(model=None) as model:
-        q = pm.Flat(NAME, shape=density.whitening.size)
-        pm.Potential("posterior", DensityOp(density)(q.astype("float64"))[0])
-    return model
+@dataclass(frozen=True, eq=False)
+class Whitened:
+    """The posterior of the parameters and continuous latents, as a density over `q`."""
 
+    mode: Mode
+    joint: Analysis
+    """The model with its continuous latents as parameters."""
+    blueprint: Blueprint
+    """That of `joint`, with the Jacobian."""
+    whitening: Whitening
 
-def graph_model(whitening: Whitening, blueprint: Blueprint, problem: Problem) -> pm.Model:
-    """The same density as a graph, for any of PyMC's samplers and backends."""
-    with pm.Model(model=None) as model:
-        q = pm.Flat(NAME, shape=whitening.size)
-        pm.Potential("posterior", log_posterior(blueprint, problem, whitening(q, pt)))
-    return model
+    @classmethod
+    def of(cls, fitted: Fitted) -> "Whitened | None":
+        """None if some latents can be neither summed out nor given to NUTS."""
+        joint = fitted.analysis
+        if fitted.em.target.latent or fitted.em.target.e_step:
+            try:
+                joint = fitted.em.with_settings(latent=[], e_step=None).analysis
+            except UnsupportedModelError:
+                return None
+        if getattr(joint.e_step, "sampled", False):
+            return None
+        mode, blueprint = mode_of_fit(fitted), jacobian_blueprint(joint)
+        return cls(mode, joint, blueprint, whiten(mode, fitted.analysis, blueprint.space))
+
+    @property
+    def problem(self) -> Problem:
+        """The units of positive weight."""
+        counted = np.flatnonzero(self.joint.problem.units.weights > 0)
+        whole = len(counted) == len(self.joint.problem.units)
+        return self.joint.problem if whole else self.joint.problem.subset(counted)
+
+    @property
+    def density(self) -> Density:
+        return Density(
+            self.whitening, self.blueprint.space, self.blueprint.prior, self.joint.e_step
+        )
+
+    def natural(self, q: np.ndarray) -> np.ndarray:
+        """The `x` of `joint` for each `q`."""
+        return self.blueprint.space.natural(self.whitening(q))
+
+    def stepwise_model(self) -> pm.Model:
+        """A model that calls the E-step for each gradient, so it has nothing to compile."""
+        return self._model(lambda q: DensityOp(self.density)(q)[0])
+
+    def graph_model(self) -> pm.Model:
+        """The same density as a graph, for any of PyMC's samplers and backends."""
+        return self._model(
+            lambda q: log_posterior(self.blueprint, self.problem, self.whitening(q, pt))
+        )
+
+    def _model(self, logp: Callable[[Variable], Variable]) -> pm.Model:
+        with pm.Model(model=None) as model:
+            q = pm.Flat(NAME, shape=self.whitening.size)
+            pm.Potential("posterior", logp(q.astype("float64")))
+        return model

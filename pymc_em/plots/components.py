@@ -121,13 +121,14 @@ def read_observed(fitted: Fitted) -> Iterator[Observed]:
     """Each variable with data, with the other latents at their likeliest values or their means."""
     analysis = fitted.analysis
     posterior = analysis.posterior(fitted.x, fitted.hard)
-    latents, point = latent_dataset(analysis, posterior), analysis.layout.unpack(fitted.x)
+    latents, point = latent_dataset(analysis, posterior, fitted.x), analysis.layout.unpack(fitted.x)
     values = {}
     for source in analysis.blueprint.sources:
         reports = [f"{source.name}_{suffix}" for suffix in ("mode", "mean")]
         found = [latents[name].values for name in reports if name in latents]
         value = point.get(source.name, found[0] if found else source.data)
-        values[source.handle] = pt.as_tensor(np.nan_to_num(value).astype(source.handle.dtype))
+        value = np.nan_to_num(np.round(value) if source.discrete else value)
+        values[source.handle] = pt.as_tensor(value.astype(source.handle.dtype))
     terms = {term.name: term for term in reversed(analysis.problem.terms) if term.kind == "data"}
     for source in analysis.blueprint.sources:
         if source.data is not None and source.shape and source.name in terms:
@@ -163,7 +164,8 @@ def _observed(
             if own is None:
                 components.append(_only(_given(source.rv, values), position, label.n_states))
             else:
-                held = pt.as_tensor(np.full(label.shape, state, own.dtype))
+                value = np.eye(label.n_states)[position] if label.one_hot else state
+                held = pt.as_tensor(np.full(label.shape + np.shape(value), value, own.dtype))
                 components.append(_given(source.rv, values | {own: held}))
     array = labelled(model, source.name, data, source.dims)
     names = [[str(v) for v in array[dim].values] for dim in array.dims[1:]]

@@ -20,7 +20,7 @@ MOST_PER_LATENT = 4
 MOST_PANELS = 12
 MOST_BARS = 1500
 MOST_NAMED = 30
-SERIAL = 0.8
+SERIAL = 0.6
 """Means that correlate this much with the one before are drawn in order, as a path."""
 Z_95 = 1.96
 
@@ -67,13 +67,14 @@ def plot_latents(
         raise ValueError(f"coords has {min(unknown)!r}, which is not a dimension of the latents.")
 
     found: list[Panel] = []
+    n_units = float(idata["optimizer_result"]["n_units"])
     for name in names:
         if f"{name}_filtered" in latents:
             found += _chain_panels(name, _with_data(name, latents, observed).sel(coords))
         elif f"{name}_probs" in latents:
             found.append((name, partial(_memberships, name, latents.sel(coords)[f"{name}_probs"])))
         else:
-            found += _continuous_panels(name, latents.sel(coords))
+            found += _continuous_panels(name, latents.sel(coords), n_units)
     found = found[:MOST_PANELS]
     collection, axes = panels([title for title, _ in found], figure_kwargs, 1, (8.5, 2.3))
     for ax, (_, draw) in zip(axes, found):
@@ -164,27 +165,35 @@ def _states(title: str, probs: xr.DataArray, ax: Axes) -> None:
     ax.set_xlabel(_axis_name(probs.dims[0], "time"))
 
 
-def _continuous_panels(name: str, latents: xr.Dataset) -> Iterator[Panel]:
+def _continuous_panels(name: str, latents: xr.Dataset, n_units: float) -> Iterator[Panel]:
     mean, sd = latents[f"{name}_mean"], latents[f"{name}_sd"]
     if not mean.ndim:
         mean, sd = (array.expand_dims(f"{name}_dim_0") for array in (mean, sd))
     longest = mean.dims[int(np.argmax(mean.shape))]
     for title, at in _slices(name, mean, [dim for dim in mean.dims if dim != longest]):
         if (sd.isel(at) > 0).any():  # Observed values have no error.
-            yield title, partial(_intervals, title, mean.isel(at), sd.isel(at))
+            view = _path if _is_serial(mean.isel(at).values, n_units) else _intervals
+            yield title, partial(view, title, mean.isel(at), sd.isel(at))
+
+
+def _is_serial(mean: np.ndarray, n_units: float) -> bool:
+    """Whether the sites share units, as those of a series do, and each is near the one before."""
+    centred = np.nan_to_num(mean - np.nanmean(mean))
+    near = centred[1:] @ centred[:-1] > SERIAL * (centred @ centred)
+    return bool(near and len(mean) > n_units)
+
+
+def _path(title: str, array: xr.DataArray, errors: xr.DataArray, ax: Axes) -> None:
+    kept, (colour,) = thinned(len(array)), colours(1)
+    times, mean, reach = _times(array)[kept], array.values[kept], Z_95 * errors.values[kept]
+    ax.fill_between(times, mean - reach, mean + reach, color=colour, alpha=0.25, linewidth=0)
+    ax.plot(times, mean, color=colour)
+    ax.set(xlabel=_axis_name(array.dims[0], "position"), ylabel=plain(title))
 
 
 def _intervals(title: str, array: xr.DataArray, errors: xr.DataArray, ax: Axes) -> None:
     mean, reach, (colour,) = array.values, Z_95 * errors.values, colours(1)
     ax.set_ylabel(plain(title))
-    centred = np.nan_to_num(mean - np.nanmean(mean))
-    if len(mean) >= 20 and centred[1:] @ centred[:-1] > SERIAL * (centred @ centred) > 0:
-        kept = thinned(len(mean))
-        times, mean, reach = _times(array)[kept], mean[kept], reach[kept]
-        ax.fill_between(times, mean - reach, mean + reach, color=colour, alpha=0.25, linewidth=0)
-        ax.plot(times, mean, color=colour)
-        ax.set_xlabel(_axis_name(array.dims[0], "position"))
-        return
     order = np.argsort(mean)
     order = order[reach[order] > 0]
     at = thinned(len(order), MOST_BARS)

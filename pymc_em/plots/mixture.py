@@ -56,6 +56,11 @@ def plot_mixture(
         For Matplotlib's `subplots`, such as ``figsize``.
     """
     fitted = resolve(idata, model)
+    if fitted.em.in_blocks:
+        raise ValueError(
+            "plot_mixture needs the data in the model, not in `data=`. Fit a sample of the rows "
+            "with this result as `initvals`, and plot that."
+        )
     with fitted.em.working():
         fitted.check_data()
         variables = _chosen(list(read_observed(fitted)), var_names)
