@@ -58,11 +58,20 @@ def scan_plateaus(landscape: Landscape, u: np.ndarray) -> Scan:
 
 
 def rescaled(landscape: Landscape, u: np.ndarray) -> np.ndarray:
-    """The point with all scales multiplied by about the best common factor."""
-    move = 1.0 * _scales(landscape)
-    surrogate, (height,) = landscape.expect(landscape.space.natural(u[None]))
-    move *= np.sign(np.nan_to_num(surrogate(u[None]).gradient[0] @ move))
-    return u + _follow(landscape, u, move, height)[0] * move if move.any() else u
+    """The point after a coarse search along all scales together, and then each parameter's."""
+    space, scales = landscape.space, _scales(landscape)
+    numbers = np.arange(space.size)
+    own = [scales & (numbers >= at.start) & (numbers < at.stop) for at in space.blocks.values()]
+    distance, slope, height = 1.0, np.zeros(space.size), 0.0
+    for members in filter(np.any, [scales, *own]):
+        if distance:
+            surrogate, (height,) = landscape.expect(space.natural(u[None]))
+            slope = np.nan_to_num(surrogate(u[None]).gradient[0])
+        move = members * (1.0 if slope @ members > 0 else -1.0)
+        # Downwards, the fall that ends a scan may never come.
+        distance = _follow(landscape, u, move, height, slope @ members < 0)[0]
+        u = u + distance * move
+    return u
 
 
 def _level_coordinates(landscape: Landscape, u: np.ndarray) -> np.ndarray:
@@ -92,13 +101,16 @@ def _heights(landscape: Landscape, u: np.ndarray) -> np.ndarray:
 
 
 def _follow(
-    landscape: Landscape, u: np.ndarray, move: np.ndarray, height: float
+    landscape: Landscape, u: np.ndarray, move: np.ndarray, height: float, steep: bool = False
 ) -> tuple[float, float, bool]:
-    """How far along `move` the objective is highest, that height, and whether it then fell."""
+    """How far along `move` the objective is highest, that height, and whether it then fell.
+
+    With `steep`, only for as long as each stride gains.
+    """
     best, together = 0.0, STRIDES_PER_PASS if landscape.work < SHARED_WORK else 1
     for distances in np.arange(1.0, LONGEST_SCAN + 1).reshape(-1, together):
         for distance, found in zip(distances, _heights(landscape, u + distances[:, None] * move)):
-            if not found > height - FALL * landscape.nat:
+            if not found > height + (FALL if steep else -FALL) * landscape.nat:
                 return best, height, bool(np.isfinite(found))
             if found > height:
                 best, height = distance, found
