@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,8 +24,8 @@ from pymc_em.settings import Effort
 from pymc_em.structure.units import Units
 
 METHODS = (None, "units", "parametric")
-TOL = 1e-5
-"""In nats, which leaves a replicate within 0.005 standard errors of its optimum."""
+LONE_TOL = 1e-4
+"""In nats, which leaves a replicate within 0.015 standard errors of its optimum."""
 
 
 def bootstrap(
@@ -67,7 +67,8 @@ def bootstrap(
         raise ValueError(f"method must be None, 'units' or 'parametric', not {method!r}.")
     fitted = resolve(idata, model)
     require_in_memory(fitted.em, "bootstrap")
-    effort = Effort(n_starts, tol=TOL, assignment="hard" if fitted.hard else "soft")
+    effort = Effort(n_starts, assignment="hard" if fitted.hard else "soft")
+    effort = replace(effort, tol=LONE_TOL) if n_starts == 1 else effort
     seeds = spawn_seeds(np.random.default_rng(random_seed), draws)
     with fitted.em.working():
         fitted.check_data()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pymc_em.estep.contract import is_sampled
 from pymc_em.inference.chart import STEP, Chart
 from pymc_em.search import boundary
 from pymc_em.search.landscape import Landscape
@@ -12,6 +13,7 @@ from pymc_em.structure.space import LOGIT_LIMIT, Scale, Space
 BOUNDARY = "on a boundary"
 UNIDENTIFIED = "not identified"
 NO_MAXIMUM = "not at a maximum"
+NOISE = "lost in Monte Carlo error"
 
 LEVEL = 2e-3
 """One standard error away the objective falls by half a nat. If by less than this, it is level."""
@@ -19,6 +21,8 @@ WEAK = 1e-3
 """A direction with less than this share of the complete data's information may have none."""
 UNRESOLVED = 1e-5
 """And one with less than this has to be measured again, with longer steps."""
+WEAK_IF_SAMPLED = 0.02
+"""The observed information is a difference, of which draws give one side to about this share."""
 SHORT_OF_MAXIMUM = 0.1
 """In nats. A point further below the maximum is half a standard error from it."""
 
@@ -43,6 +47,8 @@ class Curvature:
     """The nats that a Newton step would still gain."""
     inward: np.ndarray
     """For each coordinate, a move to a value that is typical of its prior."""
+    sampled: bool = False
+    """Whether it is an estimate from draws, in which the blind axes are lost."""
 
     @property
     def at_maximum(self) -> bool:
@@ -69,6 +75,8 @@ def find_curvature(
     if unused is not None:
         held[unused] = UNIDENTIFIED
     chart = Chart(landscape, u, space.places[pinned])
+    if is_sampled(landscape.e_step):
+        return _measure_from_draws(chart, held)
     found, swamped = _measure(chart, held)
     sunk = (found.held == BOUNDARY) & (held == "") & np.isin(space.scale, (Scale.LOG, Scale.LOGIT))
     if not (swamped and sunk.any()):
@@ -82,9 +90,7 @@ def find_curvature(
 def _measure(chart: Chart, held: np.ndarray) -> tuple[Curvature, bool]:
     """The curvature, and whether the latents hide nearly all information on some coordinate."""
     space, nat, held = chart.space, chart.landscape.nat, held.copy()
-    free = np.flatnonzero((held == "") & ~_references(space, chart.u))
-    spreads = np.zeros(space.size)
-    spreads[free] = chart.spreads(free)
+    free, spreads = _free_spreads(chart, held)
     basis = chart.along(free, spreads[free])
     information, score = _information(chart, basis), chart.score / nat
     shares = np.diag(information)
@@ -112,6 +118,27 @@ def _measure(chart: Chart, held: np.ndarray) -> tuple[Curvature, bool]:
         space, chart.u, root / nat**0.5, blind, saddle, held, spreads, gain, _inward(chart)
     )
     return found, bool((shares < WEAK).any())
+
+
+def _measure_from_draws(chart: Chart, held: np.ndarray) -> Curvature:
+    """Only points very near this one share its draws, so nothing is probed further away."""
+    free, spreads = _free_spreads(chart, held)
+    basis, nat = chart.along(free, spreads[free]), chart.landscape.nat
+    values, vectors = np.linalg.eigh(_information(chart, basis))
+    axes, kept = vectors.T @ basis, values > WEAK_IF_SAMPLED
+    root = axes[kept] / np.sqrt(values[kept, None] * nat)
+    gain = float(np.sum((root @ chart.score) ** 2) / (2 * nat))
+    return Curvature(
+        chart.space, chart.u, root, axes[~kept], False, held, spreads, gain, _inward(chart), True
+    )
+
+
+def _free_spreads(chart: Chart, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The coordinates that may move, and the spread of every coordinate."""
+    free = np.flatnonzero((held == "") & ~_references(chart.space, chart.u))
+    spreads = np.zeros(len(held))
+    spreads[free] = chart.spreads(free)
+    return free, spreads
 
 
 def _level_rises(chart: Chart, coordinates: np.ndarray) -> np.ndarray:

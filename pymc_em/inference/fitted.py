@@ -41,13 +41,14 @@ class Fitted:
 
     def check_data(self) -> None:
         """Refuse a model under which the estimate has another likelihood than the fit found."""
-        then = float(self.idata["optimizer_result"]["log_likelihood"])
-        now = float(self.analysis.e_step.expect(self.x[None]).log_likelihood[0])
-        if not np.isclose(now, then, rtol=1e-7, atol=1e-3):
+        result, found = self.idata["optimizer_result"], self.analysis.e_step.expect(self.x[None])
+        then, now = float(result["log_likelihood"]), float(found.log_likelihood[0])
+        noise = np.hypot(found.error, float(result.get("log_likelihood_mcse", 0)))
+        if not np.isclose(now, then, rtol=1e-7, atol=5e-3 + 10 * noise):
             raise MismatchError(
                 f"The estimate has a log-likelihood of {now:.3f} under this model, but {then:.3f} "
                 "in the fit, so the model or its data have changed. Pass the model with the data "
-                "that it was fitted to, or fit again."
+                "that it was fitted to (as an EM, if they came through `data=`), or fit again."
             )
 
     def check_soft(self) -> None:

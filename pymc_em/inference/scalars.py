@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 from scipy.special import expit, logit, ndtri
 
-from pymc_em.inference.curvature import BOUNDARY, NO_MAXIMUM, UNIDENTIFIED, Curvature
+from pymc_em.inference.curvature import BOUNDARY, NO_MAXIMUM, NOISE, UNIDENTIFIED, Curvature
 from pymc_em.structure.space import Scale, Space
 
 MOVED = 2e-3
 """A scalar that an axis without information moves by this many complete-data errors is lost."""
+MOVED_IF_SAMPLED = 0.05
 SQUEEZED = 0.02
 """A standard error this much smaller than it is inside the support is the boundary's doing."""
 NUDGE = 1e-2
@@ -56,11 +57,13 @@ class Scalars:
         bounded, lost = ~np.isclose(there, here, rtol=1e-13, atol=0)
         if bounded.any():
             bounded &= se <= SQUEEZED * np.linalg.norm(self.rates(inside, c.root), axis=0)
+        blind = np.zeros(len(se), bool)
         if len(c.blind):
             given_latents = np.linalg.norm(self.rates(c.u, np.diag(c.spreads)), axis=0)
-            lost |= np.linalg.norm(self.rates(c.u, c.blind), axis=0) > MOVED * given_latents
-        cases = [bounded, lost | ~np.isfinite(se)]
-        return np.select(cases, [BOUNDARY, UNIDENTIFIED], "").astype(object)
+            most = (MOVED_IF_SAMPLED if c.sampled else MOVED) * given_latents
+            blind = np.linalg.norm(self.rates(c.u, c.blind), axis=0) > most
+        cases = [bounded, blind & c.sampled, lost | blind | ~np.isfinite(se)]
+        return np.select(cases, [BOUNDARY, NOISE, UNIDENTIFIED], "").astype(object)
 
     @property
     def se(self) -> np.ndarray:

@@ -20,6 +20,7 @@ from pymc_em.scale.executor import Executor
 from pymc_em.settings import Effort
 
 COLUMNS = ["log_likelihood", "n_params", "aic", "bic", "icl"]
+MCSE = "log_likelihood_mcse"
 CRITERIA = ("aic", "bic", "icl")
 
 
@@ -175,8 +176,9 @@ class _Trial:
 
 
 def _selection(trials: dict[Any, _Tried], criterion: str) -> Selection:
-    columns = [*dict.fromkeys([*COLUMNS, criterion]), "success", "message"]
     rows = [trial.row for trial in trials.values()]
+    estimated = [MCSE] if any(MCSE in row for row in rows) else []
+    columns = [*dict.fromkeys([*COLUMNS, criterion]), *estimated, "success", "message"]
     table = pd.DataFrame(rows, _index(trials, "candidate")).reindex(columns=columns)
     if table[criterion].isna().all():
         first = next(iter(trials))
@@ -212,7 +214,8 @@ def _index(names: Iterable[Any], title: str) -> pd.Index:
 
 
 def _scores(idata: xr.DataTree) -> dict[str, Any]:
-    return {name: idata["optimizer_result"][name].item() for name in COLUMNS}
+    result = idata["optimizer_result"]
+    return {name: result[name].item() for name in (*COLUMNS, MCSE) if name in result}
 
 
 def _warn_of_other_data(fits: Mapping[Any, xr.DataTree], stacklevel: int = 3) -> None:

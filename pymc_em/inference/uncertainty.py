@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_em.errors import UncertaintyWarning
-from pymc_em.inference.curvature import BOUNDARY, NO_MAXIMUM, UNIDENTIFIED
+from pymc_em.inference.curvature import BOUNDARY, NO_MAXIMUM, NOISE, UNIDENTIFIED
 from pymc_em.inference.fitted import Fitted, ModelLike, resolve
 from pymc_em.inference.scalars import Parameters
 from pymc_em.results.datasets import by_model_dims
@@ -18,6 +18,7 @@ EXPLANATIONS = {
     BOUNDARY: "the estimate is at the edge of the support, where its error is not Gaussian",
     UNIDENTIFIED: "other values fit the data equally well; hold some with `fixed=`, or add priors",
     NO_MAXIMUM: "the objective still rises from the estimate; fit to convergence first",
+    NOISE: "the data say too little of this for a sampled E-step to measure; use `pm.sample`",
 }
 
 

@@ -69,7 +69,7 @@ class Executor:
             yield result
             left = items[done:]
             count = min(cores, len(left), int(spent / done * len(left) / SECONDS_PER_PROCESS))
-            if count > 1 and spent > 1:
+            if count > 1 and spent > SECONDS_PER_PROCESS / 6:  # The first also compiles.
                 try:
                     packed = cloudpickle.dumps(function), *map(cloudpickle.dumps, left)
                 except (pickle.PicklingError, TypeError, RecursionError):

@@ -67,7 +67,7 @@ def factors(k):
 
 def test_loadings_rotate_but_their_lengths_do_not():
     em = pymc_em.EM(factors(2), objective="mle")
-    table = pymc_em.summary(em.fit(n_starts=1, **QUIET), em)
+    table = pymc_em.summary(em.fit(**QUIET), em)
     assert (table.note[table.index.str.startswith("W")] == "not identified").all()
     assert table.se[~table.index.str.startswith("W")].between(0.02, 0.5).all()
 
@@ -86,3 +86,28 @@ def test_both_bootstraps_draw_new_groups(method):
     em = pymc_em.EM(one_way(groups(1)), objective="mle", latent=["b"])
     draws = pymc_em.bootstrap(em.fit(**QUIET), 30, em, method=method, **QUIET).posterior
     assert_allclose(draws.mu.std(), one_way_errors(groups(1))["mu"], rtol=0.35)
+
+
+@pytest.mark.slow
+def test_a_sampled_e_step_gives_nearly_the_closed_form():
+    model = one_way(groups(1))
+    idata = plain.fit(model, latent=["b"], e_step="sampled", objective="map")
+    errors = pymc_em.standard_errors(idata, model)
+    draws = pymc_em.laplace(idata, 2000, model, **QUIET).posterior
+    for name, expected in one_way_errors(groups(1)).items():
+        assert_allclose([errors[name], draws[name].std()], expected, rtol=0.12)
+
+
+def test_a_singular_covariance_of_random_effects_is_on_a_boundary():
+    rng, time = np.random.default_rng(3), np.linspace(-1, 1, 5)
+    noise = rng.normal(size=(25, 5))
+    noise -= 0.7 * np.outer(noise @ time / (time @ time), time)  # Slopes that vary too little.
+    with pm.Model() as model:
+        chol = pm.LKJCholeskyCov("chol", n=2, eta=1, sd_dist=pm.HalfNormal.dist(shape=2))[0]
+        b = pm.MvNormal("b", pm.Flat("beta", shape=2), chol=chol, shape=(25, 2))
+        y = rng.normal(size=(25, 1)) * (1 + time) + noise
+        pm.Normal("y", b[:, :1] + b[:, 1:] * time, pm.HalfFlat("sigma"), observed=y)
+    table = pymc_em.summary(plain.fit(model, latent=["b"]), model)
+    lost = ["chol[2]", "chol_corr[0, 1]", "chol_corr[1, 0]"]
+    assert (table.note[lost] == "on a boundary").all()
+    assert table.se[["beta[0]", "beta[1]", "chol[0]", "chol[1]", "sigma"]].between(0.03, 0.4).all()

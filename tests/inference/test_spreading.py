@@ -1,0 +1,81 @@
+"""One seed gives one result, wherever the work runs."""
+
+import os
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+from distributed import Client
+from joblib.externals.loky import get_reusable_executor
+from numpy.testing import assert_allclose
+
+import pymc_em
+from pymc_em.scale import executor
+from tests import plain
+from tests.reference import hard_inputs
+
+QUIET = {"random_seed": 0, "progressbar": False}
+X = hard_inputs.base()["X"][:100]
+
+
+def build(k):
+    return plain.normal_mixture(X, k)
+
+
+def results(where):
+    selection = pymc_em.select(build, [1, 2], "cv", folds=2, n_starts=2, executor=where, **QUIET)
+    em = pymc_em.EM(build(2), executor=where)
+    draws = [
+        pymc_em.bootstrap(selection.fits[2], 4, em, method=method, **QUIET).posterior.mu.values
+        for method in ("units", "parametric")
+    ]
+    test = pymc_em.lr_test(build(1), em, 4, n_starts=2, **QUIET)
+    return selection.table, np.array(draws), test.replicates
+
+
+@pytest.fixture(scope="module")
+def here():
+    return results(1)
+
+
+def check(found, expected):
+    pd.testing.assert_frame_equal(found[0], expected[0])
+    assert_allclose(found[1], expected[1], rtol=1e-12)
+    assert_allclose(found[2], expected[2], rtol=1e-9)
+
+
+@pytest.mark.slow
+def test_on_dask_workers(here):
+    options = {"processes": False, "threads_per_worker": 2, "dashboard_address": None}
+    with Client(n_workers=1, **options) as client:
+        check(results(client), here)
+
+
+@pytest.mark.slow
+def test_in_processes(here, monkeypatch):
+    monkeypatch.setattr(executor, "SECONDS_PER_PROCESS", 1e-9)
+    try:
+        processes = executor.Executor(2).map(lambda _: (sum(range(9**6)), os.getpid()), range(4))
+        assert len(set(processes)) > 1
+        check(results(2), here)
+    finally:
+        get_reusable_executor().shutdown()
+
+
+def test_data_in_blocks_have_errors_but_no_bootstrap():
+    def model(x):
+        with pm.Model() as model:
+            x = pm.Data("x", x)
+            mu = pm.Deterministic("mu", pm.Flat("slope") * x)
+            pm.Normal("y", mu, 1, observed=pm.Data("observed", x), shape=x.shape)
+        return model
+
+    x = np.random.default_rng(0).normal(size=5000)
+    em = pymc_em.EM(model(x[:10]), data={"x": x, "observed": 2 * x})
+    idata = em.fit(**QUIET)
+    assert_allclose(pymc_em.summary(idata, em).se["slope"], (x @ x) ** -0.5, rtol=1e-4)
+    assert pymc_em.compute_latents(idata, em).log_likelihood.shape == (5000,)
+    assert pymc_em.laplace(idata, 5, em).posterior.slope.shape == (1, 5)
+    with pytest.raises(ValueError, match="data="):
+        pymc_em.bootstrap(idata, 5, em)
