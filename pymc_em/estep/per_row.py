@@ -83,7 +83,9 @@ class PerRowSum:
             readings = [r for t in bundle.terms if (r := choose_reading(problem.layout, t))]
             if len(readings) < len(bundle.terms):
                 return None
-            passes.append(FusedPass(problem.layout, readings, list(map(bundle.nodes, bundle.terms))))
+            passes.append(
+                FusedPass(problem.layout, readings, list(map(bundle.nodes, bundle.terms)))
+            )
         return cls(problem, bundles, passes)
 
     def expect(self, x: np.ndarray, hard: bool = False) -> Expectation | None:

@@ -8,7 +8,7 @@ Python's own loops unroll. ``for i in assembler.range(n)`` runs its body once, t
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -123,16 +123,19 @@ class Value:
         first = self.builder.insert_element(_vector(DOUBLE, width)(None), self.raw, _LANE(0))
         return self.new(self.builder.shuffle_vector(first, first, _vector(_LANE, width)(None)))
 
-    def total(self) -> "Value":
-        """The sum of the lanes, which number a power of two."""
-        if self.width == 2:
-            first, second = self.lanes()
-            return first + second
+    def folded(self) -> "Value":
+        """The sum of the two halves."""
         half, shuffle = self.width // 2, self.builder.shuffle_vector
         low, high = (_vector(_LANE, half)(list(range(i, i + half))) for i in (0, half))
-        return (
-            self.new(shuffle(self.raw, self.raw, low)) + self.new(shuffle(self.raw, self.raw, high))
-        ).total()
+        first, second = (self.new(shuffle(self.raw, self.raw, picks)) for picks in (low, high))
+        return first + second
+
+    def total(self) -> "Value":
+        """The sum of the lanes, which number a power of two."""
+        if self.width > 2:
+            return self.folded().total()
+        first, second = self.lanes()
+        return first + second
 
 
 def _vector(element: ir.Type, width: int) -> ir.Type:
@@ -247,6 +250,10 @@ class Assembler:
         b.branch(test)
         b.position_at_end(after)
 
+    def each(self, start: int, stop: int, unrolled: int = 8) -> Iterable[Operand]:
+        """A loop whose length is known, written out in full if it is short."""
+        return range(start, stop) if stop - start <= unrolled else self.range(start, stop)
+
     def tiles(self, count: int, at_most: int) -> Iterator[tuple[Operand, int]]:
         """Cover `count` items with tiles, each given as its first item and its size."""
         n_tiles = -(-count // at_most)
@@ -269,7 +276,9 @@ class Assembler:
         with _llvm:
             binding.initialize_native_target()
             binding.initialize_native_asmprinter()
-            machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+            machine = binding.Target.from_triple(
+                binding.get_process_triple()
+            ).create_target_machine(
                 binding.get_host_cpu_name(), _FEATURES.flatten(), opt=2, jit=True
             )
             context = binding.create_context()

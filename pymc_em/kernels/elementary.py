@@ -58,26 +58,28 @@ def _polynomial(b: ir.IRBuilder, x: ir.Value, coefficients: Sequence[float]) -> 
     return call(b, "fmuladd", halves[1], x, halves[0])
 
 
-def _reduce(b: ir.IRBuilder, x: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """2**n, r and (exp(r) - 1) / r, for x = n log 2 + r."""
+def _reduce(b: ir.IRBuilder, x: ir.Value, *log_two: float) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """2**n, r and (exp(r) - 1) / r, for x = n log 2 + r. The parts of `log_two` add up to it."""
     # Adding this rounds to a whole number, and leaves the exponent of 2**n in the last bits.
     rounder = like(x, 1.5 * 2**52 + 1023)
     rounded = call(b, "fmuladd", x, like(x, 1 / math.log(2)), rounder)
     n, bits = b.fsub(rounded, rounder), _bits(b, rounded)
-    r = call(b, "fmuladd", n, like(x, -LN2_LOW), call(b, "fmuladd", n, like(x, -LN2_HIGH), x))
+    r = x
+    for part in log_two:
+        r = call(b, "fmuladd", n, like(x, -part), r)
     return b.bitcast(b.shl(bits, like(bits, 52)), x.type), r, _polynomial(b, r, _EXP_SERIES)
 
 
 def exp_up_to_one(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """exp(x) for x <= 0, and zero for NaN."""
-    power, r, series = _reduce(b, x)
+    """exp(x) for x <= 0, and zero for NaN. It errs by no more than rounding x would cause."""
+    power, r, series = _reduce(b, x, math.log(2))
     y = b.fmul(call(b, "fmuladd", r, series, like(x, 1.0)), power)
     return b.select(b.fcmp_ordered(">", x, like(x, UNDERFLOW)), y, like(x, 0.0))
 
 
 def exp(b: ir.IRBuilder, x: ir.Value, minus_one: bool = False) -> ir.Value:
     """exp(x), or exp(x) - 1."""
-    power, r, series = _reduce(b, x)
+    power, r, series = _reduce(b, x, LN2_HIGH, LN2_LOW)
     if minus_one:
         y = call(b, "fmuladd", b.fmul(r, series), power, b.fsub(power, like(x, 1.0)))
     else:

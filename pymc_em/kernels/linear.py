@@ -1,7 +1,7 @@
 """Tables that are linear in their coefficients: products with features, and lookups by code.
 
-Coefficients and their sums are laid out as (feature or code, node). Each loop keeps a tile of its
-results in registers.
+Coefficients and their sums are laid out as (feature or code, node), and a code is stored as the
+place of its first coefficient. Each loop keeps a tile of its results in registers.
 """
 
 from itertools import product
@@ -22,7 +22,7 @@ def fill_from_features(
         own, lines = coefficients + first, table + first
         for row in table.rows():
             totals = [Variable(own[node].spread(STRIP)) for node in range(size)]
-            for feature in assembler.range(1, n_features) if n_features > 4 else range(1, n_features):
+            for feature in assembler.each(1, n_features, 3):
                 values, weights = features[feature].load(row), own + feature * n_nodes
                 for node, total in enumerate(totals):
                     total.value += weights[node].spread(STRIP) * values
@@ -51,7 +51,7 @@ def sum_features(
 
 
 def fill_from_codes(
-    codes: Memory, per_row: Value, coefficients: Memory, table: Slate, n_nodes: int
+    codes: Memory, per_row: int, coefficients: Memory, table: Slate, n_nodes: int
 ) -> None:
     """Add to each row of the table the coefficients of its codes, which lie as (row, code)."""
     assembler = table.assembler
@@ -59,18 +59,18 @@ def fill_from_codes(
         own, lines = coefficients + first, table + first
         for row in table.rows(1):
             total, of_row = Variable(assembler.number(0, size)), codes + row * per_row
-            for position in assembler.range(0, per_row):
-                total.value += own.load(of_row[position] * n_nodes, size)
+            for position in assembler.each(0, per_row):
+                total.value += own.load(of_row[position], size)
             for node, value in enumerate(total.value.lanes()):
                 lines[node].add(row, value)
 
 
-def sum_by_code(codes: Memory, per_row: Value, sums: Memory, weights: Slate, n_nodes: int) -> None:
+def sum_by_code(codes: Memory, per_row: int, sums: Memory, weights: Slate, n_nodes: int) -> None:
     """Add each row's weights to the sums of its codes."""
     assembler = weights.assembler
     for first, size in assembler.tiles(n_nodes, STRIP):
         own, lines = sums + first, weights + first
         for row in weights.rows(1):
             shares, of_row = pack([lines[node][row] for node in range(size)]), codes + row * per_row
-            for position in assembler.range(0, per_row):
-                own.add(of_row[position] * n_nodes, shares)
+            for position in assembler.each(0, per_row):
+                own.add(of_row[position], shares)

@@ -1,24 +1,31 @@
 """Write a `Program` as a loop over a block's rows, and its derivative as another."""
 
 import math
+import operator
 from functools import cached_property
 
-from pymc_em.kernels.assembly import STRIP, Memory, Value, Variable, pack
+from pymc_em.kernels.assembly import LANES, STRIP, Memory, Value, Variable, pack
 from pymc_em.kernels.elementary import DOUBLE
 from pymc_em.kernels.program import OPERATIONS, TRUTH_INPUTS, Program
 from pymc_em.kernels.slate import BLOCK, Slate
 
 
 class Loops:
-    """The loops of one program. Its lines hold its cells, its costly results, and running sums."""
+    """The loops of one program. Its lines hold its cells, its costly results, and running sums.
 
-    def __init__(self, program: Program):
+    Unless it is `guarded`, zero times infinity in the derivative gives NaN.
+    """
+
+    def __init__(self, program: Program, guarded: bool = True):
         self.program, steps = program, program.steps
-        costly = (n for n, s in enumerate(steps) if s.name in OPERATIONS and OPERATIONS[s.name].costly)
+        self._times = _absorbing if guarded else operator.mul
+        costly = (
+            n for n, s in enumerate(steps) if s.name in OPERATIONS and OPERATIONS[s.name].costly
+        )
         self.kept = {number: line for line, number in enumerate(costly, program.n_cells)}
         self.summed = [n for n, step in enumerate(steps) if step.name == "coefficient"]
         self.sums_line = program.n_cells + len(self.kept)
-        self.n_lines = self.sums_line + math.ceil(len(self.summed) * STRIP / BLOCK)
+        self.n_lines = self.sums_line + math.ceil(len(self.summed) * LANES / BLOCK)
 
     @cached_property
     def varying(self) -> set[int]:
@@ -40,10 +47,10 @@ class Loops:
     def pull(self, lines: Slate, coefficients: Memory, weights: Slate, sums: Memory) -> None:
         """Add the weighted outputs' gradient to `sums`, and after it their weighted sum."""
         assembler, running = lines.assembler, lines[self.sums_line]
-        for place in assembler.range(0, len(self.summed) * STRIP, STRIP):
-            running[place] = assembler.number(0)
+        for place in assembler.range(0, len(self.summed) * LANES, LANES):
+            running[place] = assembler.number(0, LANES)
         total = Variable(assembler.number(0))
-        places = {number: place * STRIP for place, number in enumerate(self.summed)}
+        places = {number: place * LANES for place, number in enumerate(self.summed)}
         for row in lines.rows():
             strip = _Strip(self, lines, coefficients, row, first_time=False)
             adjoints: dict[int, Value] = {}
@@ -53,19 +60,19 @@ class Loops:
             for number, step in reversed(list(enumerate(self.program.steps))):
                 for node in seeds.get(number, ()):
                     weight = weights[node].load(row)
-                    total.value += _absorbing(weight, strip.number(number).at_least(-math.inf))
+                    total.value += self._times(weight, strip.number(number))
                     _collect(adjoints, number, weight)
                 if (adjoint := adjoints.pop(number, None)) is None or number not in self.varying:
                     continue
                 if step.name == "coefficient":
-                    running.add(places[number], adjoint)
+                    running.add(places[number], adjoint.folded())
                 elif step.name == "lookup":
                     for place, amount in zip(strip.places(number), adjoint.lanes()):
                         sums.add(place, amount)
                 else:
                     self._hand_back(strip, number, adjoint, adjoints)
         for number, place in places.items():
-            sums.add(self.program.steps[number].number, running.load(place).total())
+            sums.add(self.program.steps[number].number, running.load(place, LANES).total())
         sums.add(self.program.n_coefficients, total.value.total())
 
     def _hand_back(
@@ -81,7 +88,7 @@ class Loops:
             if isinstance(partial, Value) and partial.element != DOUBLE:
                 _collect(adjoints, source, partial.choose(adjoint, 0))
             elif isinstance(partial, Value):
-                _collect(adjoints, source, _absorbing(adjoint, partial))
+                _collect(adjoints, source, self._times(adjoint, partial))
             elif partial:
                 _collect(adjoints, source, adjoint if partial == 1 else -adjoint)
 

@@ -29,7 +29,9 @@ class Design:
     programs: tuple[Program, ...]
     dtypes: tuple[str, ...]
     """Those of the cells."""
-    has_codes: bool
+    codes_per_row: int
+    guarded: bool
+    """Whether a weight of zero cancels a derivative that is not finite, at some cost in speed."""
 
     @property
     def offsets(self) -> list[int]:
@@ -60,7 +62,6 @@ class Arguments(NamedTuple):
     """(product, 3): the lines of two factors and of the result."""
     n_products: Any
     codes: Any
-    codes_per_row: Any
     n_rows: Any
     first_row: Any
     last_row: Any
@@ -110,13 +111,13 @@ class _Block:
         self.features = Slate(assembler, assembler.memory(given.slate), count)
         *lines, table_line = design.lines
         self.loops = [
-            (Loops(program), self.features + line, offset)
+            (Loops(program, design.guarded), self.features + line, offset)
             for program, line, offset in zip(design.programs, lines, design.offsets)
         ]
         self.table = self.features + table_line
         self.weights = self.table + (design.n_nodes if design.programs else 0)
         self.by_row = self.weights + design.n_nodes
-        self.codes = assembler.memory(given.codes, "int32") + first * given.codes_per_row
+        self.codes = assembler.memory(given.codes, "int32") + first * design.codes_per_row
 
     def read(self) -> None:
         assembler, given, slate = self.assembler, self.given, self.features
@@ -158,9 +159,9 @@ class _Block:
                 linear.sum_features(
                     self.features, self.design.n_features, sums, self.weights, n_nodes
                 )
-                if self.design.has_codes:
+                if per_row := self.design.codes_per_row:
                     own = sums + self.design.offsets[-1]
-                    linear.sum_by_code(self.codes, given.codes_per_row, own, self.weights, n_nodes)
+                    linear.sum_by_code(self.codes, per_row, own, self.weights, n_nodes)
             with assembler.when(given.n_turns.equals(1) | ~sets_weights):
                 for loops, lines, offset in self.loops:
                     loops.pull(lines, coefficients + offset, self.weights, sums + offset)
@@ -175,8 +176,8 @@ class _Block:
             linear.fill_from_features(
                 self.features, design.n_features, coefficients, table, design.n_nodes
             )
-            if design.has_codes:
-                own, per_row = coefficients + design.offsets[-1], self.given.codes_per_row
+            if per_row := design.codes_per_row:
+                own = coefficients + design.offsets[-1]
                 linear.fill_from_codes(self.codes, per_row, own, table, design.n_nodes)
         for loops, lines, offset in self.loops:
             loops.fill(lines, coefficients + offset, table)

@@ -1,8 +1,8 @@
 """A compiled pass together with its data. It runs on threads, with one result on any number."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
@@ -47,9 +47,10 @@ class RowKernel:
         dtypes = sorted({column.dtype.name for column in self._columns})
         n_features = 1 + sum(len(p.cells) + len(p.pairs) for p in parts if not p.program)
         programs = tuple(part.program for part in parts if part.program)
-        has_codes = any(part.n_codes for part in parts)
-        design = Design(n_nodes, n_features, programs, tuple(dtypes), has_codes)
-        self._code, self._n_lines = machine_code(design), design.n_lines
+        per_row = sum(part.codes.shape[1] for part in parts if part.codes is not None)
+        branches = any(step.name == "Switch" for program in programs for step in program.steps)
+        design = Design(n_nodes, n_features, programs, tuple(dtypes), per_row, branches)
+        self._design, self._code, self._n_lines = design, machine_code(design), design.n_lines
         self._lay_out(design)
         least = max(n_rows / MOST_CHUNKS, LEAST_CHUNK, 8 * self.size / n_nodes)
         self._chunk = math.ceil(least / BLOCK) * BLOCK
@@ -69,8 +70,7 @@ class RowKernel:
                 line, offset = next(for_programs)
                 self.slices.append(slice(offset, offset + part.program.n_coefficients + 1))
             elif part.codes is not None:
-                earlier = (self.size - design.offsets[-1]) // self.n_nodes
-                codes.append(part.codes + earlier if earlier else part.codes)
+                codes.append(part.codes * self.n_nodes + (self.size - design.offsets[-1]))
                 self.slices.append(slice(self.size, self.size + part.n_codes * self.n_nodes))
                 self.size = self.slices[-1].stop
             else:
@@ -86,8 +86,7 @@ class RowKernel:
             scaling.append(np.tile([0, 1], (n_cells, 1)) if part.scaling is None else part.scaling)
         self._scaling = np.ascontiguousarray(np.concatenate(scaling), float)
         self._products = np.ascontiguousarray(np.concatenate(products), "int64")
-        joined = codes[0] if len(codes) == 1 else np.hstack(codes or [np.empty((0, 0))])
-        self._codes = np.ascontiguousarray(joined, "int32")
+        self._codes = np.ascontiguousarray(np.hstack(codes or [[]]), "int32")
         self._cells = np.concatenate(cells).astype("int64")
 
     def _locate_cells(self) -> np.ndarray:
@@ -105,6 +104,15 @@ class RowKernel:
         `arrays` are the optional ones of `Arguments`, as C-ordered float64.
         """
         coefficients = np.ascontiguousarray(coefficients, float)
+        sums = self._run(self._code, coefficients, hard, arrays)
+        if self._design.programs and not self._design.guarded and np.isnan(sums).any():
+            guarded = machine_code(replace(self._design, guarded=True))
+            return self._run(guarded, coefficients, hard, arrays)
+        return sums
+
+    def _run(
+        self, code: Callable[..., None], coefficients: np.ndarray, hard: bool, arrays: dict
+    ) -> np.ndarray:
         n_turns, n_starts, size = coefficients.shape
         n_chunks = -(-self.n_rows // self._chunk)
         sums = np.zeros((n_chunks, n_turns, n_starts, size + 1))
@@ -121,7 +129,6 @@ class RowKernel:
                 products=self._products.ctypes.data,
                 n_products=len(self._products),
                 codes=self._codes.ctypes.data,
-                codes_per_row=self._codes.shape[1],
                 n_rows=self.n_rows,
                 first_row=first_chunk * self._chunk,
                 last_row=min(last_chunk * self._chunk, self.n_rows),
@@ -137,7 +144,7 @@ class RowKernel:
                 hard=hard,
                 **addresses,
             )
-            self._code(*arguments)
+            code(*arguments)
 
         work = self.n_rows * self._n_lines * n_turns * n_starts // 3
         in_threads(run, _shares(n_chunks, n_starts, work))

@@ -1,17 +1,13 @@
 """Share each row's weight among its nodes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 
 from pymc_em.kernels import elementary
-from pymc_em.kernels.assembly import Operand, Value, Variable
+from pymc_em.kernels.assembly import Value, Variable
 from pymc_em.kernels.slate import Slate
 
 ROW_WEIGHT, TOP, MASS = range(N_ROW_LINES := 3)
 """The lines of `by_row`. A row's log-likelihood is TOP + log(MASS)."""
-
-
-def _nodes(table: Slate, first: int, n_nodes: int) -> Iterable[Operand]:
-    return range(first, n_nodes) if n_nodes <= 8 else table.assembler.range(first, n_nodes)
 
 
 def share_out(table: Slate, n_nodes: int, by_row: Slate, weights: Slate, hard: Value) -> None:
@@ -19,30 +15,39 @@ def share_out(table: Slate, n_nodes: int, by_row: Slate, weights: Slate, hard: V
     assembler = table.assembler
     for row in table.rows():
         top = Variable(table[0].load(row))
-        for node in _nodes(table, 1, n_nodes):
+        for node in assembler.each(1, n_nodes):
             top.value = table[node].load(row).at_least(top.value)
         by_row[TOP][row] = top.value
-        by_row[MASS][row] = assembler.number(0)
     with assembler.when(hard):
-        for node in assembler.range(0, n_nodes):
-            for row in table.rows():
-                best = table[node].load(row) >= by_row[TOP].load(row)
-                weights[node][row] = share = best.choose(1 - by_row[MASS].load(row), 0)
-                by_row[MASS].add(row, share)
+        _fill_shares(table, n_nodes, by_row, weights, _all_or_nothing)
     with assembler.when(~hard):
-        for node in assembler.range(0, n_nodes):
-            for row in table.rows():
-                gap = table[node].load(row) - by_row[TOP].load(row)
-                weights[node][row] = share = gap.apply(elementary.exp_up_to_one)
-                by_row[MASS].add(row, share)
+        _fill_shares(table, n_nodes, by_row, weights, _in_proportion)
     for row in table.spare_rows():
-        for line in (ROW_WEIGHT, TOP, MASS):
-            by_row[line][row] = assembler.number(0, 1)
+        by_row[ROW_WEIGHT][row] = by_row[TOP][row] = assembler.number(0, 1)
+        by_row[MASS][row] = assembler.number(1, 1)
     for row in table.rows():
-        by_row[MASS][row] = mass = by_row[MASS].load(row).at_least(1)
-        factor = by_row[ROW_WEIGHT].load(row) / mass
-        for node in _nodes(table, 0, n_nodes):
+        factor = by_row[ROW_WEIGHT].load(row) / by_row[MASS].load(row)
+        for node in assembler.each(0, n_nodes):
             weights[node][row] = weights[node].load(row) * factor
+
+
+def _all_or_nothing(height: Value, top: Value, taken: Value) -> Value:
+    return (height >= top).choose(1 - taken, 0)
+
+
+def _in_proportion(height: Value, top: Value, taken: Value) -> Value:
+    return (height - top).apply(elementary.exp_up_to_one)
+
+
+def _fill_shares(
+    table: Slate, n_nodes: int, by_row: Slate, weights: Slate, rule: Callable[..., Value]
+) -> None:
+    for row in table.rows():
+        top, mass = by_row[TOP].load(row), Variable(table.assembler.number(0))
+        for node in table.assembler.range(0, n_nodes):
+            weights[node][row] = share = rule(table[node].load(row), top, mass.value)
+            mass.value += share
+        by_row[MASS][row] = mass.value.at_least(1)
 
 
 def total_height(by_row: Slate) -> Value:

@@ -115,4 +115,6 @@ def _by_element(graph: TermGraph) -> TermGraph | None:
                 return None
             by_row.update(node.outputs)
     length = math.prod(core) * n_nodes
-    return replace(graph, logp=pt.specify_shape(graph.elements.reshape((length, -1)), (length, None)))
+    return replace(
+        graph, logp=pt.specify_shape(graph.elements.reshape((length, -1)), (length, None))
+    )

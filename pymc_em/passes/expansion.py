@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile import ViewOp
 from pytensor.gradient import disconnected_grad
 from pytensor.graph import Apply, Constant, Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.basic import Alloc, Join
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Dot
@@ -21,6 +22,8 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from pymc_em.graphs.function import Function, gradient
 from pymc_em.graphs.numpy_ops import READS, implement_node, numpy_index
+from pymc_em.graphs.simplify import simplified
+from pymc_em.graphs.stable import operands, single_value
 from pymc_em.kernels.program import OPERATIONS, Program, Step
 from pymc_em.passes.memo import for_each_graph
 from pymc_em.structure.terms import TermGraph
@@ -53,7 +56,7 @@ def expand(graph: TermGraph) -> Expansion | None:
     except _Unknown:
         return None
     parameters = [parameter.value for parameter in graph.parameters]
-    flat = pt.concatenate([*map(_flattened, expander.hoisted), np.zeros(1)])
+    flat = simplified(expander.coefficients(program))
     weights = flat.type()
     return Expansion(
         program,
@@ -62,9 +65,8 @@ def expand(graph: TermGraph) -> Expansion | None:
     )
 
 
-def _flattened(variable: Variable) -> Variable:
-    flat = variable.reshape((math.prod(variable.type.shape),))
-    return flat if flat.dtype == "float64" else disconnected_grad(flat.astype("float64"))
+def _rules_out(alternative: Variable, sign: float) -> bool:
+    return single_value(alternative) == -sign * math.inf
 
 
 def _one_row(variable: Variable) -> tuple[int, ...]:
@@ -77,12 +79,14 @@ def _one_row(variable: Variable) -> tuple[int, ...]:
 class _Expander:
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.hoisted: dict[Variable, int] = {}
+        self._hoisted: dict[Variable, int] = {}
         """The tensors that no row changes, and where each starts among the coefficients."""
         self._numbers: dict[Step, int] = {}
         self._by_row: dict[Variable, np.ndarray] = {}
         self._lengths: set[Variable] = set()
-        self._reciprocals: dict[Variable, Variable] = {}
+        self._scaled: dict[Variable, tuple[Variable, Variable]] = {}
+        """For a multiple of another tensor, that tensor and the factor, which no row changes."""
+        self._tables: set[Variable] = set()
         self._n_coefficients = 0
 
     def program(self, graph: TermGraph) -> Program:
@@ -101,8 +105,54 @@ class _Expander:
                     self._by_row[node.outputs[0]] = self._through(node)
                 else:
                     self._lengths.update(node.outputs)
-        steps, outputs = _pruned(self.steps, self._elements(graph.logp).ravel().tolist())
+        steps, outputs = _pruned(self.steps, self._output(graph.logp).ravel().tolist())
         return Program(steps, outputs, n_cells, self._n_coefficients)
+
+    def coefficients(self, program: Program) -> Variable:
+        """The program's coefficients with one spare, and zero for those that it never reads."""
+        read = np.zeros(self._n_coefficients, bool)
+        read[[int(step.number) for step in program.steps if step.name == "coefficient"]] = True
+        pieces = []
+        for variable, first in self._hoisted.items():
+            size = math.prod(variable.type.shape)
+            if variable not in self._tables and not read[first : first + size].any():
+                pieces.append(np.zeros(size))
+            elif variable.dtype == "float64":
+                pieces.append(variable.reshape((size,)))
+            else:
+                pieces.append(disconnected_grad(variable.reshape((size,)).astype("float64")))
+        return pt.concatenate([*pieces, np.zeros(1)])
+
+    def _output(self, logp: Variable) -> np.ndarray:
+        """The log-probability, with the terms and checks that no row changes as one coefficient."""
+        by_row, waiting, shift = [], [(logp, 1.0)], pt.constant(0.0, dtype="float64")
+        while waiting:
+            variable, sign = waiting.pop()
+            smooth = variable.dtype == "float64"
+            branches = operands(variable, ps.Switch)
+            if variable not in self._by_row:
+                shift = shift + variable if sign > 0 else shift - variable
+            elif smooth and (terms := operands(variable, ps.Add)):
+                waiting += [(term, sign) for term in terms]
+            elif smooth and (terms := operands(variable, ps.Sub)):
+                waiting += [(terms[0], sign), (terms[1], -sign)]
+            elif branches and branches[0] not in self._by_row and _rules_out(branches[2], sign):
+                waiting += [(branches[1], sign), (pt.switch(branches[0], 0.0, branches[2]), sign)]
+            else:
+                by_row.append(self._elements(variable if sign > 0 else self._scale(variable, -1.0)))
+        total = self._combine("Add", [*by_row, self._elements(shift)])
+        return np.broadcast_to(total, _one_row(logp))
+
+    def _scale(self, variable: Variable, factor: Variable | float) -> Variable:
+        """``variable * factor``, as one product however many factors came before."""
+        factor = pt.as_tensor(factor).astype("float64")
+        if variable in self._scaled:
+            variable, earlier = self._scaled[variable]
+            factor = earlier * factor
+        product = variable * factor
+        self._scaled[product] = variable, factor
+        self._by_row[product] = self._apply("Mul", self._by_row[variable], self._elements(factor))
+        return product
 
     def _step(self, name: str, *inputs: int, number: float = 0) -> int:
         step = Step(name, tuple(map(int, inputs)), number)
@@ -140,12 +190,14 @@ class _Expander:
         return np.reshape(numbers, np.shape(values))
 
     def _hoist(self, variable: Variable) -> int:
-        if variable in self._lengths or None in getattr(variable.type, "shape", [None]):
+        if None in getattr(variable.type, "shape", [None]) or (
+            self._lengths and self._lengths.intersection(ancestors([variable]))
+        ):
             raise _Unknown
-        if variable not in self.hoisted:
-            self.hoisted[variable] = self._n_coefficients
+        if variable not in self._hoisted:
+            self._hoisted[variable] = self._n_coefficients
             self._n_coefficients += math.prod(variable.type.shape)
-        return self.hoisted[variable]
+        return self._hoisted[variable]
 
     def _elements(self, variable: Variable) -> np.ndarray:
         if variable in self._by_row:
@@ -182,7 +234,9 @@ class _Expander:
                 return self._elements(first).reshape(shape)
             case _ if isinstance(op, READS) and first not in self._by_row:
                 return self._lookup(node)
-            case _ if isinstance(op, READS) and all(isinstance(i, Constant) for i in node.inputs[1:]):
+            case _ if isinstance(op, READS) and all(
+                isinstance(i, Constant) for i in node.inputs[1:]
+            ):
                 picked = self._elements(first)[numpy_index(op, [i.data for i in node.inputs[1:]])]
                 if picked.shape == shape:
                     return picked
@@ -193,8 +247,14 @@ class _Expander:
         truths = node.outputs[0].dtype == "bool"
         if name == "Second":
             return self._elements(variables[1])
-        if name == "TrueDiv" and variables[1] not in self._by_row:  # Division is far slower.
-            return self._apply("Mul", self._elements(variables[0]), self._inverse(variables[1]))
+        shared = [variable for variable in variables if variable not in self._by_row]
+        divides = name == "TrueDiv" and shared == variables[1:]
+        if not truths and (divides or (name == "Mul" and len(variables) == 2 and shared)):
+            factor = shared[0].astype("float64")
+            (own,) = (variable for variable in variables if variable in self._by_row)
+            product = self._scale(own, 1 / factor if divides else factor)
+            self._scaled[node.outputs[0]] = self._scaled[product]
+            return self._by_row[product]
         inputs = [self._elements(variable) for variable in variables]
         match name:
             case "Cast" if truths:
@@ -211,20 +271,12 @@ class _Expander:
                 raise _Unknown
         return self._apply(name, *inputs)
 
-    def _inverse(self, variable: Variable) -> np.ndarray:
-        if isinstance(variable, Constant):
-            with np.errstate(divide="ignore"):
-                return self._constants(1 / np.asarray(variable.data, float))
-        if variable in self._lengths:
-            raise _Unknown
-        reciprocal = self._reciprocals.setdefault(variable, 1 / variable.astype("float64"))
-        return self._elements(reciprocal)
-
     def _lookup(self, node: Apply) -> np.ndarray:
         """A table of coefficients, read at places that the row decides."""
         table, index = node.inputs[0], numpy_index(node.op, node.inputs[1:])
         if len(index) < table.ndim or any(getattr(i, "dtype", "bool") == "bool" for i in index):
             raise _Unknown
+        self._tables.add(table)
         fixed, moving, stride = np.array(self._hoist(table)), [], 1
         for entry, length in reversed(list(zip(index, table.type.shape))):
             if isinstance(entry, Constant):

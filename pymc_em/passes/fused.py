@@ -22,7 +22,8 @@ class FusedPass:
     def __init__(self, layout: Layout, readings: Sequence[Reading], nodes: Sequence[np.ndarray]):
         self.layout, self.readings = layout, readings
         self.nodes = [
-            own * (reading.term.graph.logp.type.shape[0] > 1) for reading, own in zip(readings, nodes)
+            own * (reading.term.graph.logp.type.shape[0] > 1)
+            for reading, own in zip(readings, nodes)
         ]
         self.n_rows, self.n_nodes = readings[0].term.n_rows, len(nodes[0])
 

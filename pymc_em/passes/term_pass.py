@@ -75,7 +75,9 @@ class CompiledPass(GeneralPass):
     def __init__(self, layout: Layout, reading: Reading):
         super().__init__(layout, reading.term)
         self.reading, self.description = reading, f"{reading.description}, compiled"
-        self.fused = FusedPass(layout, [reading], [np.arange(reading.term.graph.logp.type.shape[0])])
+        self.fused = FusedPass(
+            layout, [reading], [np.arange(reading.term.graph.logp.type.shape[0])]
+        )
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, Summarise]:
         loaded = self.fused.at(x)
