@@ -7,13 +7,14 @@ from typing import Any, NoReturn
 import numpy as np
 import pymc as pm
 
-from pymc_em.estep.contract import EStep, Posterior
+from pymc_em.estep.contract import EStep, Posterior, is_possible
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
 from pymc_em.settings import Target
 from pymc_em.structure.blueprint import read_model
+from pymc_em.structure.drawn import split_for_e_step
 from pymc_em.structure.points import read_values
-from pymc_em.structure.problem import Problem, split_into_units
+from pymc_em.structure.problem import Problem
 from pymc_em.structure.variables import first_row
 
 
@@ -23,7 +24,7 @@ class Analysis:
     def __init__(self, model: pm.Model, target: Target, make_e_step: Callable[[Problem], EStep]):
         self.model, self.target = model, target
         self.blueprint = read_model(model, target.objective, target.latent, target.fixed)
-        self.problem = split_into_units(self.blueprint, target.freq_weights)
+        self.problem = split_for_e_step(self.blueprint, target.freq_weights, target.e_step)
         self.whole = Landscape(self.blueprint, self.problem, make_e_step)
         self.space, self.layout = self.blueprint.space, self.blueprint.layout
         counted = np.flatnonzero(self.problem.units.weights > 0)
@@ -56,7 +57,7 @@ class Analysis:
         return counted, counted
 
     def _is_possible(self, u: np.ndarray) -> bool:
-        return np.isfinite(self.e_step.expect(self.space.natural(u[None])).log_likelihood[0])
+        return is_possible(self.e_step, self.space.natural(u))
 
     def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
         """The latents of every unit, those of zero weight too."""

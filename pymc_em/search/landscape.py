@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_em.estep.contract import EStep, Expectation
+from pymc_em.estep.contract import EStep, Expectation, is_possible
 from pymc_em.mstep.step import MStep
 from pymc_em.mstep.surrogate import Surrogate
 from pymc_em.search.summary import summarise, summary_size
@@ -125,7 +125,7 @@ class Landscape:
         for spread in (0, *np.repeat(2.0 ** np.arange(8), 6)):
             plain = np.where(self.space.scale == Scale.IDENTITY, 1 + spread**3, 1)
             u = self.space.bounded(typical + spread * plain * rng.normal(size=typical.shape))
-            if np.isfinite(self.e_step.expect(self.space.natural(u)).log_likelihood):
+            if is_possible(self.e_step, self.space.natural(u[0])):
                 return u
         return typical
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_em.errors import DegenerateFitError
+from pymc_em.estep.contract import is_sampled
 from pymc_em.search.climb import Climb, Run
 from pymc_em.search.effects import has_effects
 from pymc_em.search.explanations import describe, explain
@@ -17,6 +18,7 @@ from pymc_em.search.plateaus import off_plateaus
 from pymc_em.search.settle import on_boundary, relabelled, reordered, within_order
 from pymc_em.search.survivors import fit_survivors
 from pymc_em.search.terrain import Terrain
+from pymc_em.search.unresolved import unresolved
 from pymc_em.settings import MAX_ITER, TOL, Effort
 
 MANY_COLLAPSED = 0.2
@@ -38,6 +40,9 @@ class Outcome:
     """The E-steps over all of the data."""
     collapse_note: str | None
     """What to tell the user if many starts collapsed."""
+    mcse: np.ndarray | None = None
+    """Under a sampled E-step, the Monte Carlo standard error of each element of `x`."""
+    log_likelihood_mcse: float = 0.0
 
 
 def search(
@@ -49,6 +54,10 @@ def search(
     climber: Callable[..., Climb] = Climb,
 ) -> Outcome:
     """The best proper optimum. `given` is `x` from `initvals`, NaN where there is none."""
+    if is_sampled((terrain.whole or terrain.landscape).e_step):
+        from pymc_em.search.stochastic.search import stochastic_search  # It builds an `Outcome`.
+
+        return stochastic_search(terrain, effort, given, rng, observe)
     heats = finals = Field(terrain, terrain.whole or terrain.landscape, effort, observe, climber)
     if finals.landscape is not terrain.landscape:
         in_full = replace(effort, tol=effort.tol or TOL, max_iter=MAX_ITER, accelerate=True)
@@ -125,7 +134,10 @@ def _conclude(heats: Field, finals: Field, best: Run, interrupted: bool) -> Outc
     if verdict.fault and not interrupted:
         notes.append(describe(landscape, verdict))
 
-    success = winner.state == "converged" and not interrupted and not verdict.fault
+    if doubt := unresolved(landscape, winner.points[-1]):
+        notes.append(doubt)
+
+    success = winner.state == "converged" and not (interrupted or verdict.fault or doubt)
     lead = _lead(winner, interrupted, effort, fates)
     ends = [winner.points[-1] if run is best else _end(terrain, run) for run in runs]
     n_passes = sum(run.n_passes for run in finals.runs) + winner.n_passes - best.n_passes

@@ -36,7 +36,7 @@ def summarise(problem: Problem, size: int) -> tuple[np.ndarray, np.ndarray]:
         _assign(points, centres, number * CENTRES_PER_ROUND, cells, squares)
     mass = np.bincount(cells, weights)
     by_cell = (np.sqrt(mass) / np.sqrt(mass).sum() / np.maximum(mass, 1e-300))[cells]
-    remoteness = squares / max(weights @ squares, 1e-300)
+    remoteness = squares / np.maximum(weights @ squares, 1e-300)
     chance = np.minimum(
         size * weights * (0.4 / weights.sum() + 0.3 * by_cell + 0.3 * remoteness), 1
     )
