@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from pymc_em.estep.contract import is_sampled
 from pymc_em.mstep.newton import TARGET_NUDGE
 from pymc_em.search.climb import Run, climb_from
 from pymc_em.search.landscape import Landscape
@@ -29,6 +30,8 @@ def has_effects(landscape: Landscape) -> bool:
 
 def find_centre(landscape: Landscape) -> np.ndarray:
     """A point at the data's location and scale, with all components alike."""
+    if is_sampled(landscape.e_step):  # Each likelihood would take a long run of the chains.
+        return landscape.pooled
     space = landscape.space
     u = space.unconstrained(landscape.blueprint.typical)
     if not np.isfinite(landscape.expect(space.natural(u[None]))[1]).all():
@@ -36,8 +39,6 @@ def find_centre(landscape: Landscape) -> np.ndarray:
     u = rescaled(landscape, _located(landscape, u))
     for _ in range(PLAIN_STEPS):
         u = landscape.from_seeds({}, u[None])[0]
-    if getattr(landscape.e_step, "sampled", False):
-        return u
     u = scan_plateaus(landscape, u).best
     return u if np.isfinite(landscape.expect(space.natural(u[None]))[1]).all() else landscape.pooled
 
@@ -93,7 +94,7 @@ def _with_loadings(landscape: Landscape, u: np.ndarray, rng: np.random.Generator
     """The starts with a random value for each coefficient of a latent that symmetry holds at zero."""
     space, newton = landscape.space, landscape.m_step.newton
     shaping = (space.scale == Scale.IDENTITY) & ~_locations(landscape)
-    if newton is None or not (shaping & newton.has_units).any():
+    if newton is None or is_sampled(landscape.e_step) or not (shaping & newton.has_units).any():
         return u
     u, n_sites = u.copy(), max(len(landscape.problem.units), 30)
     for batch in landscape.batches(np.arange(len(u))):
