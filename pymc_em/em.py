@@ -17,6 +17,7 @@ from pytensor.graph.traversal import graph_inputs
 from pymc_em.analysis import Analysis
 from pymc_em.errors import CollapseWarning, ConvergenceWarning
 from pymc_em.estep.choose import choose_e_step
+from pymc_em.estep.contract import is_sampled
 from pymc_em.mstep.surrogate import Surrogate
 from pymc_em.results.description import describe_analysis
 from pymc_em.results.latents import latent_dataset, unit_log_likelihood
@@ -30,7 +31,7 @@ from pymc_em.scale.climbers import choose_climber
 from pymc_em.scale.executor import Executor
 from pymc_em.scale.lazy import lazy_groups
 from pymc_em.scale.placement import on_workers
-from pymc_em.search.climb import Climb, Run
+from pymc_em.search.climb import Run
 from pymc_em.search.outcome import Outcome, search
 from pymc_em.search.terrain import Terrain
 from pymc_em.settings import MAX_ITER, TOL, Effort, Target
@@ -321,15 +322,16 @@ class EM:
         path: Any,
     ) -> Outcome:
         terrain, checkpoint = self.analysis.terrain, None
-        if self.executor.client:
-            terrain = self._on_workers = self._on_workers or on_workers(terrain, self.executor)
+        # A sampled E-step carries its draws from one call to the next, so it stays in one place.
+        executor = Executor() if is_sampled(self.analysis.e_step) else self.executor
+        if executor.client:
+            terrain = self._on_workers = self._on_workers or on_workers(terrain, executor)
         if path is not None:
             checkpoint = Checkpoint(path, terrain.whole or terrain.landscape, effort, given, rng)
             effort = replace(effort, n_starts=checkpoint.n_starts)
             given, rng = checkpoint.given, checkpoint.rng
-        climber = choose_climber(terrain, self.executor, checkpoint)
-        hook = [] if climber is Climb else [climber]
-        outcome = search(terrain, effort, given, rng, observe, *hook)
+        climber = choose_climber(terrain, executor, checkpoint)
+        outcome = search(terrain, effort, given, rng, observe, climber)
         if checkpoint:
             checkpoint.write()
         return outcome

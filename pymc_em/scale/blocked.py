@@ -134,8 +134,8 @@ def analyse_data(
     few = Analysis(model, replace(target, freq_weights=None), make_e_step).problem
     dataset = Dataset.of(model, arrays, [latent.name for latent in few.latents], executor)
     held = max(model[name].get_value(borrow=True).size for name in dataset.shelving.by_row)
-    per_row = max(arrays[name].width for name in dataset.shelving.by_row) / max(held, 1)
-    table = max(term.n_nodes * max(term.n_rows * per_row, 1) for term in few.terms)
+    widest = max(arrays[name].width for name in dataset.shelving.by_row)
+    table = max(t.n_nodes * max(min(t.n_rows / max(held, 1), 1) * widest, 1) for t in few.terms)
     block_rows = max(int(BLOCK_CELLS / (dataset.width + table + ROW_CELLS)), 1)
     if dataset.n_rows > block_rows:
         try:
@@ -158,8 +158,6 @@ def _in_blocks(
     make_e_step: Callable[[Problem], EStep],
     block_rows: int,
 ) -> BlockedAnalysis:
-    if target.e_step == "sampled":
-        raise CannotCutError('e_step="sampled" keeps a draw for every unit, so it has no blocks.')
     dataset = dataset.in_order().with_weights(target.freq_weights)
     levels = dataset.shelving.levels
     try:

@@ -5,6 +5,7 @@ first rows to a longer one.
 """
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,10 @@ import xarray as xr
 from pymc_em.analysis import Analysis
 from pymc_em.results.datasets import labelled
 from pymc_em.results.tree import Groups, chosen_latents, data_groups, estimate_groups
+from pymc_em.scale.arrays import as_numbers
 from pymc_em.scale.blocked import BlockedAnalysis
 from pymc_em.scale.executor import on_worker
-from pymc_em.scale.pieces import Cut, Piece
+from pymc_em.scale.pieces import Cut
 from pymc_em.scale.template import Template
 
 
@@ -34,7 +36,7 @@ def lazy_groups(
         (partial(_on_analysis, estimates), estimates(short), estimates(long)),
         (_on_model, data_groups(short.model), data_groups(long.model)),
     ):
-        job = _of_block, report, analysis.delayed_template
+        job = _as_arrays, report, analysis.delayed_template
         blocks = [
             dask.delayed(on_worker)(*job, cut, analysis.dataset.unread(cut))
             for cut in analysis.cuts
@@ -68,18 +70,21 @@ def _estimates(
     return groups | {"latent_posterior": chosen_latents(latents, var_names)}
 
 
-def _on_analysis(report: Callable[[Analysis], Groups], template: Template, piece: Piece) -> Groups:
-    return report(template.analyse(piece))
+def _on_analysis(
+    report: Callable[[Analysis], Groups], template: Template, cut: Cut, read: Mapping[str, Any]
+) -> Groups:
+    return report(template.analyse(template.shelving.piece(cut, read)))
 
 
-def _on_model(template: Template, piece: Piece) -> Groups:
-    return data_groups(template.model(piece))
+def _on_model(template: Template, cut: Cut, read: Mapping[str, Any]) -> Groups:
+    """The data as they were given, without the block's own numbering of the groups."""
+    piece = template.shelving.piece(cut, read)
+    given = {name: as_numbers(read[name]) for name in piece.values}
+    return data_groups(template.model(replace(piece, values=given)))
 
 
-def _of_block(
-    report: Callable[[Template, Piece], Groups], template: Template, cut: Cut, read: Mapping
-) -> dict[str, dict[Any, np.ndarray]]:
-    groups = report(template, template.shelving.piece(cut, read))
+def _as_arrays(report: Callable[..., Groups], *arguments: Any) -> dict[str, dict[Any, np.ndarray]]:
+    groups = report(*arguments)
     return {group: {name: a.values for name, a in own.items()} for group, own in groups.items()}
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from pymc_em.analysis import Analysis
 from pymc_em.errors import UnsupportedModelError
+from pymc_em.estep.contract import is_sampled
 from pymc_em.scale.dataset import Dataset
 from pymc_em.scale.pieces import WEIGHTS, CannotCutError, Cut, Piece, unsorted
 from pymc_em.scale.template import Template
@@ -49,12 +50,16 @@ def probe(dataset: Dataset, template: Template, block_rows: int) -> tuple[Probe,
 
     try:
         whole = _probe(template, both, dataset.piece(both))
+        if is_sampled(whole.analysis.e_step):
+            raise CannotCutError("A sampled E-step keeps draws for every unit, so it has no blocks.")
         free = {rv.name for rv in whole.analysis.model.free_RVs}
         latents = whole.analysis.problem.latents
         names = tuple(v.name for v in latents if not v.is_label and v.name in free)
         template.target = replace(template.target, latent=names)
         a, b = _probe(template, first, pieces["a"]), _probe(template, second, pieces["b"])
     except (ValueError, IndexError, AssertionError) as error:
+        if isinstance(error, CannotCutError) and dataset.tangled:
+            raise CannotCutError(unsorted(dataset.tangled[0])) from None
         if isinstance(error, UnsupportedModelError):
             raise
         raise CannotCutError(

@@ -194,6 +194,7 @@ class ShardedEStep:
     def __init__(self, shards: Shards, local: EStep):
         self.shards, self.local = shards, local
         self.description = f"{local.description}, {shards.description}"
+        self.n_nodes, self.error = getattr(local, "n_nodes", 1), getattr(local, "error", None)
 
     def expect(self, x: np.ndarray, hard: bool = False) -> Expectation:
         sums = Sums(*_added(self.shards.call(Shard.expect, x, hard)))

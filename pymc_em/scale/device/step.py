@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pymc_em.estep.contract import EStep, Expectation, Posterior
+from pymc_em.estep.contract import EStep, Expectation, Posterior, is_sampled
 from pymc_em.estep.quadrature.step import QuadratureEStep
 from pymc_em.scale.device.effects import EffectKernel
 from pymc_em.scale.device.labels import LabelKernel
@@ -37,7 +37,8 @@ class DeviceEStep:
 
     def __init__(self, problem: Problem, host: EStep):
         self.problem, self.host = problem, host
-        if len(problem.labels) == len(problem.latents):
+        self.n_nodes, self.error = getattr(host, "n_nodes", 1), getattr(host, "error", None)
+        if len(problem.labels) == len(problem.latents) and not is_sampled(host):
             self.kernels: list[Kernel] = [LabelKernel(problem), LabelKernel(problem, hard=True)]
         elif isinstance(host, QuadratureEStep):
             self.kernels = [EffectKernel(problem)] * 2
