@@ -82,7 +82,9 @@ def find_curvature(
     if not (swamped and sunk.any()):
         return found
     # Latents with a scale near zero pin their mean, whose score then has no digits left.
-    raised = replace(chart, u=u + _level_rises(chart, np.flatnonzero(sunk)))
+    rises = _level_rises(chart, np.flatnonzero(sunk))
+    sunk = np.abs(rises) > 1
+    raised = replace(chart, u=u + sunk * rises)
     found = _measure(raised, np.where(sunk, BOUNDARY, held))[0]
     return replace(found, u=np.where(sunk, u, found.u), inward=_inward(chart))
 

@@ -64,11 +64,11 @@ def test_in_processes(here, monkeypatch):
 
 
 def test_data_in_blocks_have_errors_but_no_bootstrap():
-    def model(x):
+    def model(rows):
         with pm.Model() as model:
-            x = pm.Data("x", x)
+            x = pm.Data("x", rows)
             mu = pm.Deterministic("mu", pm.Flat("slope") * x)
-            pm.Normal("y", mu, 1, observed=pm.Data("observed", x), shape=x.shape)
+            pm.Normal("y", mu, 1, observed=pm.Data("observed", rows), shape=x.shape)
         return model
 
     x = np.random.default_rng(0).normal(size=5000)
