@@ -13,7 +13,7 @@ from pymc_em.kernels.slate import BLOCK, PITCH
 from pymc_em.threads import in_threads, thread_count
 
 MOST_CHUNKS = 64
-LEAST_CHUNK = 32 * BLOCK
+LEAST_CHUNK = 16 * BLOCK
 LEAST_SHARED_WORK = 100_000
 """Waking a thread takes as long as a pass over a table of this many entries."""
 

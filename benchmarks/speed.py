@@ -1,0 +1,197 @@
+"""pymc_em beside the specialists on their own models. About seven minutes in full.
+
+Needs the `benchmarks` dependency group, and R with mclust and flexmix for their rows.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import chains
+import peers
+import workloads
+from measuring import duration, has_r, options, per_iteration, print_setting, table, timed
+from threadpoolctl import threadpool_limits
+from workloads import Workload
+
+import pymc_em
+
+PEER_ITERATIONS = 5
+OUR_ITERATIONS = 41
+"""Ours are so short that more are needed to stand out from the set-up."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """One line of the table."""
+
+    work: str
+    peer: str
+    target: float | None
+    ours: tuple[float, float]
+    """Seconds, and the log-likelihood."""
+    theirs: tuple[float, float]
+
+    def cells(self) -> tuple:
+        (seconds, height), (peer_seconds, peer_height) = self.ours, self.theirs
+        ratio, lead = peer_seconds / seconds, height - peer_height
+        times = duration(seconds), duration(peer_seconds), f"{ratio:.3g}"
+        verdict = "met" if ratio >= (self.target or 0) else "missed"
+        target = f"{self.target:g}, {verdict}" if self.target else ""
+        agreement = f"{lead:+.0e}" if abs(lead) < 0.01 else f"{lead:+.1f}".replace("+nan", "")
+        return self.work, self.peer, *times, target, agreement
+
+
+def iteration(
+    work: Workload, threads: int = 1, n: int = PEER_ITERATIONS, clock: Callable = time.process_time
+) -> tuple[float, float]:
+    """Seconds for a plain iteration of `fit`, and the log-likelihood after `n` updates."""
+    em = pymc_em.EM(work.model, objective="mle", executor=threads)
+    settings = {"tol": 0, "accelerate": False, "progressbar": False, "var_names": []}
+    seconds, idata = per_iteration(
+        lambda count: em.fit(initvals=work.start, max_iter=count, **settings),
+        OUR_ITERATIONS,
+        clock=clock,
+    )
+    return seconds, idata.history["log_likelihood"].values[n]
+
+
+def score(work: Workload, threads: int = 1, clock: Callable = time.process_time) -> tuple:
+    """Seconds for the log-likelihood with its gradient in the unconstrained parameters."""
+    em = pymc_em.EM(work.model, objective="mle", executor=threads)
+    landscape = em.analysis.landscape
+    u = landscape.space.unconstrained(em.analysis.read_point(work.start)[None])
+
+    def evaluate() -> float:
+        surrogate, (height,) = landscape.expect(landscape.space.natural(u))
+        surrogate(u)
+        return height
+
+    with em.working():
+        return timed(evaluate, 20, clock)
+
+
+def default_fit(work: Workload) -> tuple[float, float]:
+    settings = {"objective": "mle", "executor": 1, "random_seed": 0, "progressbar": False}
+    seconds, idata = timed(lambda: pymc_em.fit(work.model, **settings))
+    return seconds, idata.optimizer_result["log_likelihood"].item()
+
+
+def first_fit(method: str, case: str) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as cache:
+        settings = {
+            "PYTENSOR_FLAGS": f"base_compiledir={cache}",
+            "NUMBA_CACHE_DIR": cache,
+            "OMP_NUM_THREADS": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+        command = [sys.executable, Path(__file__).with_name("first_fit.py"), method, case]
+        output = subprocess.check_output(command, env=os.environ | settings, text=True)
+    seconds, log_likelihood = map(float, output.split()[-2:])
+    return seconds, log_likelihood
+
+
+def w1(rows: float) -> Iterator[Result]:
+    work = workloads.w1(int(1e6 * rows))
+    ours = iteration(work)
+    yield Result(
+        "W1 iteration", "scikit-learn", 20, ours, peers.scikit_learn(work, PEER_ITERATIONS)
+    )
+    if has_r():
+        yield Result("W1 iteration", "mclust", 5, ours, peers.mclust(work, PEER_ITERATIONS))
+
+
+def w2(rows: float) -> Iterator[Result]:
+    work = workloads.w2(int(2e5 * rows))
+    theirs = peers.scikit_learn(work, PEER_ITERATIONS)
+    yield Result("W2 iteration", "scikit-learn", 6, iteration(work), theirs)
+
+
+def w3(rows: float) -> Iterator[Result]:
+    work = workloads.w3(int(2e5 * rows))
+    yield Result(
+        "W3 iteration", "StepMix", 10, iteration(work), peers.stepmix(work, PEER_ITERATIONS)
+    )
+
+
+def w4(rows: float) -> Iterator[Result]:
+    seconds, peer_seconds, height, peer_height = chains.w4(quick=rows < 1)
+    yield Result("W4 iteration", "hmmlearn", 6, (seconds, height), (peer_seconds, peer_height))
+
+
+def w5(rows: float) -> Iterator[Result]:
+    work = workloads.w5(int(2e5 * rows))
+    yield Result("W5 likelihood and score", "PyMC", 8, score(work), peers.pymc_score(work))
+
+
+def gamma(rows: float) -> Iterator[Result]:
+    work = workloads.gamma_regressions(int(2e5 * rows))
+    name = "Gamma regressions, likelihood and score"
+    yield Result(name, "PyMC", 4, score(work), peers.pymc_score(work))
+
+
+def regressions(rows: float) -> Iterator[Result]:
+    if has_r():
+        work = workloads.regressions(int(1e6 * rows))
+        theirs = peers.flexmix(work, PEER_ITERATIONS)
+        yield Result("Linear regressions, iteration", "flexmix", 20, iteration(work), theirs)
+
+
+def whole(rows: float) -> Iterator[Result]:
+    work = workloads.w1(int(1e6 * rows))
+    theirs = peers.scikit_learn_default(work)
+    yield Result("W1 whole default fit", "scikit-learn", 1, default_fit(work), theirs)
+
+
+def first(rows: float) -> Iterator[Result]:
+    ours, theirs = partial(first_fit, "pymc_em"), partial(first_fit, "find_MAP")
+    yield Result("W6 first fit", "find_MAP", 10, ours("w6"), theirs("w6"))
+    if rows == 1:
+        iris = theirs("iris_full")
+        yield Result("Iris first fit", "find_MAP", 4, ours("iris_full"), iris)
+        chain = ours("earthquakes_hmm")
+        yield Result("Earthquakes first fit", "find_MAP on iris", 4, chain, (iris[0], float("nan")))
+
+
+def threads(rows: float) -> Iterator[Result]:
+    for name, n in (("w1", 1e6), ("w2", 2e5), ("w3", 2e5)):
+        work = getattr(workloads, name)(int(n * rows))
+        for step, measure in (("E-step and score", score), ("iteration", iteration)):
+            two, one = (measure(work, count, clock=time.perf_counter) for count in (2, 1))
+            yield Result(f"{name.upper()} {step}, two threads", "one thread", 1.7, two, one)
+
+
+def tiny(rows: float) -> Iterator[Result]:
+    work = workloads.w6()
+    theirs = peers.scikit_learn(work, OUR_ITERATIONS)
+    yield Result("W6 iteration", "scikit-learn", None, iteration(work, n=OUR_ITERATIONS), theirs)
+    theirs = peers.scikit_learn_default(work)
+    yield Result("W6 whole default fit", "scikit-learn", None, default_fit(work), theirs)
+
+
+ROWS = {
+    f.__name__: f for f in (w1, w2, w3, w4, w5, gamma, regressions, whole, first, threads, tiny)
+}
+
+
+def main() -> None:
+    chosen = options(__doc__, ROWS)
+    packages = "llvmlite", "scikit-learn", "stepmix", "hmmlearn", "pytensor", "numba"
+    print_setting(*packages, r_packages=["mclust", "flexmix"])
+    if not has_r():
+        print("Rscript is not on the PATH, so the rows for mclust and flexmix are left out.\n")
+    row = table("Work", "Peer", "pymc_em", "Peer's time", "Ratio", "Target", "Log-likelihood lead")
+    with threadpool_limits(1):
+        for name in chosen.rows:
+            for result in ROWS[name](0.1 if chosen.quick else 1):
+                row(*result.cells())
+
+
+if __name__ == "__main__":
+    main()
