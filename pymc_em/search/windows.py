@@ -1,0 +1,95 @@
+"""Some weighted windows of long sequences, which stand in for them during the search.
+
+A window starts from no particular state, so it tells of the emissions and moves as a sequence of its
+own would. Windows with remote values are drawn more often, and weighted back.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_em.passes.rows import Rows
+from pymc_em.structure.problem import Problem
+from pymc_em.structure.terms import Term
+from pymc_em.structure.units import find_units
+
+LEAST_STEPS = 15_000
+STEPS_PER_PARAMETER = 400
+N_WINDOWS = 80
+LEAST_SAVING = 3
+SHARES = 0.55, 0.3, 0.15
+"""Of the windows drawn: evenly, for remote values, and for being the first of a sequence."""
+
+
+def summarise_chains(problem: Problem, x: np.ndarray) -> Problem | None:
+    """The problem on a few windows; None if they would save little, or mislead. `x` is any point."""
+    times = [label.times for label in problem.labels if label.times is not None]
+    n_steps = sum(map(len, times))
+    size = max(LEAST_STEPS, STEPS_PER_PARAMETER * len(x), 40 * n_steps**0.5)
+    length = int(size / N_WINDOWS)
+    if n_steps < LEAST_SAVING * size or max(t.max() for t in times) < 2 * length:
+        return None
+    if len(problem.labels) < len(problem.latents) or _forbids_moves(problem, x):
+        return None
+    windows, opening = _cut(problem, length)
+    rows = sum(np.bincount(u, minlength=len(opening)) for u in windows.units.of_rows)
+    if rows.max() > rows.sum() * size / n_steps / 10:  # A label of the whole sequence ties them.
+        return None
+    chance = np.ones(len(opening))
+    odds = windows.units.weights * np.array([chance, _remoteness(windows), opening])
+    for part in windows.units.parts:
+        wanted = max(len(chance[part.units]) * size / n_steps, 4)
+        if len(chance[part.units]) > max(wanted, size / length / 4):
+            own = odds[:, part.units]
+            shares = own / np.maximum(own.sum(1, keepdims=True), 1e-300)
+            chance[part.units] = np.minimum(wanted * (SHARES @ shares), 1)
+    order = np.argsort(opening, kind="stable")  # Or even steps could fall between all the openings.
+    drawn = np.diff(np.floor(np.cumsum(np.r_[0.5, chance[order]]))) > 0
+    units = np.union1d(order[drawn], np.flatnonzero(chance == 1))
+    return windows.subset(units, windows.units.weights[units] / chance[units])
+
+
+def _forbids_moves(problem: Problem, x: np.ndarray) -> bool:
+    """If so, the order of the states may only show in moves that no window holds."""
+    moves = (term.take(slice(100)) for term in problem.terms if len(_times_read(term, 1)) > 1)
+    tables = (Rows(problem.layout, t.graph, t.columns).table(x) for t in moves if t.kind != "data")
+    return any((table == -np.inf).any() for table in tables)
+
+
+def _times_read(term: Term, n_rows: int | None = None) -> list[np.ndarray]:
+    """For each slot of a chain, the time that each row reads; NaN for none."""
+    slots = [(s.latent.times, s.sites[:n_rows]) for s in term.labels if s.latent.times is not None]
+    return [np.where(sites < 0, np.nan, times[sites]) for times, sites in slots]
+
+
+def _cut(problem: Problem, length: int) -> tuple[Problem, np.ndarray]:
+    """The problem without the rows that join windows, and whether each unit opens a sequence."""
+    terms, row_weights = [], []
+    for number, term in enumerate(problem.terms):
+        rows: np.ndarray | slice = slice(None)
+        if len(times := _times_read(term)) > 1:
+            rows = ~(np.fmin.reduce(times) // length < np.fmax.reduce(times) // length)
+        if (kept := term.take(rows)).n_rows:
+            terms.append(kept)
+            row_weights.append(problem.row_weights(number)[rows])
+    units = find_units(terms, problem.latents, {}, None)
+    weights, opening = np.ones(len(units)), np.zeros(len(units), bool)
+    for of_rows, own in zip(units.of_rows, row_weights):
+        weights[of_rows] = own
+    for label in problem.labels:
+        if label.times is not None:
+            opening[units.of_sites[label.name][label.times == 0]] = True
+    return replace(problem, terms=tuple(terms), units=replace(units, weights=weights)), opening
+
+
+def _remoteness(windows: Problem) -> np.ndarray:
+    """High for a window with a far or a rare value, such as a brief state or a known one."""
+    remoteness = np.zeros(len(windows.units))
+    for term, units in zip(windows.terms, windows.units.of_rows):
+        for cell in (cell for column in term.columns for cell in column.reshape(-1, term.n_rows)):
+            finite = np.isfinite(cell)
+            squares = np.where(finite, cell - np.mean(cell, where=finite), 0) ** 2
+            if (spread := squares.mean()) > 0:
+                totals = np.bincount(units, np.square(np.square(squares / spread)), len(remoteness))
+                remoteness += totals / totals.sum()
+    return remoteness
