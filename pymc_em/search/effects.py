@@ -17,7 +17,10 @@ from pymc_em.settings import Effort
 from pymc_em.structure.quadratic import curvature_inputs
 from pymc_em.structure.space import Scale, Space
 
-LOCATING = Effort(max_iter=20, tol=0.1)
+MOST_LOCATINGS = 3
+FINER = 2.5
+LOCATED = 0.02
+"""Locations are near enough once this many nats for each site are left to gain."""
 PLAIN_STEPS = 2
 LOADING = 0.4
 """The size of a random loading, as a share of the noise."""
@@ -36,7 +39,11 @@ def find_centre(landscape: Landscape) -> np.ndarray:
     u = space.unconstrained(landscape.blueprint.typical)
     if not np.isfinite(landscape.expect(space.natural(u[None]))[1]).all():
         return landscape.pooled
-    u = rescaled(landscape, _located(landscape, u))
+    for _ in range(MOST_LOCATINGS):  # The smaller the scales, the finer the locations must be.
+        located = _located(landscape, u)
+        u = rescaled(landscape, located)
+        if (u - located).min(initial=0) > -FINER:
+            break
     for _ in range(PLAIN_STEPS):
         u = landscape.from_seeds({}, u[None])[0]
     u = scan_plateaus(landscape, u).best
@@ -51,7 +58,9 @@ def _located(landscape: Landscape, u: np.ndarray) -> np.ndarray:
     held = space.natural(u)
     held[space.places[moving]] = np.nan
     smaller = Space(space.layout, space.supports, held)
-    run = climb_from(landscape.in_space(smaller), u[moving], Run("centre"), LOCATING)
+    n_sites = min(v.size for v in landscape.problem.latents if not v.is_label)
+    effort = Effort(max_iter=20, tol=LOCATED * n_sites)
+    run = climb_from(landscape.in_space(smaller), u[moving], Run("centre"), effort)
     located = u.copy()
     located[moving] = run.u
     return located

@@ -16,6 +16,7 @@ from pymc_em.graphs.freeze import Freezer, constant
 from pymc_em.graphs.function import Function, gradient
 from pymc_em.structure.factors import Factor, FactorReader
 from pymc_em.structure.integrated import integrated_names
+from pymc_em.structure.named_axes import with_plain_tensors
 from pymc_em.structure.points import by_name, read_values
 from pymc_em.structure.space import Layout, Space
 from pymc_em.structure.supports import own_initial_value, read_support, typical_value
@@ -83,7 +84,7 @@ def read_model(
     model: pm.Model, objective: str, latent: Sequence[Any] | None, fixed: Mapping[Any, Any] | None
 ) -> Blueprint:
     """Read `model`, which is left as it was."""
-    shapes, fixed = Freezer(), by_name(fixed)
+    model, shapes, fixed = with_plain_tensors(model), Freezer(), by_name(fixed)
     sources = read_sources(model, shapes)
     integrated = integrated_names(model, sources, latent, fixed, shapes)
     roles = assign_roles(model, sources, integrated, fixed, shapes)

@@ -3,30 +3,22 @@
 from functools import cached_property
 
 import numpy as np
-import pytensor.tensor as pt
 import scipy.sparse
 
 from pymc_em.estep.contract import TermFit
+from pymc_em.estep.gaussian.derived import slope_function
 from pymc_em.estep.gaussian.moments import Moments, Points, slot_pairs
 from pymc_em.estep.gaussian.pattern import Pattern
 from pymc_em.estep.gaussian.reduction import Reduction, reduce_rows
-from pymc_em.graphs.function import Function, gradient
+from pymc_em.graphs.function import Function
 from pymc_em.passes.grouping import Grouping, distinct_rows
 from pymc_em.structure.quadratic import curvature_inputs
 from pymc_em.structure.space import Layout
-from pymc_em.structure.terms import Term, TermGraph
+from pymc_em.structure.terms import Term
 
 FAR = 2.0**200
 """This far along a slot, the gradient is a column of the Hessian, with no digit lost to the rest."""
 BLOCK_ELEMENTS = 2**16
-
-
-def _slope_function(graph: TermGraph) -> Function:
-    """The gradient in the latents. It stays with the graph, which subsets of the rows share."""
-    if "latent_slope" not in vars(graph):
-        slope = gradient(graph.logp, pt.ones_like(graph.logp), [graph.draws])
-        vars(graph)["latent_slope"] = Function(graph.inputs, slope)
-    return vars(graph)["latent_slope"]
 
 
 class TermReader:
@@ -104,12 +96,12 @@ class TermReader:
         n_slots = len(self.positions)
         shape = (len(x), n_slots, n_slots, self.term.n_nodes, self.n_kinds)
         draws = np.broadcast_to(-FAR * np.eye(n_slots)[..., None, None], shape)
-        hessian = self._run(_slope_function(self.term.graph), x, draws, self.kinds)
+        hessian = self._run(slope_function(self.term.graph), x, draws, self.kinds)
         return _added(self.to_entries, self._by_state(hessian[:, *slot_pairs(n_slots)]) / FAR)
 
     def slope(self, x: np.ndarray, latents: np.ndarray | None = None) -> np.ndarray:
         """The gradient (position, start, state) at these latents, or else at zero."""
-        function, term = _slope_function(self.term.graph), self.term
+        function, term = slope_function(self.term.graph), self.term
         if latents is not None:
             return _added(self.to_sites, self._at(function, x, latents))
         zeros = np.broadcast_to(0.0, (len(x), len(self.positions), term.n_nodes, term.n_rows))

@@ -2,25 +2,29 @@
 
 The residuals are linear in a few *features* of a row. Their values at one *anchor* row for each
 feature fix them everywhere, and a matrix mixes those into the residuals of rows that have the
-features' means and covariances. These come from a QR factorisation, which unlike sums of squares
-keeps its digits where the residuals are far smaller than the data.
+features' means and covariances. Where the residuals are far smaller than the data, these come from
+a QR factorisation, which keeps the digits that sums of squares would lose.
 """
 
 import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
+from pymc_em.estep.gaussian.derived import residuals_of
 from pymc_em.estep.gaussian.moments import Moments, Points, simplex, slot_pairs
 from pymc_em.passes.grouping import distinct_rows
-from pymc_em.structure.residuals import DRAWS, Residuals, cut_at_residuals
+from pymc_em.structure.residuals import DRAWS, Residuals
 from pymc_em.structure.space import Layout
 from pymc_em.structure.terms import Term
 
 LEAST_SAVING = 4
 MOST_STRATA = 64
 MOST_FEATURES = 400
-BLOCK_ELEMENTS = 2**15
+BLOCK_ELEMENTS = 2**16
+LEAST_SHARE = 1e-4
+"""Sums of squares lose too many digits if some mix of the features is smaller than this."""
 
 Cell = tuple[int, int]
 """A column and a position in it, or `DRAWS` and a slot."""
@@ -28,7 +32,7 @@ Cell = tuple[int, int]
 
 def reduce_rows(layout: Layout, term: Term) -> "Reduction | None":
     """The term's reduction, if its graph allows one and it saves work."""
-    residuals = cut_at_residuals(term.graph) if term.n_rows > 2 * LEAST_SAVING else None
+    residuals = residuals_of(term.graph) if term.n_rows > 2 * LEAST_SAVING else None
     if residuals is None:
         return None
     widths = {i: column[..., 0].size for i, column in enumerate(term.columns)}
@@ -136,16 +140,28 @@ class Reduction:
 
     def _between(self, plain: np.ndarray, mean: np.ndarray, scale: np.ndarray) -> np.ndarray:
         """A root of the weighted sum of squares of the features' conditional means."""
-        batch, n_rows = mean.shape[:-2], mean.shape[-1]
-        roots = [np.zeros((*batch, self.n_features, self.n_features))]
+        squares = sum(block @ block.mT for block in self._features(plain, mean, scale))
+        sizes = np.sqrt(np.einsum("...ii->...i", squares))[..., None, :]
+        shape = np.nan_to_num(squares / sizes / sizes.mT, posinf=0, neginf=0)
+        values, vectors = np.linalg.eigh(shape + (sizes == 0) * np.eye(self.n_features))
+        if values.min() > LEAST_SHARE:
+            return np.sqrt(values)[..., None] * vectors.mT * sizes
+        roots = [np.linalg.qr(block.mT, mode="r") for block in self._features(plain, mean, scale)]
+        return np.concatenate([0 * shape, *roots], -2)
+
+    def _features(
+        self, plain: np.ndarray, mean: np.ndarray, scale: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """Blocks (start, node, feature, row)."""
         step = max(BLOCK_ELEMENTS // self.n_features, 4 * self.n_features)
-        for start in range(0, n_rows, step):
-            rows = slice(start, start + step)
-            scaled = plain[:, rows] * scale[..., rows]
-            products = scaled[..., self.slopes, None, :] * mean[..., None, :, rows]
-            features = np.concatenate([scaled, products.reshape(*batch, -1, scaled.shape[-1])], -2)
-            roots.append(np.linalg.qr(features.mT, mode="r"))
-        return np.concatenate(roots, -2)
+        for start in range(0, mean.shape[-1], step):
+            means, scales = mean[..., start : start + step], scale[..., start : start + step]
+            block = np.empty((*means.shape[:-2], self.n_features, means.shape[-1]))
+            np.multiply(plain[:, start : start + step], scales, out=block[..., : len(plain), :])
+            for at, slope in zip(range(len(plain), self.n_features, self.n_slots), self.slopes):
+                own = block[..., at : at + self.n_slots, :]
+                np.multiply(block[..., slope, None, :], means, out=own)
+            yield block
 
     def _within(self, slopes: np.ndarray, covariance: np.ndarray) -> np.ndarray:
         """The sum of the features' conditional covariances."""
