@@ -75,7 +75,7 @@ class _Gaps:
             table = table.reshape(-1, len(mean), len(Fact), *table.shape[-2:])
             table = np.moveaxis(table, (2, 1), (0, 1))
             table = np.broadcast_to(table, table.shape[:2] + weights.shape).copy()
-            if not np.isnan(table[Fact.INSIDE]).all():
+            if len(mean) == 1 and not np.isnan(table[Fact.INSIDE]).all():
                 unknown = unknown or self._density()
                 self._integrate(table[:, 0], self._logp(unknown, rows, draws))
             means, variances = (np.where(weights > 0, table[i], 0) for i in range(2))

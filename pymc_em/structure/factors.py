@@ -18,6 +18,7 @@ from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer, ShapeMismatchError, constant
 from pymc_em.graphs.stable import operands
 from pymc_em.structure.chains import read_chain
+from pymc_em.structure.gaps import splits_draws
 from pymc_em.structure.marginals import density
 from pymc_em.structure.mixtures import Observation, component_counts, support_ndim, unmix
 from pymc_em.structure.variables import Latent, Roles, Source
@@ -85,7 +86,7 @@ class FactorReader:
 
     def _observation(self, source: Source) -> Observation:
         gaps = self.roles.gaps.get(source.name)
-        partly = gaps is not None and source.splits_draws
+        partly = gaps is not None and splits_draws(gaps, support_ndim(source.rv))
         return Observation(self.roles.values[source.name], constant(~gaps) if partly else None)
 
     def _density(self, source: Source) -> Variable:
@@ -141,14 +142,7 @@ class FactorReader:
 
     def _without_gaps(self, source: Source, logp: Variable) -> Variable:
         gaps = self.roles.gaps[source.name]
-        draw_axes = tuple(range(logp.ndim, gaps.ndim))
-        empty = gaps.all(draw_axes)
-        by_draw = self.freezer.shape(logp) == empty.shape
-        if not by_draw or (not source.splits_draws and (gaps.any(draw_axes) != empty).any()):
-            raise UnsupportedModelError(
-                f"'{source.name}' has missing values, but its `logp` adds them up with observed "
-                "ones. Return one log-probability for each value, or drop the incomplete rows."
-            )
+        empty = gaps.all(tuple(range(logp.ndim, gaps.ndim)))
         if empty.all():  # Zero, but its rows must still read their latents to be predicted.
             return pt.switch(pt.isnan(logp), -0.0, 0.0)
         return pt.switch(constant(empty), 0.0, logp)

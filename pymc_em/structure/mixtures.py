@@ -54,7 +54,7 @@ class Unmixed:
 
 def support_ndim(rv: Variable) -> int:
     """How many trailing axes of `rv` make up one draw."""
-    return rv.owner.op.ndim_supp or 0
+    return getattr(rv.owner.op, "ndim_supp", None) or 0
 
 
 def opened(rv: Variable) -> Variable:

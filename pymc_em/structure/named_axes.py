@@ -75,7 +75,9 @@ def _distribution(name: str, rv: Variable) -> Variable:
             ):
                 size = op.size_param(inner)
                 size = size[list(batch)] if isinstance(size, pt.TensorVariable) else size
-                moved = [p.transpose(*batch, *range(len(batch), p.ndim)) for p in op.dist_params(inner)]
+                moved = [
+                    p.transpose(*batch, *range(len(batch), p.ndim)) for p in op.dist_params(inner)
+                ]
                 return op.make_node(inner.inputs[0], size, *moved).default_output()
     elif hasattr(node.op, "ndim_supp"):
         return rv

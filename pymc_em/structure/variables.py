@@ -17,8 +17,7 @@ from pymc_em.graphs.freeze import Freezer, constant, wide_dtype
 from pymc_em.graphs.numpy_ops import READS
 from pymc_em.structure.chains import read_chain
 from pymc_em.structure.domains import Domain, read_domain
-from pymc_em.structure.marginals import marginal_of
-from pymc_em.structure.mixtures import components_of, support_ndim
+from pymc_em.structure.gaps import can_leave_out
 from pymc_em.structure.states import finite_states, one_hot_width
 
 
@@ -82,12 +81,6 @@ class Source:
     @property
     def discrete(self) -> bool:
         return np.dtype(self.rv.dtype).kind != "f"
-
-    @property
-    def splits_draws(self) -> bool:
-        """Whether some multivariate draw has both observed and missing cells."""
-        axes = tuple(range(-support_ndim(self.rv), 0))
-        return self.missing is not None and (self.missing.any(axes) > self.missing.all(axes)).any()
 
     def placeholder(self, shape: tuple[int, ...] | None = None) -> Variable:
         shape = self.shape if shape is None else shape
@@ -215,7 +208,11 @@ def assign_roles(
         name, value = source.name, source.placeholder()
         if source.data is not None and source.missing is None:
             value = constant(source.data)
-        elif source.missing is not None and name not in roles.parents and _has_marginals(source):
+        elif (
+            source.missing is not None
+            and name not in roles.parents
+            and can_leave_out(source.rv, source.missing, freezer)
+        ):
             value, roles.gaps[name] = constant(source.data), source.missing
         elif source.discrete and name not in fixed and (label := _as_label(source, freezer)):
             roles.latents[name] = label
@@ -243,11 +240,6 @@ def assign_roles(
         roles.sources.append(source)
         roles.values[name] = value
     return roles
-
-
-def _has_marginals(source: Source) -> bool:
-    """Whether the probability of the observed cells alone can be written down."""
-    return not source.splits_draws or all(map(marginal_of, components_of(source.rv)))
 
 
 def _as_label(source: Source, freezer: Freezer) -> Latent | None:

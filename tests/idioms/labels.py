@@ -101,7 +101,7 @@ def unequal_scales(d):
 @idiom
 def scalar_per_row(d):
     w, mu, sigma = weights(), means(), scale()
-    n = min(d.n, 16)
+    n = min(d.n, 8)
     z = pt.stack([pm.Categorical(f"z{row}", w) for row in range(n)])
     pm.Normal("y", mu[z], sigma, observed=d.y[:n])
 
@@ -439,7 +439,7 @@ def series_per_label(d):
 
 @idiom
 def walk_per_label(d):
-    walks = np.cumsum(d.triples, 1)
+    walks = np.cumsum(d.triples * [1, -1, 2], 1)
     pm.GaussianRandomWalk(
         "y", means()[label(d.n)], scale(), init_dist=pm.Normal.dist(0, 5), observed=walks
     )

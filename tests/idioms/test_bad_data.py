@@ -38,7 +38,9 @@ def test_an_infinite_cell_beside_a_missing_one():
 
 
 def test_negative_count():
-    assert_refused(plain.poisson_mixture(hard_inputs.negative_count()["X"], 2), "'X' is -1 at row 17")
+    assert_refused(
+        plain.poisson_mixture(hard_inputs.negative_count()["X"], 2), "'X' is -1 at row 17"
+    )
 
 
 def test_fractional_count():
@@ -64,7 +66,11 @@ OUTSIDE = {
     "Categorical": (lambda: pm.Categorical.dist(pm.Dirichlet("p", np.ones((2, 3)))), D.z, 3),
     "Truncated": (lambda: pm.TruncatedNormal.dist(means(), 1, upper=20), D.y, 21),
     "Censored": (lambda: pm.Censored.dist(pm.Normal.dist(means()), -20, 20), D.y, -21),
-    "Multinomial": (lambda: pm.Multinomial.dist(25, pm.Dirichlet("p", np.ones((2, 3)))), D.tallies, 9),
+    "Multinomial": (
+        lambda: pm.Multinomial.dist(25, pm.Dirichlet("p", np.ones((2, 3)))),
+        D.tallies,
+        9,
+    ),
     "Dirichlet": (lambda: pm.Dirichlet.dist(scale((2, 3))), D.compositions, -0.1),
 }
 
@@ -78,12 +84,16 @@ def test_a_value_outside_the_support(name):
 
 
 def test_a_bad_answer_is_named_by_row_and_column():
-    assert_refused(plain.latent_classes(spoiled(D.items, 2, (17, 3)), 2), "'X' is 2 at row 17, column 3")
+    assert_refused(
+        plain.latent_classes(spoiled(D.items, 2, (17, 3)), 2), "'X' is 2 at row 17, column 3"
+    )
 
 
 def test_a_known_label_that_is_no_state():
     with pm.Model() as model:
-        z = pm.Categorical("z", weights(), observed=np.ma.array(spoiled(D.z, 2), mask=np.arange(24) < 9))
+        z = pm.Categorical(
+            "z", weights(), observed=np.ma.array(spoiled(D.z, 2), mask=np.arange(24) < 9)
+        )
         pm.Normal("y", means()[z], 1, observed=D.y)
     assert_refused(model, "'z' is 2 at row 17")
 
@@ -114,7 +124,9 @@ def test_data_of_another_length_than_the_covariates():
 
 def test_negative_weight():
     d = hard_inputs.negative_weight()
-    assert_refused(plain.normal_mixture(d["X"], 2), "freq_weights.*row 0", freq_weights=d["weights"])
+    assert_refused(
+        plain.normal_mixture(d["X"], 2), "freq_weights.*row 0", freq_weights=d["weights"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -138,7 +150,9 @@ def test_bad_weights(given, message):
 )
 def test_narrow_types_fit_as_floats_do(name, log_likelihood, hold):
     with pm.Model() as model:
-        pm.NormalMixture("X", weights(), means(), scale(2), observed=hold(getattr(hard_inputs, name)()["X"]))
+        pm.NormalMixture(
+            "X", weights(), means(), scale(2), observed=hold(getattr(hard_inputs, name)()["X"])
+        )
     assert_allclose(plain.scalar(plain.fit(model)), log_likelihood, atol=1e-3)
 
 

@@ -312,6 +312,30 @@ def test_gaps_in_an_observed_random_walk():
     assert_moments(e.latents, y, mean, np.sqrt(variance.clip(0)))
 
 
+def test_a_custom_logp_that_reads_the_value_before():
+    def logp(value, sigma):
+        return pm.logp(pm.Normal.dist(pt.concatenate([[0.0], value[:-1]]), sigma), value)
+
+    y = np.array([0.3, np.nan, 2.0, 1.1])
+    with pm.Model() as model:
+        pm.CustomDist("y", scale(), logp=logp, observed=y)
+    _, point, e = at_some_point(model)
+    steps = stats.norm(0, point["sigma"] * np.sqrt([1, 2, 1]))
+    assert_allclose(e.log_likelihood, steps.logpdf([0.3, 1.7, -0.9]).sum())
+    assert_allclose(e.latents["y_mean"][1], 1.15)
+
+
+@pytest.mark.parametrize("total", [pt.sum, pt.as_tensor])
+def test_a_custom_logp_of_independent_values(total):
+    y = np.array([0.3, np.nan, 2.0])
+    with pm.Model() as model:
+        logp = lambda value, mu: total(pm.logp(pm.Normal.dist(mu, 2), value))  # noqa: E731
+        pm.CustomDist("y", means(1), logp=logp, observed=y)
+    _, point, e = at_some_point(model)
+    assert_allclose(e.log_likelihood, np.nansum(stats.norm(point["mu"], 2).logpdf(y)))
+    assert_moments(e.latents, y, point["mu"], 2, 1e-6)
+
+
 def test_gaps_in_an_observed_markov_chain():
     with pm.Model() as model:
         P = pm.Dirichlet("P", np.ones((2, 2)))

@@ -138,11 +138,3 @@ def test_a_minibatch():
         pm.Normal("y", means(1), 1, observed=pm.Minibatch(d.y, batch_size=5), total_size=d.n)
 
     assert "minibatch" in refusal(write, 20)
-
-
-def test_missing_values_in_a_summed_log_probability():
-    def write(d):
-        y = np.where(d.z, np.nan, d.y)
-        pm.CustomDist("y", means(1), logp=lambda y, mu: -((y - mu) ** 2).sum(), observed=y)
-
-    assert "one log-probability for each value" in refusal(write, 10)
