@@ -16,7 +16,7 @@ import numpy as np
 import pytensor
 import pytensor.scalar as ps
 import scipy.special
-from pytensor.graph import Apply, Op
+from pytensor.graph import Apply, Constant, Op
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import basic, subtensor
 from pytensor.tensor.blockwise import Blockwise
@@ -122,6 +122,8 @@ def _log1mexp(x: np.ndarray) -> np.ndarray:
 
 
 def _second(like: Any, value: Any) -> np.ndarray:
+    if np.shape(like) == np.shape(value):
+        return value
     return np.broadcast_to(value, np.broadcast_shapes(np.shape(like), np.shape(value)))
 
 
@@ -306,8 +308,19 @@ def _diagonal(op: basic.ExtractDiag, node: Apply) -> Implementation:
     return lambda x: np.diagonal(x, op.offset, op.axis1 - ndim, op.axis2 - ndim)
 
 
-def _positions(shape: tuple[int, ...], index: tuple) -> np.ndarray:
-    return np.arange(math.prod(shape)).reshape(shape)[index]
+def _locator(op: Op, indices: list) -> Callable[[tuple, tuple], np.ndarray]:
+    """From a shape and the values of `indices` to flat positions, found once if they are fixed."""
+    known: dict[tuple, np.ndarray] = {}
+    fixed = all(isinstance(index, Constant) for index in indices)
+
+    def locate(shape: tuple, values: tuple) -> np.ndarray:
+        if (where := known.get(shape)) is None:
+            where = np.arange(math.prod(shape)).reshape(shape)[numpy_index(op, values)]
+            if fixed:
+                known[shape] = where
+        return where
+
+    return locate
 
 
 def _taken_axis(op: Op, indices: list, ndim: int) -> int | None:
@@ -322,7 +335,7 @@ def _taken_axis(op: Op, indices: list, ndim: int) -> int | None:
 def _read(op: Op, node: Apply) -> Implementation:
     ndim, ranks = node.inputs[0].ndim, [rank(index) for index in node.inputs[1:]]
     one_by_one = _looped(node, lambda x, *indices: np.asarray(x)[numpy_index(op, indices)])
-    basic_index = isinstance(op, subtensor.Subtensor)
+    basic_index, locate = isinstance(op, subtensor.Subtensor), _locator(op, node.inputs[1:])
     axis = _taken_axis(op, node.inputs[1:], ndim)
 
     def run(x: np.ndarray, *indices: Any) -> np.ndarray:
@@ -330,10 +343,10 @@ def _read(op: Op, node: Apply) -> Implementation:
             return one_by_one(x, *indices)
         if axis is not None:
             return x.take(indices[0], axis)
-        batch, index = batch_shape(x, ndim), numpy_index(op, indices)
+        batch = batch_shape(x, ndim)
         if basic_index or not batch:
-            return x[(slice(None),) * len(batch) + index]
-        return x.reshape(*batch, -1).take(_positions(x.shape[len(batch) :], index), -1)
+            return x[(slice(None),) * len(batch) + numpy_index(op, indices)]
+        return x.reshape(*batch, -1).take(locate(x.shape[len(batch) :], indices), -1)
 
     return run
 
@@ -342,6 +355,7 @@ def _read(op: Op, node: Apply) -> Implementation:
 @implement.register(subtensor.AdvancedIncSubtensor)
 def _write(op: Op, node: Apply) -> Implementation:
     ndim, y_ndim, *ranks = map(rank, node.inputs)
+    locate = _locator(op, node.inputs[2:])
     dtype = node.outputs[0].dtype.replace("float32", "float64")
 
     def run(x: np.ndarray, y: np.ndarray, *indices: Any) -> np.ndarray:
@@ -349,7 +363,7 @@ def _write(op: Op, node: Apply) -> Implementation:
             return _looped(node, run)(x, y, *indices)
         batch = np.broadcast_shapes(batch_shape(x, ndim), batch_shape(y, y_ndim))
         shape = _core_shape(x, ndim)
-        where = _positions(shape, numpy_index(op, indices))
+        where = locate(shape, indices)
         y = _lift(y, y_ndim, where.ndim)
         out = np.empty(batch + shape, dtype)
         out[...] = x

@@ -11,6 +11,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.math import Sum
 
 from pymc_em.graphs.function import Function, gradient
+from pymc_em.graphs.simplify import simplified
 from pymc_em.structure.factors import Factor, Kind
 from pymc_em.structure.lowering.puller import Puller, Request
 from pymc_em.structure.lowering.rules import reduced
@@ -38,8 +39,12 @@ class TermGraph:
         return [*(parameter.value for parameter in self.parameters), *self.columns, *draws]
 
     @cached_property
+    def _short_logp(self) -> Variable:
+        return simplified(self.logp)
+
+    @cached_property
     def forward(self) -> Function:
-        return Function(self.inputs, [self.logp])
+        return Function(self.inputs, [self._short_logp])
 
     @cached_property
     def by_element(self) -> Function:
@@ -49,8 +54,8 @@ class TermGraph:
     def backward(self) -> Function:
         """Takes weights shaped as `logp` last; gives `logp` and its weighted sum's gradient."""
         weights = self.logp.type()
-        slopes = gradient(self.logp, weights, [parameter.value for parameter in self.parameters])
-        return Function([*self.inputs, weights], [self.logp, *slopes])
+        slopes = gradient(self._short_logp, weights, [p.value for p in self.parameters])
+        return Function([*self.inputs, weights], [self._short_logp, *slopes])
 
 
 @dataclass(frozen=True, eq=False)

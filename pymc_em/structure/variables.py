@@ -1,5 +1,6 @@
 """Sort a model's random variables into parameters, latents and observations."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,7 +36,7 @@ class Quantity:
 
     @property
     def size(self) -> int:
-        return int(np.prod(self.shape))
+        return math.prod(self.shape)
 
 
 @dataclass(frozen=True, eq=False)
