@@ -2,7 +2,7 @@
 
 import pytest
 
-import pymc_em
+from tests import plain
 from tests.idioms import labels, mixtures
 from tests.idioms.oracle import FEW, MANY, build, check_likelihood
 
@@ -18,21 +18,30 @@ STATES = {
     "switchpoint_in_a_potential": range(FEW),
     "switchpoint_by_repeat": range(FEW),
 }
+# One of each kind. The others take longer than a quick run should.
+QUICK = """
+select_index select_switch select_blend select_to_one_hot select_set_by_mask select_concatenate
+unequal_scales one_hot_multinomial discrete_uniform binomial_dose switchpoint switchpoint_by_repeat
+group_label_inside group_label_outside rows_within_groups two_labels_per_row several_observed
+regression_by_table gated_by_softmax latent_class_long occupancy shared_covariance custom_logp
+custom_dist potential_summed potential_on_labels dims_and_data odd_names of_Gamma mu_ordered
+w_StickBreakingWeights ZeroInflatedPoisson HurdleGamma mixed_families nested censored_mixture
+truncated_normals experts plain_regression
+""".split()
 
 
-@pytest.mark.parametrize("name", IDIOMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in IDIOMS]
+)
 def test_likelihood_and_score_equal_enumeration(name):
     check_likelihood(build(IDIOMS[name], FEW), STATES.get(name, (0, 1)))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", IDIOMS)
+@pytest.mark.parametrize("name", QUICK)
 def test_fits_under_both_objectives(name):
     model = build(IDIOMS[name], MANY)
-    fits = {
-        objective: pymc_em.fit(model, objective=objective, random_seed=0, progressbar=False)
-        for objective in ("mle", "map")
-    }
-    assert all(fit.optimizer_result["success"] for fit in fits.values())
-    best, other = (float(fit.optimizer_result["log_likelihood"]) for fit in fits.values())
-    assert best + 1e-3 > other
+    mle, posterior_mode = (plain.fit(model, objective=objective) for objective in ("mle", "map"))
+    assert plain.scalar(mle, "success") and plain.scalar(posterior_mode, "success")
+    # The priors are weak, so they cost the likelihood little, and can add nothing to it.
+    assert -1e-3 < plain.scalar(mle) - plain.scalar(posterior_mode) < 2

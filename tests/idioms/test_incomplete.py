@@ -346,6 +346,7 @@ def test_gaps_in_an_observed_markov_chain():
     assert_allclose(e.latents["y_mean"], [0, P[0, 1] * P[1, 1] / (P @ P)[0, 1], 1, 1])
 
 
+@pytest.mark.slow
 def test_nan_cells():
     y = hard_inputs.nan_cells()["X"]
     idata = plain.fit(plain.gaussian_mixture(y, 2))
