@@ -102,6 +102,8 @@ class Field:
         climb = self.climber(self.landscape, u, runs, effort, self.observe)
         starts = np.arange(len(runs))
         if len(runs) == 1 or effort.tol == 0 or self.ranked_by_bic:
+            if self.ranked_by_bic and len(runs) > 1 and effort.tol:
+                starts = self._leaders_by_bic(climb)
             self._advance(climb, starts, effort.tol, effort.max_iter)
             self.finished.update(runs)
             return runs
@@ -110,6 +112,14 @@ class Field:
             starts = self._hopeful(climb, starts)
         self._finish(climb)
         return runs
+
+    def _leaders_by_bic(self, climb: Climb) -> np.ndarray:
+        """No start is hopeless while it may still empty a component, so all climb roughly."""
+        effort, starts = self.effort, np.arange(len(climb.runs))
+        self._advance(climb, starts, max(10 * SHORT_TOL, effort.tol), min(effort.max_iter, 400))
+        proper = [self.score(run) for run in self.runs if not self.verdict(run).fault]
+        bar = max(proper, default=-np.inf) - CONTENDER * self.landscape.nat
+        return starts[[self.score(run) >= bar for run in climb.runs]]
 
     def _advance(self, climb: Climb, starts: np.ndarray, tol: float, max_iter: int) -> None:
         """Climb, but give up on a collapsing run, which would creep on through rounding noise."""

@@ -121,6 +121,7 @@ class Landscape:
     def _possible_point(self) -> np.ndarray:
         """The priors' typical point, or else some point at which the data are possible."""
         typical = self.space.unconstrained(self.blueprint.typical[None])
+        typical[~np.isfinite(typical)] = 0  # Equal values lie on the edge of an ordered space.
         rng = np.random.default_rng(0)
         for spread in (0, *np.repeat(2.0 ** np.arange(8), 6)):
             plain = np.where(self.space.scale == Scale.IDENTITY, 1 + spread**3, 1)

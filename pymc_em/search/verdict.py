@@ -52,7 +52,9 @@ def judge(landscape: Landscape, families: Sequence[Family], run: Run) -> Verdict
             unused |= family.own[emptied].any(0)[space.places]
             n_emptied += int(emptied.sum())
 
-    shaken = np.where(np.isnan(space.fixed), x * (1 + JITTER * np.cos(np.arange(len(x)))), x)
+    steady = ~np.isnan(space.fixed)
+    steady[space.places[boundary.distance(space, run.u) < boundary.NEAR]] = True
+    shaken = np.where(steady, x, x * (1 + JITTER * np.cos(np.arange(len(x)))))
     if any(fit.term.continuous for fit in posterior.fits):
         jittered = landscape.e_step.posterior(shaken).fits
         if collapse := find_collapse(landscape, families, run, posterior.fits, jittered):

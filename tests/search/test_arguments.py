@@ -1,0 +1,98 @@
+"""How a user steers the search, and what bad arguments get."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from numpy.testing import assert_allclose
+
+import pymc_em
+from tests import reference
+from tests.plain import estimate, fit, normal_mixture, scalar
+from tests.reference import hard_inputs
+
+X = hard_inputs.base()["X"]
+REVERSED = {"w": [0.5, 0.5], "mu": [4.0, 1.0], "sigma": [1.0, 1.0]}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fixed": {"nu": 1}}, "fixed names 'nu'"),
+        ({"initvals": {"nu": 1}}, "initvals names 'nu'"),
+        ({"fixed": {"sigma": [1, -1]}}, "'sigma' is -1 at row 1"),
+        ({"initvals": {"sigma": [1, np.inf]}}, "'sigma' is inf at row 1"),
+        ({"initvals": {"w": [0.5, 0.6]}}, "'w' must sum to 1"),
+        ({"fixed": {"mu": [1, 2, 3]}}, r"'mu' must be numbers of shape \(2,\)"),
+        ({"objective": "ml"}, "objective must be 'map' or 'mle'"),
+        ({"assignment": "fuzzy"}, "assignment must be"),
+        ({"n_starts": 0}, "n_starts must be"),
+        ({"tol": -1}, "tol must be"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        fit(normal_mixture(X, 2), **options)
+
+
+def test_a_whole_start_is_the_only_one_and_keeps_its_label_order():
+    idata = fit(normal_mixture(X, 2), initvals=REVERSED)
+    assert idata.optimizer_result.sizes["start"] == 1
+    assert_allclose(estimate(idata)["mu"], [4.934, -0.077], atol=1e-3)
+
+
+@pytest.mark.parametrize("initvals", [None, {"mu": [0, 5]}, REVERSED])
+def test_n_starts_runs_that_many(initvals):
+    idata = fit(normal_mixture(X, 2), n_starts=27, initvals=initvals)
+    assert idata.optimizer_result.sizes["start"] == idata.starts.sizes["start"] == 27
+
+
+def test_an_earlier_result_is_a_start():
+    model = normal_mixture(X, 2)
+    with pytest.warns(pymc_em.ConvergenceWarning, match="max_iter=2"):
+        early = fit(model, max_iter=2, n_starts=1)
+    assert not scalar(early, "success")
+    resumed = fit(model, initvals=early)
+    assert resumed.history["objective"][0] == pytest.approx(scalar(early, "objective"))
+    assert scalar(resumed) == pytest.approx(-1107.506, abs=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::pymc_em.CollapseWarning")
+def test_the_runners_up_are_kept():
+    em = reference.em("galaxies_unequal")
+    idata = em.fit(random_seed=0, n_starts=40, progressbar=False)
+    result = idata.optimizer_result
+    lower = np.flatnonzero(result["start_fate"] == "lower optimum")[0]
+    point = {name: values.values for name, values in idata.starts.isel(start=lower).items()}
+    assert em.log_likelihood(point) == pytest.approx(result["start_objective"][lower].item())
+    assert result["start_objective"][lower] < result["objective"]
+    assert result["n_starts_at_best"] == (result["start_fate"] == "best").sum() > 0
+
+
+def test_an_easy_problem_gets_fewer_starts_than_a_rugged_one():
+    easy = fit(normal_mixture(X, 2))
+    rugged = reference.em("galaxies_tied").fit(random_seed=0, progressbar=False)
+    assert easy.optimizer_result.sizes["start"] < rugged.optimizer_result.sizes["start"]
+
+
+def test_an_ordered_transform_is_met_and_costs_nothing():
+    with pm.Model() as model:
+        w = pm.Dirichlet("w", np.ones(2))
+        mu = pm.Normal("mu", 0, 10, shape=2, transform=pm.distributions.transforms.ordered)
+        pm.NormalMixture("X", w, mu, pm.HalfNormal("sigma", 5, shape=2), observed=X)
+    assert_allclose(estimate(fit(model))["mu"], [-0.077, 4.934], atol=1e-3)
+
+
+def test_priors_that_tell_the_components_apart_choose_the_labels():
+    with pm.Model() as model:
+        w = pm.Dirichlet("w", np.ones(2))
+        mu = pm.Normal("mu", [3, 2], 10)
+        pm.NormalMixture("X", w, mu, pm.HalfNormal("sigma", 5, shape=2), observed=X)
+    assert_allclose(estimate(fit(model, objective="map"))["mu"], [4.934, -0.077], atol=0.01)
+
+
+def test_the_progress_bar_and_the_description_are_shown(capsys):
+    with normal_mixture(X, 2):
+        pymc_em.fit(n_starts=2)
+        text = str(pymc_em.EM())
+    assert "2 starts" in capsys.readouterr().out
+    assert all(part in text for part in ("500 units", "X_component", "normalised counts"))
