@@ -13,7 +13,7 @@ from pymc.step_methods import STEP_METHODS
 from pymc.step_methods.arraystep import ArrayStep
 from pymc.step_methods.compound import Competence
 from pymc.util import get_value_vars_from_user_vars
-from pytensor.graph import Variable
+from pytensor.graph import Constant, Variable
 from pytensor.tensor.random.utils import normalize_size_param
 
 from pymc_em.graphs.freeze import Freezer
@@ -72,7 +72,8 @@ def rows_of(table: Variable, steps: Any, previous: Variable | None = None) -> Va
     """The rows of `table` (..., step, [previous state,] state) at `steps`, as (..., step, state)."""
     n_batch = table.ndim - (2 if previous is None else 3)
     index = [
-        0 if table.type.shape[axis] == 1 else pt.arange(table.shape[axis]) for axis in range(n_batch)
+        0 if table.type.shape[axis] == 1 else pt.arange(table.shape[axis])
+        for axis in range(n_batch)
     ]
     index = [pt.shape_padright(i, n_batch - axis) for axis, i in enumerate(index)]
     index.append(0 if table.type.shape[n_batch] == 1 else steps)
@@ -135,7 +136,9 @@ class MarkovChain(pm.Discrete):
                 f"P has shape {P.type.shape} and init {init.type.shape}, but for K states they "
                 "must end in (K, K) and (K,)."
             )
-        steps = get_support_shape_1d(None, shape=kwargs.get("shape"))
+        check_probabilities(P=P, init=init)
+        shape = kwargs["shape"] = _as_tuple(kwargs.get("shape"))
+        steps = get_support_shape_1d(None, shape=shape)
         if lengths is None:
             if steps is None and P.ndim == 2:
                 raise ValueError("Give the chain its length, through shape, dims or lengths.")
@@ -147,6 +150,10 @@ class MarkovChain(pm.Discrete):
         return super().dist(parameters, **kwargs)
 
 
+def _as_tuple(shape: Any) -> Any:
+    return tuple(shape) if isinstance(shape, Variable) and shape.ndim == 1 else shape
+
+
 def _checked(lengths: Any, steps: Variable | None) -> Variable:
     """The lengths. Those in a `pm.Data` may change, so the fit checks them again."""
     if isinstance(lengths, Variable):
@@ -156,6 +163,18 @@ def _checked(lengths: Any, steps: Variable | None) -> Variable:
     if total is not None and total != lengths.sum():
         raise ValueError(f"lengths add up to {lengths.sum()}, but the chain has {total} steps.")
     return pt.as_tensor(lengths)
+
+
+def check_probabilities(**arguments: Variable) -> None:
+    """Check those of the arguments that are constants."""
+    for name, argument in arguments.items():
+        if isinstance(argument, Constant):
+            totals = argument.data.sum(-1)
+            if (bad := ~np.isclose(totals, 1) | (argument.data < 0).any(-1)).any():
+                raise ValueError(
+                    f"A chain's {name} needs probabilities that sum to one along its last axis, "
+                    f"but it has {argument.data[bad][0]}."
+                )
 
 
 def check_lengths(lengths: np.ndarray) -> np.ndarray:

@@ -70,7 +70,12 @@ def chain_step(
     }
     others = outer_members(chains, scopes, {t: frame_cells[f] for t, f in latest.items()}, n_cells)
     widths = {v: (order + 1) * (int(places.max()) + 1) for v, (*_, places) in found.items()}
-    check_size(chains[0], scopes, widths | {v: int(p.max()) + 1 for v, (*_, p) in others.items()})
+    farthest = {table: scope for table, scope in scopes.items() if spans[table] == order > 1}
+    check_size(
+        chains[0],
+        farthest or _foreign(scopes, chains),
+        widths | {v: int(p.max()) + 1 for v, (*_, p) in others.items()},
+    )
 
     frame = [slot for v, places in found.items() for slot in as_slots(v, places, n_frames)]
     outer = [slot for v, places in others.items() for slot in as_slots(v, places, n_cells)]
@@ -94,6 +99,12 @@ def chain_step(
         tuple(links[table] for table in scopes if spans[table]),
         cell_units,
     )
+
+
+def _foreign(scopes: dict[int, Scope], chains: list[Latent]) -> dict[int, Scope]:
+    """The tables to blame for too many states: not the chains' own, if there are others."""
+    names = {chain.name for chain in chains}
+    return {table: scope for table, scope in scopes.items() if scope.name not in names} or scopes
 
 
 def _sites_read(scope: Scope, offsets: dict[Latent, int]) -> np.ndarray:

@@ -8,7 +8,13 @@ import pymc as pm
 from pytensor.graph import Variable
 
 from pymc_em.graphs.freeze import Freezer, constant
-from pymc_em.markov_chain import MarkovChainRV, check_lengths, choice_logp, rows_of
+from pymc_em.markov_chain import (
+    MarkovChainRV,
+    check_lengths,
+    check_probabilities,
+    choice_logp,
+    rows_of,
+)
 from pymc_em.structure.scans import read_scan
 
 
@@ -38,6 +44,7 @@ def _own_chain(rv: Variable, freezer: Freezer) -> Chain:
     P, init, lengths = rv.owner.inputs[2:]
     lengths = check_lengths(np.asarray(freezer.value(lengths)))
     P, init, n_steps = freezer(P), freezer(init), int(lengths.sum())
+    check_probabilities(P=P, init=init)
     for name, given, wanted, what in (
         ("P", P.type.shape[-3], n_steps, "matrix for each step, the first included"),
         ("init", init.type.shape[-2], len(lengths), "row for each sequence"),
@@ -61,6 +68,7 @@ def _own_chain(rv: Variable, freezer: Freezer) -> Chain:
 
 def _extras_chain(rv: Variable, freezer: Freezer) -> Chain:
     P, _, initial, _ = rv.owner.inputs
+    check_probabilities(P=freezer(P))
     n_lags, shape = rv.owner.op.n_lags, freezer.shape(rv)
 
     def factors(value: Variable) -> list[Variable]:
