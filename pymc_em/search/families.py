@@ -45,8 +45,8 @@ class Family:
 
 
 def find_families(landscape: Landscape) -> list[Family]:
-    """Group the labels by the parameters that their states own."""
-    labels = landscape.problem.labels
+    """Group the labels by the parameters that their states own. One state leaves no choice."""
+    labels = [label for label in landscape.problem.labels if label.n_states > 1]
     owns = [_own_parameters(landscape, label) for label in labels]
     pairs = [
         (np.array([a]), np.array([b]))

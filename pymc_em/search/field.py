@@ -1,6 +1,7 @@
 """The starts of one search: climb them, judge those that could win, and rank them."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -73,9 +74,15 @@ class Field:
         """The objective; under a sparse prior, whose objective has no bound, minus half the BIC."""
         if not self.ranked_by_bic or not run.points:
             return run.objective
-        verdict, size = self.verdict(run), self.landscape.problem.units.weights.sum()
+        verdict, size = self.verdict(run), self._sample_size
         dropped = verdict.vanished.size + verdict.unused.size
         return run.log_likelihoods[-1] + dropped * np.log(max(size, 2)) / 2
+
+    @cached_property
+    def _sample_size(self) -> float:
+        problem = self.landscape.problem
+        steps = sum(problem.site_weights(v).sum() for v in problem.labels if v.times is not None)
+        return steps or problem.units.weights.sum()
 
     @property
     def ranked_by_bic(self) -> bool:

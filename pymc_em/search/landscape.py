@@ -10,6 +10,7 @@ from pymc_em.estep.contract import EStep, Expectation, is_possible
 from pymc_em.mstep.step import MStep
 from pymc_em.mstep.surrogate import Surrogate
 from pymc_em.search.summary import summarise, summary_size
+from pymc_em.search.windows import summarise_chains
 from pymc_em.structure.blueprint import Blueprint
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.space import Scale, Space
@@ -72,6 +73,10 @@ class Landscape:
 
     def summary(self) -> "Landscape":
         """A landscape on far fewer units that has nearly the same optima, or else this one."""
+        if windows := summarise_chains(self.problem, self.blueprint.typical):
+            nat = self.nat * sum(v.size for v in self.problem.labels)
+            nat /= sum(v.size for v in windows.labels)
+            return replace(self, problem=windows, guide=None, nat_size=nat)
         size = summary_size(self.problem, self.space.size)
         if size is None:
             return self

@@ -7,6 +7,7 @@ import numpy as np
 
 from pymc_em.search import effects, partitions
 from pymc_em.search.families import Family
+from pymc_em.search.stretches import Stretches
 from pymc_em.search.terrain import Terrain
 from pymc_em.search.views import Views, make_views
 from pymc_em.structure.space import Scale
@@ -43,18 +44,26 @@ class Seeder:
         self.rng, self.n_made = rng, 0
         pooled = landscape.e_step.posterior(landscape.space.natural(terrain.centre))
         self.views = {f: make_views(landscape.problem, f, pooled) for f in families}
+        self.stretches = {
+            family: Stretches(landscape.problem, family, self.views[family], pooled)
+            for family in families
+            if all(label.times is not None for label in family.labels)
+        }
 
     def fresh(self) -> Seed:
         """The next in a cycle of recipes. Families take different ones, so their labels differ."""
         shares, names = {}, []
         for number, family in enumerate(self.families):
             turn = self.n_made + (number and int(self.rng.integers(len(RECIPES))))
-            name, partition, view = RECIPES[turn % len(RECIPES)]
+            stretches = self.stretches.get(family)
+            name, partition, view = RECIPES[(turn // 2 if stretches else turn) % len(RECIPES)]
             views = self.views[family]
             used = family.n_states
             if family.sparse and self.n_made % 2:
                 used = int(self.rng.integers(1, used + 1))
             found = partition(self.rng, getattr(views, view), views.weights, used)
+            if stretches:
+                name, found = stretches.vary(self.rng, turn, name, found)
             found = self.softened(found, views)
             shares[family] = np.pad(found, ((0, 0), (0, family.n_states - used)))
             names.append(name)

@@ -96,3 +96,18 @@ def test_the_progress_bar_and_the_description_are_shown(capsys):
         text = str(pymc_em.EM())
     assert "2 starts" in capsys.readouterr().out
     assert all(part in text for part in ("500 units", "X_component", "normalised counts"))
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_mixture_of_one_component(explicit):
+    with pm.Model() as model:
+        w = pm.Dirichlet("w", np.ones(1))
+        mu, sigma = pm.Normal("mu", 0, 10, shape=1), pm.HalfNormal("sigma", 5, shape=1)
+        if explicit:
+            z = pm.Categorical("z", w, shape=len(X))
+            pm.Normal("X", mu[z], sigma[z], observed=X)
+        else:
+            pm.NormalMixture("X", w, mu, sigma, observed=X)
+    idata = fit(model)
+    assert_allclose([estimate(idata)["mu"], estimate(idata)["sigma"]], [[X.mean()], [X.std()]])
+    assert scalar(idata, "n_params") == 2
