@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pytensor.compile import ViewOp
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
-from pytensor.tensor.elemwise import Elemwise
-from pytensor.tensor.shape import Shape
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.shape import Shape, SpecifyShape
 
 from pymc_em.graphs.numpy_ops import absorbing, implement_node
 
@@ -70,6 +71,7 @@ class _Program:
         self.steps: list[tuple[Apply, list[str], list[str]]] = []
         self._known: dict[Any, list[str]] = {}
         self._unfilled: dict[str, str] = {}
+        self._shuffled: dict[str, tuple[Variable, str, tuple]] = {}
         with np.errstate(all="ignore"):
             self.results = self._trace(outputs, dict(zip(inputs, self.arguments)))
 
@@ -100,8 +102,30 @@ class _Program:
             return self._trace(op.inner_outputs, dict(zip(op.inner_inputs, arguments)))
         if isinstance(op, Shape) and None not in node.inputs[0].type.shape:
             return [self._constant(np.array(node.inputs[0].type.shape, "int64"))]
+        if isinstance(op, ViewOp | SpecifyShape):
+            return arguments[:1]
+        if isinstance(op, DimShuffle):
+            return self._shuffle(node, arguments[0])
         if isinstance(op, Elemwise):
             arguments = self._without_fills(node, arguments)
+        return self._record(node, arguments)
+
+    def _shuffle(self, node: Apply, argument: str) -> list[str]:
+        """A run of changes to the axes is one change, or none."""
+        source, order = node.inputs[0], node.op.new_order
+        if argument in self._shuffled:
+            source, argument, earlier = self._shuffled[argument]
+            order = tuple("x" if axis == "x" else earlier[axis] for axis in order)
+            if order == tuple(range(source.ndim)):
+                return [argument]
+            merged = DimShuffle(input_ndim=source.ndim, new_order=order)
+            node = Apply(merged, [source], [node.outputs[0].type()])
+        results = self._record(node, [argument])
+        self._shuffled[results[0]] = source, argument, order
+        return results
+
+    def _record(self, node: Apply, arguments: list[str]) -> list[str]:
+        op = node.op
         key = (op, *arguments)
         if key not in self._known:
             if all(argument in self.constants for argument in arguments):

@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
+from pytensor.scalar import LogicalComparison
 from pytensor.tensor import TensorConstant, TensorType
 from pytensor.tensor.basic import ExtractDiag, Join
 from pytensor.tensor.elemwise import DimShuffle
@@ -70,6 +71,9 @@ class _Simplifier:
         n_moved = _moved_inputs(node, inputs)
         if not n_moved:
             inputs = [self.gathered(variable) for variable in inputs]
+        if isinstance(getattr(node.op, "scalar_op", None), LogicalComparison):
+            # PyTensor would send a gradient of zeros back through all that a check looks at.
+            inputs = [v if v.owner is None else disconnected_grad(v) for v in inputs]
         new = Apply(node.op, inputs, [variable.type() for variable in node.outputs])
         if n_moved:
             parts = [self._origin(variable) for variable in inputs[:n_moved]]

@@ -13,6 +13,11 @@ import scipy.sparse
 from pymc_em.passes.polynomial import Polynomial, monomials
 from pymc_em.structure.terms import Term
 
+type Matrix = np.ndarray | scipy.sparse.sparray
+
+MOST_DENSE = 160
+"""With up to this many features, a sparse product costs more to call than it saves."""
+
 
 @dataclass(frozen=True)
 class Features:
@@ -26,7 +31,7 @@ class Features:
     pairs: np.ndarray
     anchors: tuple[np.ndarray, ...]
     """The term's columns at the anchor rows."""
-    interpolation: scipy.sparse.csr_array
+    interpolation: Matrix
     """(feature, anchor): from the values at the anchors to the coefficients."""
 
     def __len__(self) -> int:
@@ -47,7 +52,9 @@ class Features:
         return _last_axis(self.interpolation.T, statistics)
 
 
-def _last_axis(matrix: scipy.sparse.sparray, values: np.ndarray) -> np.ndarray:
+def _last_axis(matrix: Matrix, values: np.ndarray) -> np.ndarray:
+    if isinstance(matrix, np.ndarray):
+        return values @ matrix.T
     flat = values.reshape(-1, values.shape[-1])
     return np.ascontiguousarray((matrix @ flat.T).T).reshape(values.shape)
 
@@ -113,7 +120,7 @@ def _pairs(polynomial: Polynomial, ids: list[np.ndarray], at_most: float) -> np.
     return np.unique(np.sort(np.concatenate(pairs), 1), axis=0)
 
 
-def _design(n_cells: int, pairs: np.ndarray) -> tuple[np.ndarray, scipy.sparse.csr_array]:
+def _design(n_cells: int, pairs: np.ndarray) -> tuple[np.ndarray, Matrix]:
     """Anchors at 0, at a step along each cell, and at a step back or across for each pair."""
     n_features = 1 + n_cells + len(pairs)
     steps = np.eye(n_cells, n_features, 1)
@@ -129,4 +136,5 @@ def _design(n_cells: int, pairs: np.ndarray) -> tuple[np.ndarray, scipy.sparse.c
         else:
             entries += [(f, f, 1), (f, 1 + a, -1), (f, 1 + b, -1), (f, 0, 1)]
     rows, columns, values = zip(*entries)
-    return steps, scipy.sparse.csr_array((values, (rows, columns)), dtype=float)
+    matrix = scipy.sparse.csr_array((values, (rows, columns)), dtype=float)
+    return steps, matrix.toarray() if n_features <= MOST_DENSE else matrix

@@ -71,7 +71,7 @@ class FusedPass:
             if not isinstance(reading, LoopReading):
                 own = np.concatenate([sums[:, : self.n_nodes], sums[:, place]], 1)
                 own = own.reshape(len(sums), -1, self.n_nodes)
-                if not np.array_equal(nodes, identity):
+                if (nodes != identity).any():
                     own = own @ (nodes[:, None] == identity[: nodes.max() + 1])
                 shares.append(reading.share(own))
         return shares

@@ -9,7 +9,7 @@ from pymc_em.kernels.row_kernel import Part
 from pymc_em.passes.codes import Codes, find_codes
 from pymc_em.passes.expansion import Expansion, expand
 from pymc_em.passes.features import Features, find_features
-from pymc_em.passes.rows import Rows, WeightedRows
+from pymc_em.passes.rows import Rows, WeightedRows, has_nan
 from pymc_em.structure.space import Layout
 from pymc_em.structure.terms import Term
 
@@ -92,7 +92,7 @@ class LoopReading:
         """Add the term's share of Q and its gradient, from the kernel's sums at `x`."""
         inputs, pull_back = [*self._parameters(x), sums], self.expansion.pull_back
         slopes = pull_back(*inputs)
-        if np.isnan(sum(map(np.sum, slopes))):
+        if has_nan(slopes):
             slopes = pull_back.absorbing(*inputs)
         value += sums[..., -1]
         for parameter, part in zip(self.term.graph.parameters, slopes):

@@ -1,7 +1,7 @@
 """The general pass: a term's own graph, run on its rows in blocks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +11,11 @@ from pymc_em.structure.terms import TermGraph
 
 BLOCK_ELEMENTS = 2**16
 """The size of one temporary array, chosen so that a few of them fit the cache."""
+
+
+def has_nan(slopes: Iterable[np.ndarray]) -> bool:
+    """Whether a gradient must be worked out again with zero times infinity as zero."""
+    return any(math.isnan(part.sum()) for part in slopes)
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class Rows:
         """The log-probabilities as (..., node, row); -inf where they are not defined."""
         blocks = [self.graph.forward(*values)[0] for _, values in self._blocks(x)]
         table = np.fmax(blocks[0] if len(blocks) == 1 else np.concatenate(blocks, -1), -np.inf)
+        if table.shape[:-2] == x.shape[:-1]:
+            return table
         return np.broadcast_to(table, np.broadcast_shapes((*x.shape[:-1], 1, 1), table.shape))
 
     def weighted(self, weights: np.ndarray) -> "WeightedRows":
@@ -66,7 +73,7 @@ class WeightedRows:
             total = np.einsum("...ij,...ij->...", weights, logp)
             if not np.isfinite(total).all():
                 total = np.where(weights == 0, 0, weights * logp).sum((-2, -1))
-            if np.isnan(sum(map(np.sum, slopes))):
+            if has_nan(slopes):
                 slopes = graph.backward.absorbing(*values, weights)[1:]
             value += total
             for parameter, part in zip(graph.parameters, slopes):
