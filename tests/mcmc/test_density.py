@@ -4,6 +4,7 @@ import numpy as np
 import pytensor
 import pytest
 from numpy.testing import assert_allclose
+from pytensor.graph import graph_replace
 from scipy import stats
 from scipy.special import logsumexp
 
@@ -62,7 +63,7 @@ def test_density_is_that_of_pymc(name):
         for rv in twin.free_RVs
     ]
     with small.uncompiled():
-        forward = pytensor.graph_replace(forward, dict(zip(twin.free_RVs, values)))
+        forward = graph_replace(forward, dict(zip(twin.free_RVs, values)))
         transform = pytensor.function(values, forward)
         logp = pytensor.function(twin.value_vars, twin.logp())
 
