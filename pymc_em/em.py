@@ -20,6 +20,7 @@ from pymc_em.estep.choose import choose_e_step
 from pymc_em.estep.contract import is_sampled
 from pymc_em.mstep.surrogate import Surrogate
 from pymc_em.results.description import describe_analysis
+from pymc_em.results.estimated import with_error
 from pymc_em.results.latents import latent_dataset, unit_log_likelihood
 from pymc_em.results.progress import progress_bar
 from pymc_em.results.stored import stored_point
@@ -87,7 +88,7 @@ class EStepResult:
         return _report_units(self._analysis, self._x, self._hard).latents
 
     def __repr__(self) -> str:
-        return f"EStepResult(log_likelihood={self.log_likelihood:.6f})"
+        return f"EStepResult(log_likelihood={self.log_likelihood!r})"
 
 
 class EM:
@@ -351,7 +352,8 @@ class EM:
     def log_likelihood(self, point: Mapping[Any, Any]) -> float:
         """The log-likelihood at `point`, with the latents summed or integrated out."""
         analysis = self.analysis
-        return float(analysis.e_step.expect(analysis.read_point(point)[None]).log_likelihood[0])
+        expectation = analysis.e_step.expect(analysis.read_point(point)[None])
+        return with_error(expectation.log_likelihood[0], expectation.error)
 
     @_working
     def e_step(self, point: Mapping[Any, Any], assignment: str = "soft") -> EStepResult:
@@ -360,7 +362,8 @@ class EM:
         x = analysis.read_point(point)
         surrogate = analysis.landscape.expect(x[None], hard)[0]
         height = self.log_likelihood(point) if hard else surrogate.expectation.log_likelihood[0]
-        return EStepResult(analysis, x, surrogate, hard, float(height))
+        height = with_error(height, surrogate.expectation.error)
+        return EStepResult(analysis, x, surrogate, hard, height)
 
     @_working
     def Q(self, e: EStepResult, point: Mapping[Any, Any]) -> float:

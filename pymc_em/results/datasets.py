@@ -23,7 +23,7 @@ def labelled(
         names.append(f"{name}_dim_{axis}" if dim is None or dim in names else dim)
         labels = model.coords.get(dim)
         fits = labels is not None and len(labels) == length
-        coords[names[-1]] = _storable(labels) if fits else np.arange(length)
+        coords[names[-1]] = _storable(labels) if fits else pd.RangeIndex(length)
     return xr.DataArray(values, dims=names, coords=coords)
 
 

@@ -48,6 +48,9 @@ def build_tree(
         "constant_data": by_row["constant_data"],
         "fit_settings": store_target(analysis, effort),
     }
+    if outcome.mcse is not None:
+        groups["mcse"] = by_model_dims(analysis.model, analysis.layout.unpack(outcome.mcse))
+        groups["optimizer_result"]["log_likelihood_mcse"] = outcome.log_likelihood_mcse
     attrs = {"inference_library": "pymc_em", "inference_library_version": version("pymc-em")}
     kept = {n: g for n, g in groups.items() if g.data_vars or g.attrs or n == "latent_posterior"}
     return xr.DataTree.from_dict({name: group.assign_attrs(attrs) for name, group in kept.items()})

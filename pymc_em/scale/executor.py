@@ -15,7 +15,7 @@ import numpy as np
 from pymc_em.threads import using_threads
 
 # Data go inside tasks: the scheduler can compute those again if a worker is lost, unlike a scatter.
-_LARGE_TASKS = {"distributed.admin.large-graph-warning-threshold": "1EB"}
+_LARGE_TASKS = {"distributed.admin.large-graph-warning-threshold": "1PB"}
 SECONDS_PER_PROCESS = 6.0
 """The work that repays starting a process, which has to import PyMC."""
 _unpacked = lru_cache(1)(cloudpickle.loads)

@@ -77,10 +77,11 @@ def test_an_integrand_with_two_peaks_goes_to_the_cpu():
     np.testing.assert_allclose(there.log_likelihood({"tau": 2}), here.log_likelihood({"tau": 2}))
 
 
-def test_a_model_without_a_pass_on_jax_still_fits_and_says_so():
+def test_a_model_without_a_pass_on_jax_still_fits_and_says_so(caplog):
+    step._say_once.cache_clear()
     em = reference.em("sleepstudy_lmm")
     on_jax, point = em.with_settings(backend="jax"), reference.optimum("sleepstudy_lmm")
-    assert "without JAX" in repr(on_jax)
+    assert "JAX has no pass" in caplog.text
     assert on_jax.log_likelihood(point) == em.log_likelihood(point)
 
 

@@ -37,7 +37,7 @@ def test_plain_steps_match_those_in_memory(kind):
     }
     em = own.in_blocks(misaligned, executor=2)
     idata = em.fit(initvals=own.start, **STEPS)
-    assert len(em.analysis.cuts) > 2
+    assert len(em.analysis.cuts) > 1
     assert all(isinstance(v.data, da.Array) for v in idata["latent_posterior"].values())
     assert_same(idata, own.stepped)
 

@@ -1,8 +1,9 @@
 """The E-step on JAX's device. The data go there once; points go in, and sums come out."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -28,8 +29,13 @@ def device_e_step(make_e_step: Callable[[Problem], EStep], problem: Problem) -> 
     try:
         return DeviceEStep(problem, host)
     except NotImplementedError as error:
-        host.description += f", without JAX, which has no pass for {error}"
+        _say_once(f"JAX has no pass for {error}, so this fit runs on the CPU without it.")
         return host
+
+
+@cache
+def _say_once(message: str) -> None:
+    logging.getLogger("pymc_em").warning(message)
 
 
 class DeviceEStep:
@@ -43,7 +49,7 @@ class DeviceEStep:
         elif isinstance(host, QuadratureEStep):
             self.kernels = [EffectKernel(problem)] * 2
         else:
-            raise NotImplementedError("this E-step")
+            raise NotImplementedError("exact Gaussian or sampled E-steps")
         platform = jax.default_backend()
         self.description = f"{host.description.partition(' (')[0]}, on JAX's {platform.upper()}"
         with jax.enable_x64(True):
