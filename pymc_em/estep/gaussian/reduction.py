@@ -9,6 +9,7 @@ a QR factorisation, which keeps the digits that sums of squares would lose.
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,14 @@ LEAST_SHARE = 1e-4
 
 Cell = tuple[int, int]
 """A column and a position in it, or `DRAWS` and a slot."""
+
+
+class _Stratum(NamedTuple):
+    rows: np.ndarray
+    plain: np.ndarray
+    """(feature, row)"""
+    n_redundant: int
+    """How many features the others fix, as when one covariate has two slopes."""
 
 
 def reduce_rows(layout: Layout, term: Term) -> "Reduction | None":
@@ -80,8 +89,8 @@ class Reduction:
             return np.array([[(source, i) in f for f in features] for i in range(widths[source])])
 
         self.draw_steps = steps(DRAWS)
-        self.members = [np.flatnonzero(strata == stratum) for stratum in range(strata.max() + 1)]
-        firsts = np.repeat([rows[0] for rows in self.members], term.n_nodes)
+        members = [np.flatnonzero(strata == stratum) for stratum in range(strata.max() + 1)]
+        firsts = np.repeat([rows[0] for rows in members], term.n_nodes)
         columns, standardised = [], {}
         for number, column in enumerate(term.columns):
             shape = (*column.shape[:-1], self.n_features)
@@ -99,11 +108,19 @@ class Reduction:
         for line, feature in zip(table, plain):
             for source, cell in feature:
                 line *= standardised[source][cell]
-        self.plain = [table[:, rows] for rows in self.members]
+        tables = [table.take(rows, 1) for rows in members]
+        self.strata = [
+            _Stratum(rows, t, self._count_redundant(t)) for rows, t in zip(members, tables)
+        ]
+
+    def _count_redundant(self, plain: np.ndarray) -> int:
+        root = np.linalg.qr(plain.T, mode="r")
+        ranks = [np.linalg.matrix_rank(part, rtol=1e-13) for part in (root, root[:, self.slopes])]
+        return self.n_features - ranks[0] - self.n_slots * ranks[1]
 
     def __call__(self, moments: Moments, weights: np.ndarray) -> Points:
         """The share of Q for these weights (start, node, row)."""
-        parts = [self._stratum(moments, weights, *each) for each in zip(self.members, self.plain)]
+        parts = [self._stratum(moments, weights, stratum) for stratum in self.strata]
         mixing, draws, totals = (np.concatenate(part, 1) for part in zip(*parts))
         n_nodes = weights.shape[1]
         own_node = np.tile(np.eye(n_nodes), (len(parts), 1))[..., None]
@@ -112,9 +129,10 @@ class Reduction:
         return Points(self.layout, self.graph, self.columns, (mixing, draws), spread, by_row=False)
 
     def _stratum(
-        self, moments: Moments, weights: np.ndarray, rows: np.ndarray, plain: np.ndarray
+        self, moments: Moments, weights: np.ndarray, stratum: _Stratum
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The mixing matrix, the latents at the anchors and the total weight, by (start, node)."""
+        rows, plain, _ = stratum
         unbroken = rows[-1] - rows[0] == len(rows) - 1
         own = slice(rows[0], rows[-1] + 1) if unbroken else rows
         mean, covariance = (part[..., own].swapaxes(1, 2) for part in moments)
@@ -122,7 +140,10 @@ class Reduction:
         shares = (weights[..., own] / np.maximum(total, 1e-300)[..., None])[..., None, :]
         centre = np.vecdot(mean, shares)[..., None]
         mean = mean - centre
-        between, size = self._between(plain, mean, np.sqrt(shares)), len(self.slopes) * self.n_slots
+        between, size = (
+            self._between(stratum, mean, np.sqrt(shares)),
+            len(self.slopes) * self.n_slots,
+        )
         within = self._within(plain[self.slopes], covariance * shares)
         variances = np.square(between[..., -size:]).sum(-2) + np.einsum("...ii->...i", within)
         unit = _unit(centre, np.sqrt(variances[..., : self.n_slots, None]))
@@ -138,14 +159,15 @@ class Reduction:
         points = middle + simplex(self.n_features - 1) @ root[..., 1:, :]
         return (points @ self.interpolation).mT, centre + unit * self.draw_steps, total
 
-    def _between(self, plain: np.ndarray, mean: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    def _between(self, stratum: _Stratum, mean: np.ndarray, scale: np.ndarray) -> np.ndarray:
         """A root of the weighted sum of squares of the features' conditional means."""
+        _, plain, n_redundant = stratum
         squares = sum(block @ block.mT for block in self._features(plain, mean, scale))
         sizes = np.sqrt(np.einsum("...ii->...i", squares))[..., None, :]
         shape = np.nan_to_num(squares / sizes / sizes.mT, posinf=0, neginf=0)
-        values, vectors = np.linalg.eigh(shape + (sizes == 0) * np.eye(self.n_features))
-        if values.min() > LEAST_SHARE:
-            return np.sqrt(values)[..., None] * vectors.mT * sizes
+        values, vectors = np.linalg.eigh(shape)
+        if values[..., n_redundant].min() > LEAST_SHARE:
+            return np.sqrt(np.maximum(values, 0))[..., None] * vectors.mT * sizes
         roots = [np.linalg.qr(block.mT, mode="r") for block in self._features(plain, mean, scale)]
         return np.concatenate([0 * shape, *roots], -2)
 
