@@ -19,8 +19,9 @@ def too_few_to_resample(problem: Problem) -> bool:
         if term.kind == "data":
             rows = np.maximum(rows, np.bincount(of_rows, minlength=len(units)))
     for part in units.parts:
-        count = np.count_nonzero(units.weights[part.units])
-        if part.counted and count < (FEW_UNITS if rows[part.units].max() > 1 else 2):
+        weights = units.weights[part.units]
+        few = rows[part.units].max() > 1 and _n_draws(weights) < FEW_UNITS
+        if part.counted and (few or np.count_nonzero(weights) < 2):
             return True
     return not any(part.counted for part in units.parts)
 
@@ -29,11 +30,15 @@ def resampled(units: Units, seed: int) -> np.ndarray:
     """The weights of a sample with replacement. A whole weight counts as that many units."""
 
     def draw(weights: np.ndarray) -> np.ndarray:
-        total = weights.sum()
-        count = max(round(total), np.count_nonzero(weights))
+        total, count = weights.sum(), _n_draws(weights)
         return np.random.default_rng(seed).multinomial(count, weights / total) * (total / count)
 
     return _by_part(units, draw, units.weights.copy())
+
+
+def _n_draws(weights: np.ndarray) -> int:
+    """Weights that were scaled down still stand for at least one unit each."""
+    return max(round(weights.sum()), int(np.count_nonzero(weights)))
 
 
 def held_out(units: Units, n_folds: int, seed: int) -> np.ndarray:
