@@ -10,6 +10,7 @@ import numpy as np
 from pymc_em.estep.contract import Expectation, Posterior, TermFit
 from pymc_em.estep.per_row import Bundle, PerRowSum, find_bundles
 from pymc_em.estep.summation import Summation
+from pymc_em.estep.unit_blocks import UnitBlocks
 from pymc_em.passes.compiling import repays_emitting
 from pymc_em.passes.grouping import repeated_rows
 from pymc_em.passes.term_pass import MOST_DISTINCT, GeneralPass, choose_pass
@@ -52,6 +53,11 @@ class EnumeratedEStep:
         return [make(self.problem.layout, term) for term in self.problem.terms]
 
     @cached_property
+    def _blocks(self) -> "UnitBlocks[EnumeratedEStep] | None":
+        suit = self.tuned and UnitBlocks.suit(self.problem)
+        return UnitBlocks(self.problem, EnumeratedEStep) if suit else None
+
+    @cached_property
     def description(self) -> str:
         method = "exact sum over the labels" if self.problem.labels else "none needed"
         return f"{method}{self._describe_passes()}"
@@ -62,6 +68,8 @@ class EnumeratedEStep:
             return f" on {len(counted.problem.units):,} distinct rows{counted._describe_passes()}"
         if self._per_row:
             ways = [(r.term, r.description) for p in self._per_row.passes for r in p.readings]
+        elif self._blocks:
+            return f" in blocks{self._blocks.steps[0]._describe_passes().removeprefix(' in blocks')}"
         else:
             ways = [(term, way.description) for term, way in zip(self.problem.terms, self.passes)]
         listed = "; ".join(f"{term.name}: {way}" for term, way in ways if term.kind == "data")
@@ -72,6 +80,8 @@ class EnumeratedEStep:
             return self._counted[0].expect(x, hard)
         if self._per_row and (expectation := self._per_row.expect(x, hard)):
             return expectation
+        if self._blocks:
+            return self._blocks.expect(x, hard)
         tables, summaries = zip(*(way(x) for way in self.passes))
         summed = self.summation(tables, self.problem.units.weights, hard)
         return self._expectation(summed.log_likelihood, summed.weights, summaries)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_em.estep.contract import Expectation, Posterior
-from pymc_em.passes.fused import FusedPass
-from pymc_em.passes.readings import choose_reading
+from pymc_em.passes.fused import FusedPass, LoadedPass
+from pymc_em.passes.readings import Reading, choose_reading
 from pymc_em.structure.lowering.slots import joint_states
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.terms import Term
@@ -80,7 +80,8 @@ class PerRowSum:
         """None if machine code cannot read one of the terms."""
         passes = []
         for bundle in bundles:
-            readings = [r for t in bundle.terms if (r := choose_reading(problem.layout, t))]
+            chosen = (choose_reading(problem.layout, term) for term in bundle.terms)
+            readings = [reading for reading in chosen if isinstance(reading, Reading)]
             if len(readings) < len(bundle.terms):
                 return None
             passes.append(
@@ -89,23 +90,28 @@ class PerRowSum:
         return cls(problem, bundles, passes)
 
     def expect(self, x: np.ndarray, hard: bool = False) -> Expectation | None:
-        total, shares = np.zeros(len(x)), []
+        found = self._sum(x, hard)
+        return found[0] if found else None
+
+    def _sum(self, x: np.ndarray, hard: bool) -> tuple[Expectation, list[LoadedPass]] | None:
+        total, shares, used = np.zeros(len(x)), [], []
         for bundle, fused in zip(self.bundles, self.passes):
-            if not (loaded := fused.at(x)):
-                return None
             weights = None if self.weights is None else self.weights[bundle.units]
-            log_likelihood, own = loaded.expect(weights, hard)
-            total, shares = total + log_likelihood, shares + own
-        return Expectation(total, shares)
+            if not (found := fused.expect(x, weights, hard)):
+                return None
+            loaded, sums = found
+            total += sums[:, -1]
+            shares += loaded.shares(sums, weights, hard)
+            used.append(loaded)
+        return Expectation(total, shares), used
 
     def posterior(self, x: np.ndarray, hard: bool) -> Posterior | None:
         """All but the modes and the fits."""
-        if not (expectation := self.expect(x[None])):
+        if not (found := self._sum(x[None], hard=False)):
             return None
+        expectation, used = found
         by_unit, probabilities = np.empty(self.n_units), {}
-        for bundle, fused in zip(self.bundles, self.passes):
-            loaded = fused.at(x[None])
-            assert loaded
+        for bundle, loaded in zip(self.bundles, used):
             (by_unit[bundle.units],), (weights,) = loaded.by_row(hard=False)
             if hard:
                 (weights,) = loaded.by_row(hard=True)[1]

@@ -5,6 +5,7 @@ has coefficients fix it everywhere. The table is then ``coefficients @ features`
 weighted sum over the anchors alone, so an M-step costs the same for any number of rows.
 """
 
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,18 @@ type Matrix = np.ndarray | scipy.sparse.sparray
 
 MOST_DENSE = 160
 """With up to this many features, a sparse product costs more to call than it saves."""
+ROUNDING_BUDGET = 2e-7
+"""The most nats that rounding in the features may cost over all rows, up to a million of them."""
+ROUGHEST = 1e7
+"""No log-probability at an anchor may be larger, however few rows its node has."""
+
+
+def largest_at_anchors(n_rows: int) -> float:
+    """How large the log-probabilities at the anchors may be, on average over the rows.
+
+    A component far tighter than the data would lose its digits in the polynomial.
+    """
+    return ROUNDING_BUDGET / sys.float_info.epsilon / min(max(n_rows, 1e3), 1e6)
 
 
 @dataclass(frozen=True)
@@ -37,9 +50,9 @@ class Features:
     def __len__(self) -> int:
         return 1 + len(self.varying) + len(self.pairs)
 
-    def of_rows(self, rows: slice = slice(None)) -> np.ndarray:
+    def of_rows(self) -> np.ndarray:
         """The features as (feature, row)."""
-        cells = np.concatenate([_lines(c[..., rows]) for c in self.columns], dtype=float)
+        cells = np.concatenate([_lines(c) for c in self.columns], dtype=float)
         cells = (cells[self.varying] - self.scaling[:, :1]) * self.scaling[:, 1:]
         products = cells[self.pairs[:, 0]] * cells[self.pairs[:, 1]]
         return np.concatenate([np.ones((1, cells.shape[1])), cells, products])
@@ -66,35 +79,46 @@ def _lines(column: np.ndarray) -> np.ndarray:
 def find_features(term: Term, at_most: float) -> Features | None:
     """The term's features, if its graph shows that it has some and they are few enough."""
     polynomial = monomials(term.graph) if term.columns and not term.effects else None
-    if polynomial is None:
-        return None
-    ends = np.cumsum([0, *(column[..., 0].size for column in term.columns)])
-    ids = [np.arange(a, b).reshape(c.shape[:-1]) for a, b, c in zip(ends, ends[1:], term.columns)]
-    flags = np.concatenate([np.full(i.size, c.dtype == bool) for i, c in zip(ids, term.columns)])
+    return None if polynomial is None else features_of(polynomial, term.columns, at_most)
+
+
+def features_of(
+    polynomial: Polynomial, columns: tuple[np.ndarray, ...], at_most: float
+) -> Features | None:
+    """The features of a polynomial in these columns, if there are at most so many."""
+    ends = np.cumsum([0, *(column[..., 0].size for column in columns)])
+    ids = [np.arange(a, b).reshape(c.shape[:-1]) for a, b, c in zip(ends, ends[1:], columns)]
+    flags = np.concatenate([np.full(i.size, c.dtype == bool) for i, c in zip(ids, columns)])
     pairs = _pairs(polynomial, ids, at_most)
     if pairs is None:
         return None
-    centre, step = np.array([_extent(cell) for c in term.columns for cell in _lines(c)]).T
+    used = {number for monomial in polynomial for number in monomial.columns}
+    extents = [
+        _extent(cell if number in used else cell[:1])
+        for number, column in enumerate(columns)
+        for cell in _lines(column)
+    ]
+    centre, step = np.array(extents).T
     varying = np.flatnonzero(step)
     pairs = pairs[(pairs[:, 0] != pairs[:, 1]) | ~flags[pairs[:, 0]]]  # A flag is its own square.
     pairs = np.searchsorted(varying, pairs[step[pairs].all(1)])
-    if 1 + len(varying) + len(pairs) > at_most or not np.isfinite(centre + step).all():
+    if 1 + len(varying) + len(pairs) > at_most or not np.isfinite(centre[varying]).all():
         return None
     steps, interpolation = _design(len(varying), pairs)
     points = np.repeat(centre[:, None], steps.shape[1], 1)
     points[varying] += step[varying, None] * steps
     anchors = tuple(
-        points[i].astype(bool if column.dtype == bool else float)
-        for i, column in zip(ids, term.columns)
+        points[i].astype(float if step[i].any() and column.dtype != bool else column.dtype)
+        for i, column in zip(ids, columns)
     )
     scaling = np.c_[centre[varying], 1 / step[varying]]
-    return Features(term.columns, varying, scaling, pairs, anchors, interpolation)
+    return Features(columns, varying, scaling, pairs, anchors, interpolation)
 
 
 @np.errstate(all="ignore")
 def _extent(cell: np.ndarray) -> tuple[float, float]:
     """A centre, and a step from it that is exact in floating point; zero if nothing varies."""
-    if cell[0] == cell[-1] and cell.min() == cell.max():
+    if len(cell) == 1 or (cell[0] == cell[-1] and cell.min() == cell.max()):
         return float(cell[0]), 0.0
     if cell.dtype == bool:
         return 0.0, 1.0

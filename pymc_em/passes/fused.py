@@ -8,6 +8,7 @@ import numpy as np
 
 from pymc_em.kernels.row_kernel import RowKernel
 from pymc_em.passes.compiling import repays_emitting
+from pymc_em.passes.features import ROUGHEST, largest_at_anchors
 from pymc_em.passes.readings import FeatureReading, LoopReading, Reading, read_by_loop
 from pymc_em.passes.rows import WeightedRows
 from pymc_em.structure.space import Layout
@@ -47,13 +48,38 @@ class FusedPass:
         known = [reading for reading in readings if reading]
         return FusedPass(self.layout, known, self.nodes) if known == readings else None
 
+    def expect(
+        self, x: np.ndarray, row_weights: np.ndarray | None, hard: bool
+    ) -> "tuple[LoadedPass, np.ndarray] | None":
+        """A pass that is precise at `x`, and its sums with the nodes summed out.
+
+        Rounding counts by the rows that it touches, so a tight node with few rows does no harm.
+        """
+        largest = largest_at_anchors(self.n_rows)
+        loaded = self._load(x, ROUGHEST)
+        if loaded and (loaded.sizes.min(1) < largest).all():
+            sums = loaded.run(hard, row_weights=row_weights)
+            if not (np.vecdot(sums[:, : self.n_nodes], loaded.sizes - largest) > 0).any():
+                return loaded, sums
+        plain = self._without_features
+        return plain.expect(x, row_weights, hard) if plain else None
+
     def at(self, x: np.ndarray) -> "LoadedPass | None":
         """The pass at `x` (start, P); None if only NumPy can keep all of its digits there."""
-        found = []
-        for reading in self.readings:
-            if (own := reading.coefficients(x)) is None:
-                return self._without_features.at(x) if self._without_features else None
-            found.append(own)
+        if loaded := self._load(x, largest_at_anchors(self.n_rows)):
+            return loaded
+        return self._without_features.at(x) if self._without_features else None
+
+    def _load(self, x: np.ndarray, largest: float) -> "LoadedPass | None":
+        found, sizes = [], np.zeros((len(x), self.n_nodes))
+        for reading, nodes in zip(self.readings, self.nodes):
+            if not isinstance(reading, FeatureReading):
+                found.append(reading.coefficients(x))
+            elif (own := reading.coefficients(x, largest)) is None:
+                return None
+            else:
+                found.append(own)
+                sizes += np.abs(own).max(1)[:, nodes]
         coefficients = np.zeros((len(x), self.kernel.size))
         for reading, own, nodes, place in zip(self.readings, found, self.nodes, self.kernel.slices):
             if isinstance(reading, LoopReading):
@@ -62,7 +88,7 @@ class FusedPass:
                 own = own[..., nodes].reshape(len(x), -1)
                 coefficients[:, : self.n_nodes] += own[:, : self.n_nodes]
                 coefficients[:, place] = own[:, self.n_nodes :]
-        return LoadedPass(self, x.copy(), coefficients)
+        return LoadedPass(self, x.copy(), coefficients, sizes)
 
     def linear_shares(self, sums: np.ndarray) -> list[WeightedRows]:
         """The shares of Q that a few rows stand in for, from the sums of each start."""
@@ -89,28 +115,33 @@ class LoadedPass:
     fused: FusedPass
     x: np.ndarray
     coefficients: np.ndarray
+    sizes: np.ndarray
+    """(start, node): the largest coefficient of a feature, in proportion to which digits are lost."""
 
-    def _run(self, hard: bool = False, **arrays: np.ndarray | None) -> np.ndarray:
+    def take(self, starts: np.ndarray) -> "LoadedPass":
+        return LoadedPass(self.fused, self.x[starts], self.coefficients[starts], self.sizes[starts])
+
+    def run(self, hard: bool = False, **arrays: np.ndarray | None) -> np.ndarray:
+        """The kernel's sums for each start, of which the last is the log-likelihood."""
         return self.fused.kernel(self.coefficients[None], hard, **arrays)[0]
 
     def table(self) -> np.ndarray:
         """(start, node, row)"""
         table = np.empty((len(self.x), self.fused.n_nodes, self.fused.n_rows))
-        self._run(table=table)
+        self.run(table=table)
         return table
 
     def by_row(self, hard: bool) -> tuple[np.ndarray, np.ndarray]:
         """The rows' log-likelihoods (start, row) and their nodes' weights (start, node, row)."""
         weights = np.empty((len(self.x), self.fused.n_nodes, self.fused.n_rows))
         heights = np.empty((len(self.x), self.fused.n_rows))
-        self._run(hard, weights=weights, heights=heights)
+        self.run(hard, weights=weights, heights=heights)
         return heights, weights
 
-    def expect(self, row_weights: np.ndarray | None, hard: bool) -> tuple[np.ndarray, list]:
-        """The log-likelihood of each start, with the nodes summed out, and the shares of Q."""
-        sums = self._run(hard, row_weights=row_weights)
+    def shares(self, sums: np.ndarray, row_weights: np.ndarray | None, hard: bool) -> list:
+        """The shares of Q, from the sums of a run with these settings."""
         loops = [LoopShare(self, sums, row_weights, hard)] if self.fused.loops else []
-        return sums[:, -1], [*self.fused.linear_shares(sums), *loops]
+        return [*self.fused.linear_shares(sums), *loops]
 
     def weighted(self, weights: np.ndarray) -> "WeightedRows | LoopShare":
         """The share of Q of a lone term, for a weight at each (start, node, row)."""
@@ -120,7 +151,7 @@ class LoadedPass:
         weights = np.ascontiguousarray(np.broadcast_to(weights, shape), float)
         if self.fused.loops:
             return LoopShare(self, given_weights=weights)
-        return self.fused.linear_shares(self._run(given_weights=weights))[0]
+        return self.fused.linear_shares(self.run(given_weights=weights))[0]
 
 
 @dataclass(frozen=True)
@@ -138,10 +169,10 @@ class LoopShare:
     given_weights: np.ndarray | None = None
 
     def take(self, starts: np.ndarray) -> "LoopShare":
-        origin, given = self.origin, self.given_weights
+        given = self.given_weights
         return replace(
             self,
-            origin=replace(origin, x=origin.x[starts], coefficients=origin.coefficients[starts]),
+            origin=self.origin.take(starts),
             sums=None if self.sums is None else self.sums[starts],
             given_weights=None if given is None else np.ascontiguousarray(given[starts]),
         )

@@ -1,6 +1,8 @@
 """Prove from its graph that a term is a polynomial of degree two or less in its columns."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import reduce
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
+from pymc_em.graphs.stable import single_value
 from pymc_em.passes.memo import for_each_graph
 from pymc_em.structure.terms import TermGraph
 
@@ -35,14 +38,30 @@ class _NotPolynomial(Exception):
 @for_each_graph
 def monomials(graph: TermGraph) -> Polynomial | None:
     """The monomials of the term's log-probability; None if it is no such polynomial."""
-    found = {column: frozenset([Monomial((i,), True)]) for i, column in enumerate(graph.columns)}
-    try:
-        for node in toposort([graph.logp]):
-            inputs = [found.get(variable, frozenset()) for variable in node.inputs]
-            if any(inputs):
-                found[node.outputs[0]] = _through(node, inputs)
-    except _NotPolynomial:
-        return None
+    return monomials_given(graph, {})
+
+
+def monomials_given(graph: TermGraph, given: Mapping[int, bool | None]) -> Polynomial | None:
+    """`monomials` on rows that agree in the `given` columns. True or False is a flag's value."""
+    found: dict[Variable, Polynomial | None] = {
+        column: frozenset([Monomial((i,), True)])
+        for i, column in enumerate(graph.columns)
+        if i not in given
+    }
+    known = {graph.columns[i]: truth for i, truth in given.items() if truth is not None}
+    for node in toposort([graph.logp]):
+        op = getattr(node.op, "scalar_op", node.op)
+        inputs = [found.get(variable, frozenset()) for variable in node.inputs]
+        polynomials = [polynomial for polynomial in inputs if polynomial is not None]
+        result: Polynomial | None = None
+        if isinstance(op, ps.Switch) and node.inputs[0] in known:
+            result = inputs[1 if known[node.inputs[0]] else 2]
+        elif isinstance(op, DimShuffle) and node.inputs[0] in known:
+            known[node.outputs[0]], result = known[node.inputs[0]], frozenset()
+        elif len(polynomials) == len(inputs):
+            with suppress(_NotPolynomial):
+                result = _through(node, polynomials) if any(polynomials) else frozenset()
+        found.update(dict.fromkeys(node.outputs, result))
     return found.get(graph.logp, frozenset())
 
 
@@ -82,6 +101,8 @@ def _elementwise(
             return inputs[0]
         case ps.Second():
             return inputs[1]
+        case ps.Switch() if inputs[0] and -math.inf in map(single_value, variables[1:]):
+            pass
         case ps.Switch() if variables[0].dtype == "bool" or not inputs[0]:
             return _product(inputs[0], inputs[1] | inputs[2])
     raise _NotPolynomial

@@ -8,13 +8,12 @@ import numpy as np
 from pymc_em.kernels.row_kernel import Part
 from pymc_em.passes.codes import Codes, find_codes
 from pymc_em.passes.expansion import Expansion, expand
-from pymc_em.passes.features import Features, find_features
+from pymc_em.passes.features import Features, find_features, largest_at_anchors
+from pymc_em.passes.keys import Keyed, find_keys
 from pymc_em.passes.rows import Rows, WeightedRows, has_nan
 from pymc_em.structure.space import Layout
 from pymc_em.structure.terms import Term
 
-ROUNDING_BUDGET = 2e-7
-"""The most nats that rounding in the features may cost over all rows, up to a million of them."""
 FEW_LEVELS = 64
 
 
@@ -43,12 +42,10 @@ class FeatureReading(ConstantReading):
         self.term, self.rows = term, Rows(layout, term.graph, features.anchors)
         self.features, self.description = features, f"{len(features):,} features"
         self.part = Part(features.columns, features.varying, features.scaling, features.pairs)
-        self._largest = ROUNDING_BUDGET / np.finfo(float).eps / np.clip(term.n_rows, 1e3, 1e6)
 
-    def coefficients(self, x: np.ndarray) -> np.ndarray | None:
+    def coefficients(self, x: np.ndarray, largest: float | None = None) -> np.ndarray | None:
         at_anchors = self.rows.table(x)
-        # A component far tighter than the data would lose its digits in the polynomial.
-        if not np.abs(at_anchors).max() < self._largest:
+        if not np.abs(at_anchors).max() < (largest or largest_at_anchors(self.term.n_rows)):
             return None
         return self.features.coefficients(at_anchors).mT
 
@@ -99,7 +96,7 @@ class LoopReading:
             self.layout.add(slope, parameter, part)
 
 
-type Reading = ConstantReading | LoopReading
+Reading = ConstantReading | LoopReading
 
 
 def read_by_features(layout: Layout, term: Term) -> FeatureReading | None:
@@ -114,8 +111,8 @@ def read_by_loop(layout: Layout, term: Term) -> LoopReading | None:
     return LoopReading(layout, term, expansion) if expansion else None
 
 
-def choose_reading(layout: Layout, term: Term) -> Reading | None:
-    """The reading that shows the graph the fewest rows; None if only NumPy can run the term."""
+def choose_reading(layout: Layout, term: Term) -> Reading | Keyed | None:
+    """The reading that shows the graph the fewest rows. NumPy runs a keyed term, or any other."""
     if term.effects:
         return None
     if not term.columns:
@@ -124,4 +121,4 @@ def choose_reading(layout: Layout, term: Term) -> Reading | None:
     at_most = max(len(by_features.features), FEW_LEVELS) if by_features else term.n_rows / 8
     if codes := find_codes(term, at_most):
         return CodeReading(layout, term, codes)
-    return by_features or read_by_loop(layout, term)
+    return by_features or find_keys(term) or read_by_loop(layout, term)

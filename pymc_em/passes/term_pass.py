@@ -1,13 +1,15 @@
 """Choose how to go over each term's rows. Every way gives the same table and the same Q."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from pymc_em.passes.compiling import repays_emitting
+from pymc_em.passes.features import largest_at_anchors
 from pymc_em.passes.fused import FusedPass, LoopShare
 from pymc_em.passes.grouping import Grouping, repeated_rows
+from pymc_em.passes.keys import Keyed, find_keys
 from pymc_em.passes.readings import FeatureReading, Reading, choose_reading, read_by_features
 from pymc_em.passes.rows import Rows, WeightedRows
 from pymc_em.structure.space import Layout
@@ -69,6 +71,39 @@ class FeaturePass(GeneralPass):
         return self.reading.share(sums.reshape(*weights.shape[:-1], -1).mT)
 
 
+class KeyedPass(GeneralPass):
+    """The graph on each common key's anchors, and on the rows of other keys."""
+
+    def __init__(self, layout: Layout, term: Term, keyed: Keyed):
+        super().__init__(layout, term)
+        self.keyed, self.stand_ins = keyed, Rows(layout, term.graph, keyed.stand_ins)
+        self.ends = np.cumsum([len(features) for _, features in keyed.common])
+        self.n_rows = term.n_rows
+        self.description = f"{self.ends[-1]:,} features for {len(self.ends):,} kinds of row"
+        if keyed.others.size:
+            self.description += f", and {keyed.others.size:,} other rows"
+
+    def __call__(self, x: np.ndarray) -> tuple[np.ndarray, Summarise]:
+        found = self.stand_ins.table(x)
+        table = np.empty((*found.shape[:-1], self.n_rows))
+        *at_anchors, table[..., self.keyed.others] = np.split(found, self.ends, -1)
+        matrices = [features.of_rows() for _, features in self.keyed.common]
+        for (rows, features), values, matrix in zip(self.keyed.common, at_anchors, matrices):
+            possible = (values > -np.inf).any(-1, keepdims=True)
+            values = np.where(possible, values, 0)
+            if not np.abs(values).max() < largest_at_anchors(self.n_rows):
+                return super().__call__(x)
+            table[..., rows] = np.where(possible, features.coefficients(values) @ matrix, -np.inf)
+        return table, partial(self._summarise, matrices)
+
+    def _summarise(self, matrices: list[np.ndarray], weights: np.ndarray) -> WeightedRows:
+        parts = [
+            features.anchor_weights(weights.take(rows, -1) @ matrix.T)
+            for (rows, features), matrix in zip(self.keyed.common, matrices)
+        ]
+        return self.stand_ins.weighted(np.concatenate([*parts, weights[..., self.keyed.others]], -1))
+
+
 class CompiledPass(GeneralPass):
     """Machine code for one reading of the term."""
 
@@ -88,11 +123,15 @@ def choose_pass(layout: Layout, term: Term) -> GeneralPass:
     """The pass that shows the graph the fewest rows, compiled if they are many."""
     if not term.columns or term.n_rows < 8:
         return GeneralPass(layout, term)
-    if repays_emitting(term.n_rows):
-        if reading := choose_reading(layout, term):
-            return CompiledPass(layout, reading)
-    elif by_features := read_by_features(layout, term):
-        return FeaturePass(layout, by_features)
-    if repeats := repeated_rows(list(term.columns), term.n_rows, MOST_DISTINCT * term.n_rows):
+    compiles = repays_emitting(term.n_rows)
+    way = choose_reading(layout, term) if compiles else read_by_features(layout, term)
+    if isinstance(way, Reading) and compiles:
+        return CompiledPass(layout, way)
+    if isinstance(way, FeatureReading):
+        return FeaturePass(layout, way)
+    repeats = repeated_rows(list(term.columns), term.n_rows, MOST_DISTINCT * term.n_rows)
+    if repeats and not way:
         return DistinctPass(layout, term, *repeats)
+    if keyed := (way if isinstance(way, Keyed) else find_keys(term)):
+        return KeyedPass(layout, term, keyed)
     return GeneralPass(layout, term)

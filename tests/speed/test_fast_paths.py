@@ -3,236 +3,22 @@
 import cloudpickle
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
+import pytensor
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-import pymc_em
+from pymc_em.estep import unit_blocks
 from pymc_em.estep.enumerated import EnumeratedEStep
 from pymc_em.threads import using_threads
+from tests.speed import models
+from tests.speed.comparing import analyse, assert_same_e_step, assert_same_q, random_points
+from tests.speed.models import MODELS
 
-N = 1237
-FEATURES, LOOP, CODES = "features", "a loop emitted from the graph", "distinct values"
-FUSED, COUNTS = "in one compiled pass", "distinct rows"
-MODELS = {}
+SLOW = {"many_components", "many_classes_of_answers", "two_labels", "different_families"}
+SLOW |= {"integer_covariates", "separate_data_sets", "missing_cells", "no_latent"}
 
 
-def case(*passes):
-    """Register a model, with the words that `print(em)` must show for it."""
-
-    def register(build):
-        MODELS[build.__name__] = build, passes
-        return build
-
-    return register
-
-
-def weights(k=3, name="w"):
-    return pm.Dirichlet(name, np.ones(k))
-
-
-def real(name, *shape):
-    return pm.Normal(name, 0, 1, shape=shape or 3)
-
-
-def positive(name, *shape):
-    return pm.LogNormal(name, 0, 1, shape=shape or 3)
-
-
-@case(FUSED, "3 features")
-def normal(rng, n=N):
-    pm.NormalMixture("y", weights(), real("mu"), positive("sd"), observed=rng.normal(size=n))
-
-
-@case(FUSED, "3 features")
-def many_components(rng):
-    y = rng.normal(size=N)
-    pm.NormalMixture("y", weights(29), real("mu", 29), positive("sd", 29), observed=y)
-
-
-@case(FUSED, "15 features")
-def full_covariance(rng):
-    chols = [pm.LKJCholeskyCov(f"c{k}", n=4, eta=2, sd_dist=pm.LogNormal.dist())[0] for k in (0, 1)]
-    components = [pm.MvNormal.dist(real(f"mu{k}", 4), chol=chols[k]) for k in (0, 1)]
-    pm.Mixture("y", weights(2), components, observed=rng.normal(size=(N, 4)))
-
-
-@case(FUSED, "10 features")
-def regression_with_intercept(rng):
-    x = np.c_[np.ones(N), rng.normal(size=(N, 2))]
-    mu = x @ real("beta", 3, 3).T
-    pm.NormalMixture("y", weights(), mu, positive("sd"), observed=rng.normal(size=N))
-
-
-@case(FUSED, FEATURES)
-def integer_covariates(rng):
-    x = pm.Data("x", rng.integers(-500, 500, size=N))
-    z = pm.Categorical("z", weights(), shape=N)
-    pm.Normal("y", real("beta")[z] * x / 500, positive("sd")[z], observed=rng.normal(size=N))
-
-
-@case(FUSED, CODES)
-def latent_classes(rng):
-    z = pm.Categorical("z", weights(5), shape=N)
-    pm.Bernoulli("y", pm.Beta("p", 1, 1, shape=(5, 21))[z], observed=rng.random((N, 21)) < 0.4)
-
-
-@case(FUSED, CODES)
-def many_classes_of_answers(rng):
-    z = pm.Categorical("z", weights(19), shape=N)
-    p = pm.Dirichlet("p", np.ones(4), shape=(19, 9, 4))
-    pm.Categorical("y", p[z], observed=rng.integers(np.arange(9) % 3 + 2, size=(N, 9)))
-
-
-@case(FUSED, FEATURES, CODES, LOOP)
-def mixed_indicators(rng):
-    z = pm.Categorical("z", weights(), shape=N)
-    pm.Poisson("count", positive("rate")[z], observed=rng.poisson(3, N))
-    pm.StudentT("heavy", nu=4, mu=real("centre")[z], observed=rng.normal(size=N))
-    pm.Normal("light", real("mu")[z], observed=rng.normal(size=N))
-    pm.Bernoulli("flag", pm.Beta("p", 1, 1, shape=3)[z], observed=rng.random(N) < 0.3)
-    pm.Laplace("sharp", real("peak")[z], 1, observed=rng.normal(size=N))
-
-
-@case(COUNTS)
-def counts(rng):
-    pm.Mixture("y", weights(), pm.Poisson.dist(positive("rate")), observed=rng.poisson(3, 12_000))
-
-
-@case(FUSED, LOOP)
-def student(rng, n=N):
-    components = pm.StudentT.dist(nu=positive("nu"), mu=real("mu"), sigma=positive("sd"))
-    pm.Mixture("y", weights(), components, observed=rng.standard_t(3, n))
-
-
-@case(FUSED, LOOP)
-def gamma_regression(rng):
-    mean, shape = pt.exp(rng.normal(size=(N, 4)) @ real("beta", 3, 4).T), positive("shape")
-    pm.Mixture("y", weights(), pm.Gamma.dist(shape, shape / mean), observed=rng.gamma(2, size=N))
-
-
-@case(FUSED, FEATURES)
-def experts(rng):
-    x = rng.normal(size=(N, 2))
-    w = pm.math.softmax(x @ real("gate", 2, 3), axis=1)
-    pm.NormalMixture("y", w, x @ real("beta", 2, 3), positive("sd"), observed=rng.normal(size=N))
-
-
-@case(FUSED, LOOP)
-def zero_inflated_negative_binomial(rng):
-    x = rng.normal(size=(N, 2))
-    psi, mu = pm.math.sigmoid(x @ real("gate", 2)), pt.exp(x @ real("beta", 2))
-    alpha = pt.exp(x[:, 0] * real("spread", 1)[0])
-    pm.ZeroInflatedNegativeBinomial("y", psi, mu=mu, alpha=alpha, observed=rng.poisson(1, N))
-
-
-@case(FUSED, LOOP)
-def different_families(rng):
-    a, b = positive("a"), positive("b")
-    listed = [pm.Weibull.dist(a[0], b[0]), pm.LogNormal.dist(a[1], b[1]), pm.Wald.dist(a[2], b[2])]
-    pm.Mixture("y", weights(), listed, observed=rng.gamma(2, size=N))
-
-
-@case(FUSED, LOOP)
-def censored(rng):
-    y = rng.normal(size=N)
-    upper = np.where(rng.random(N) < 0.2, y, np.inf)
-    z = pm.Categorical("z", weights(), shape=N)
-    pm.Censored("y", pm.Normal.dist(real("mu")[z], positive("sd")[z]), None, upper, observed=y)
-
-
-@case(FUSED, LOOP)
-def support_moves(rng):
-    """Some rows are impossible under one component, and its derivative there is not finite."""
-    listed = [pm.Normal.dist(real("mu", 1)[0]), pm.Pareto.dist(positive("a", 1)[0], 0.7)]
-    listed.append(pm.Uniform.dist(-1, positive("edge", 1)[0]))
-    pm.Mixture("y", weights(), listed, observed=rng.normal(size=N))
-
-
-@case(FUSED, LOOP)
-def intercept_by_group(rng):
-    z, group = pm.Categorical("z", weights(), shape=N), rng.integers(7, size=N)
-    mu = real("a", 3, 7)[z, group] + real("slope", 1) * rng.normal(size=N)
-    pm.Logistic("y", mu, positive("s")[z], observed=rng.normal(size=N))
-
-
-@case(FUSED)
-def two_labels(rng):
-    a = pm.Categorical("a", weights(), shape=N)
-    b = pm.Bernoulli("b", pm.Beta("p", 1, 1, shape=3)[a], shape=N)
-    pm.Normal("y", real("mu")[a], positive("sd", 2)[b], observed=rng.normal(size=N))
-    pm.Cauchy("v", real("centre", 2)[b], 1, observed=rng.normal(size=N))
-
-
-@case(FUSED, FEATURES, LOOP)
-def separate_data_sets(rng):
-    mu = real("mu")
-    pm.NormalMixture("y", weights(), mu, 1, observed=rng.normal(size=N))
-    pm.Gumbel("v", mu[0], 1, observed=rng.normal(size=50))
-
-
-@case(FUSED, LOOP)
-def no_latent(rng):
-    logit = rng.normal(size=(N, 3)) @ real("beta")
-    pm.Bernoulli("y", logit_p=logit, observed=rng.random(N) < 0.5)
-
-
-@case(FUSED)
-def missing_cells(rng):
-    y = np.where(rng.random((N, 3)) < 0.1, np.nan, rng.normal(size=(N, 3)))
-    z = pm.Categorical("z", weights(), shape=N)
-    pm.Normal("y", real("mu", 3, 3)[z], positive("sd"), observed=y)
-
-
-@case("features, compiled", f"{LOOP}, compiled", f"{CODES}, compiled")
-def label_per_group(rng):
-    z = pm.Categorical("z", weights(), shape=100)[rng.integers(100, size=N)]
-    pm.Normal("y", real("mu")[z], positive("sd")[z], observed=rng.normal(size=N))
-    pm.Cauchy("v", real("centre")[z], 1, observed=rng.normal(size=N))
-    pm.Poisson("count", positive("rate")[z], observed=rng.poisson(2, N))
-
-
-@case("y: every row", "v: 3 features, compiled")
-def unknown_operation(rng):
-    z = pm.Categorical("z", weights(), shape=N)
-    pm.Normal("y", pt.arctan(real("a")[z] * rng.normal(size=N)), observed=rng.normal(size=N))
-    pm.Normal("v", real("mu")[z], observed=rng.normal(size=N))
-
-
-@case("y: 3 features)")
-def few_rows(rng):
-    normal(rng, 150)
-
-
-def analyse(build, *arguments, **options):
-    with pm.Model():
-        build(np.random.default_rng(0), *arguments)
-        return pymc_em.EM(objective="mle", latent=[], **options)
-
-
-def random_points(em, *shape):
-    space = em.analysis.space
-    return space.natural(np.random.default_rng(1).normal(0, 0.4, (*shape, space.size)))
-
-
-def assert_same_q(fast, general, x, tolerance):
-    (value, slope), (expected_value, expected_slope) = fast.q(x), general.q(x)
-    assert_allclose(value, expected_value, rtol=tolerance)
-    assert_allclose(slope, expected_slope, rtol=0, atol=tolerance * np.abs(expected_slope).max())
-
-
-@np.errstate(all="ignore")
-def assert_same_e_step(problem, x, others, hard=False, tolerance=1e-11):
-    fast, general = (EnumeratedEStep(problem, tuned).expect(x, hard) for tuned in (True, False))
-    assert np.isfinite(general.log_likelihood).all()
-    assert_allclose(fast.log_likelihood, general.log_likelihood, rtol=tolerance / 10)
-    last = np.array([len(x) - 1])
-    for points in (x, others):
-        assert_same_q(fast, general, points, tolerance)
-        assert_same_q(fast.take(last), general.take(last), points[..., last, :], tolerance)
-
-
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in MODELS])
 def test_a_fast_path_equals_the_general_one(name):
     build, passes = MODELS[name]
     em = analyse(build)
@@ -245,3 +31,76 @@ def test_a_fast_path_equals_the_general_one(name):
     n_units, rng = len(problem.units), np.random.default_rng(2)
     weighted = problem.subset(np.arange(n_units), rng.gamma(1, size=n_units).round(1))
     assert_same_e_step(weighted, x[0], others)
+
+
+@pytest.mark.parametrize("build", [models.normal, models.student, models.counts])
+@pytest.mark.parametrize("hard", [False, True])
+@np.errstate(all="ignore")
+def test_the_latents_of_many_rows_equal_the_general_ones(build, hard):
+    weights = np.arange(12_000) % 3
+    em = analyse(build, 12_000, freq_weights=weights)
+    problem, x = em.analysis.problem, random_points(em)
+    fast, general = (EnumeratedEStep(problem, tuned).posterior(x, hard) for tuned in (True, False))
+    assert_allclose(fast.unit_log_likelihood, general.unit_log_likelihood, rtol=1e-12)
+    assert_allclose(fast.label_entropy, general.label_entropy, rtol=1e-10)
+    ((name, expected),) = general.probabilities.items()
+    assert_allclose(fast.probabilities[name], expected, rtol=1e-11, atol=1e-300)
+    assert_array_equal(fast.summaries[name]["mode"], general.summaries[name]["mode"])
+    assert_allclose(fast.fits[0].weights, general.fits[0].weights)
+
+
+@pytest.mark.parametrize("build", [models.normal, models.student, models.latent_classes])
+@np.errstate(all="ignore")
+def test_seeded_labels_give_the_general_q(build):
+    em = analyse(build)
+    problem, x = em.analysis.problem, random_points(em, 2)
+    (label,) = problem.labels
+    seeds = np.random.default_rng(0).dirichlet(np.ones(label.n_states), (2, label.size))
+    steps = (EnumeratedEStep(problem, tuned) for tuned in (True, False))
+    assert_same_q(*(step.seeded(x, {label.name: seeds}) for step in steps), x, 1e-11)
+
+
+@pytest.mark.parametrize("keeps_weights", [True, False])
+@pytest.mark.parametrize("build", [models.label_per_group, models.unknown_operation])
+def test_blocks_of_units_give_the_whole(monkeypatch, build, keeps_weights):
+    monkeypatch.setattr(unit_blocks, "BLOCK_ENTRIES", 1000)
+    monkeypatch.setattr(unit_blocks, "MOST_BLOCKS", 3)
+    monkeypatch.setattr(unit_blocks, "MOST_KEPT", 10**9 * keeps_weights)
+    em = analyse(build)
+    assert "in blocks" in em.analysis.e_step.description
+    x = random_points(em, 3, 2)
+    with using_threads(2):
+        assert_same_e_step(em.analysis.problem, x[0], x[1:])
+
+
+@pytest.mark.parametrize(("n_rows", "n_starts"), [(70_001, 1), (2_000, 40)])
+@pytest.mark.parametrize("build", [models.normal, models.student])
+def test_any_number_of_threads_gives_the_same_bits(build, n_rows, n_starts):
+    em = analyse(build, n_rows)
+    x, results = random_points(em, 2, n_starts), []
+    for count in (1, 2, 5):
+        with using_threads(count):
+            expectation = em.analysis.e_step.expect(x[0])
+            results.append([expectation.log_likelihood, *expectation.q(x[0]), *expectation.q(x)])
+    for one, *others in zip(*results):
+        for other in others:
+            assert_array_equal(one, other)
+
+
+def test_a_compiled_e_step_survives_pickling():
+    em = analyse(models.student)
+    step, x = em.analysis.e_step, random_points(em, 1)
+    expected = step.expect(x).log_likelihood
+    assert cloudpickle.loads(cloudpickle.dumps(step)).expect(x).log_likelihood == expected
+
+
+def test_many_rows_have_pymcs_own_likelihood_and_say_how():
+    em = analyse(models.student)
+    point = em.analysis.layout.unpack(random_points(em))
+    y = em.model["y"]
+    logp = pm.logp(y, em.model.rvs_to_values[y]).sum()
+    given = {em.model[name]: value for name, value in point.items()}
+    with pytensor.config.change_flags(cxx=""):
+        expected = logp.eval(given, mode="FAST_COMPILE")
+    assert_allclose(em.log_likelihood(point), expected, rtol=1e-12)
+    assert "compiled" in repr(em)
