@@ -69,7 +69,9 @@ class EnumeratedEStep:
         if self._per_row:
             ways = [(r.term, r.description) for p in self._per_row.passes for r in p.readings]
         elif self._blocks:
-            return f" in blocks{self._blocks.steps[0]._describe_passes().removeprefix(' in blocks')}"
+            return (
+                f" in blocks{self._blocks.steps[0]._describe_passes().removeprefix(' in blocks')}"
+            )
         else:
             ways = [(term, way.description) for term, way in zip(self.problem.terms, self.passes)]
         listed = "; ".join(f"{term.name}: {way}" for term, way in ways if term.kind == "data")

@@ -1,1 +1,1 @@
-"""Machine code for large data. Import its modules only once compiling is known to pay."""
+"""Machine code for passes over many rows, written for each model and compiled by LLVM."""

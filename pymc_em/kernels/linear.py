@@ -6,7 +6,7 @@ place of its first coefficient. Each loop keeps a tile of its results in registe
 
 from itertools import product
 
-from pymc_em.kernels.assembly import LANES, STRIP, Memory, Value, Variable, pack
+from pymc_em.kernels.assembly import LANES, STRIP, Memory, Variable, pack
 from pymc_em.kernels.slate import Slate
 
 TILE = 12

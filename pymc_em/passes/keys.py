@@ -60,7 +60,10 @@ def find_keys(term: Term) -> Keyed | None:
                 alone[rows] = False
     others = np.flatnonzero(alone)
     n_anchors = sum(len(features) for _, features in common)
-    if len(others) + n_anchors > term.n_rows / LEAST_SAVING or len(common) * ROWS_PER_KEY > term.n_rows:
+    if (
+        len(others) + n_anchors > term.n_rows / LEAST_SAVING
+        or len(common) * ROWS_PER_KEY > term.n_rows
+    ):
         return None
     stand_ins = tuple(
         np.concatenate([*(features.anchors[n] for _, features in common), column[..., others]], -1)

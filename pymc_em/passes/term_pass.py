@@ -101,7 +101,9 @@ class KeyedPass(GeneralPass):
             features.anchor_weights(weights.take(rows, -1) @ matrix.T)
             for (rows, features), matrix in zip(self.keyed.common, matrices)
         ]
-        return self.stand_ins.weighted(np.concatenate([*parts, weights[..., self.keyed.others]], -1))
+        return self.stand_ins.weighted(
+            np.concatenate([*parts, weights[..., self.keyed.others]], -1)
+        )
 
 
 class CompiledPass(GeneralPass):

@@ -15,7 +15,9 @@ from pymc_em.kernels.program import OPERATIONS, TRUTH_INPUTS
 
 RNG = np.random.default_rng(0)
 EDGES = [0, 1, -1, np.inf, -np.inf, np.nan, 2, -2, 0.5, 3]
-NUMBERS = np.r_[EDGES, RNG.uniform(-30, 30, 500), RNG.choice([-1, 1], 498) * 1e-20 ** RNG.random(498)]
+NUMBERS = np.r_[
+    EDGES, RNG.uniform(-30, 30, 500), RNG.choice([-1, 1], 498) * 1e-20 ** RNG.random(498)
+]
 REFERENCES = {
     "Add": np.add,
     "Sub": np.subtract,

@@ -18,7 +18,9 @@ SLOW = {"many_components", "many_classes_of_answers", "two_labels", "different_f
 SLOW |= {"integer_covariates", "separate_data_sets", "missing_cells", "no_latent"}
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in MODELS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in MODELS]
+)
 def test_a_fast_path_equals_the_general_one(name):
     build, passes = MODELS[name]
     em = analyse(build)
