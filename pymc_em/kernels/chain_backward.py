@@ -1,108 +1,127 @@
 """The backward loop of a trellis: each past hands its weight to those that led to it.
 
-It needs the filtered pasts and the moves alone, and its numbers are probabilities in any algebra.
+It needs the filtered pasts and the moves alone, and its weights are probabilities in any algebra.
 """
 
-from collections.abc import Callable
-from functools import cache
-from operator import add
+from functools import cache, partial
+from typing import Any
 
-from pymc_em.kernels.assembly import Operand, Value, Variable
-from pymc_em.kernels.chain_code import ChainCode, fold
+from pymc_em.kernels.assembly import Memory, Operand, Value
+from pymc_em.kernels.chain_code import BEGIN, COUNTS, END, KIND, SEQUENCE, ChainCode, Loop, Vectors
 
 
 @cache
-def backward_loop(n_values: int, order: int, algebra: str) -> Callable[..., None]:
-    """Turns the first rows of `pasts` into the weights of the values, and adds to `counts`.
-
-    Takes the arguments of `ChainCode`, then `ends` (past, sequence), which has the weights of the
-    last steps, and `counts`, which is shaped as `moves`.
-    """
+def backward_loop(n_values: int, order: int, algebra: str) -> Loop:
+    """Takes `ends` and `handed`, turns `pasts` into the values' weights, and adds to `counts`."""
     return _Backward(n_values, order, algebra).write()
 
 
 class _Backward(ChainCode):
-    def __init__(self, n_values: int, order: int, algebra: str):
-        super().__init__(n_values, order, algebra, 2)
-        self.ends, self.counts = self.own_arguments
+    """Positions count back from a piece's end, and each holds the pasts of the step before."""
+
+    def write(self) -> Loop:
+        a, self.keeps = self.a, self.given.counts.differs(0)
         self.later, self.earlier = self.room(self.n_pasts), self.room(self.n_pasts)
-        self.used, self.transposed = (self.room(self.n_pasts * n_values) for _ in "12")
+        self.used = self.room(self.n_windows)
+        for group, first, size in self.blocks():
+            for lane, piece, count in self.lanes(group, first):
+                self._read(lane, piece, piece[END] - 1 - first, count)
+                self.mark_edges(lane, first, count)
+            for position in a.range(0, size):
+                for lane in self.marked_lanes(position):
+                    self._attend(lane, group + lane, first + position, self.row(position))
+                self._step(self.row(position), self.values_at(position))
+            with a.when(self.keeps):
+                for lane, piece, count in self.lanes(group, first):
+                    self._write(lane, piece, piece[END] - 1 - first, count)
+        return self.compile()
 
-    def write(self) -> Callable[..., None]:
-        a, width = self.a, self.width
-        for past in self.each(self.n_pasts):
-            self.used[past * width] = a.number(0, width)
-        for sequence in a.range(0, self.n_sequences):
-            first, last = self.bounds[sequence], self.bounds[sequence + 1] - 1
+    def _read(self, lane: Value, piece: Memory, step: Value, count: Value) -> None:
+        stride, marks = self.given.n_steps, self.a.memory(self.given.marks, "int8")
+        pasts = self.of_run(self.given.pasts, piece, self.n_pasts, stride) + (step - 1)
+        inside = count.at_most(step - piece[BEGIN])  # What lies before the piece is in `edges`.
+        for position in self.a.range(0, inside):
+            row = self.row(position).lane(lane)
+            row[-1] = marks.load(step - position, 1)
             for past in self.each(self.n_pasts):
-                self.later[past] = self.ends[past * self.n_sequences + sequence]
-            for back in a.range(0, last + 1 - first):
-                with a.when((kind := self.kinds[step := last - back]).differs(self.kind.value)):
-                    self._count_used()
-                    self.read_matrix(kind)
-                earlier_step = self.pasts + (step - 1).at_least(first)
-                for past in self.each(self.n_pasts):
-                    self.before[past] = earlier_step[past * self.n_steps]
-                with a.when(step.equals(first)):
-                    self.restart()
-                self.set_column(self.pasts + step, self.n_steps, self._step())
-        self._count_used()
-        return a.compile()
+                row[past] = pasts[past * stride - position]
+        with self.a.when((inside < count) & (inside >= 0)):
+            self.row(inside).lane(lane)[-1] = self.number(1, 1)
 
-    def read_matrix(self, kind: Value) -> None:
-        super().read_matrix(kind)
-        width = self.width
-        for vector in self.each(self.n_vectors) if self.scaled else ():
-            for value in self.each(width):
-                into = self.column(self.matrix + (vector * width + value), self.n_pasts)
-                self.transposed[(vector * width + value) * width] = into
+    def _write(self, lane: Value, piece: Memory, step: Value, count: Value) -> None:
+        stride = self.given.n_steps
+        pasts = self.of_run(self.given.pasts, piece, self.n_pasts, stride) + step
+        for position in self.a.range(0, count):
+            for value in self.each(self.n_values):
+                pasts[value * stride - position] = self.values_at(position).lane(lane)[value]
 
-    def _step(self) -> Value:
-        """Move the weights one step back, and return those of this step's values."""
-        by_value = Variable(self.a.number(-0.0, self.width))
-        for vector in self.each(self.n_vectors):
-            weights = self.column(self.later + vector * self.width, 1)
-            by_value.value += weights
-            (self._hand_scaled if self.scaled else self._hand_shares)(vector, weights)
+    def _attend(self, lane: Value, number: Value, position: Value, before: Vectors) -> None:
+        a, given, piece = self.a, self.given, self.piece(number)
+        step, opens, later = piece[END] - 1 - position, position.equals(0), self.later.lane(lane)
+        handed = a.memory(given.handed) + number * self.n_pasts
+        kind, closes = self.kinds[step.at_least(0)], step < piece[BEGIN]
+        with a.when(opens | closes | kind.differs(piece[KIND])):
+            self._count_used(lane, piece, self.keeps & ~opens)
+            self.read_matrix(lane, piece, kind)
+        for past in a.range(0, (opens | closes).choose(a.index(self.n_pasts), 0)):
+            later[past] = handed[past] = opens.choose(handed[past], later[past])
+        with a.when(~closes):
+            passes = step < self.bounds[piece[SEQUENCE]]
+            piece[SEQUENCE] = sequence = passes.choose(piece[SEQUENCE] - 1, piece[SEQUENCE])
+            with a.when(step.equals(self.bounds[sequence + 1] - 1)):
+                ends = self.of_run(given.ends, piece, self.n_pasts, given.n_sequences) + sequence
+                for past in a.range(0, self.n_pasts):
+                    later[past] = ends[past * given.n_sequences]
+            with a.when((begins := step.equals(self.bounds[sequence])) | step.equals(piece[BEGIN])):
+                self.read_edge(before.lane(lane), number, begins)
+
+    def _count_used(self, lane: Value, piece: Memory, keeps: Value) -> None:
+        """Add what was used of the matrix to the counts of its kind."""
+        stride, used, matrix = self.given.n_kinds, self.used.lane(lane), self.matrix.lane(lane)
+        counts = self.a.memory(self.given.counts) + piece[COUNTS] * self.n_windows * stride
+        for window in self.a.range(0, self.n_windows):
+            with self.a.when(keeps):
+                count = used[window] * matrix[window] if self.scaled else used[window]
+                counts.add(window * stride + piece[KIND], count)
+            used[window] = self.number(0, 1)
+
+    def _step(self, before: Vectors, weights: Vectors) -> None:
+        """Note the weights of this step's values, and move those of the pasts one step back."""
+        for value in self.each(self.n_values):
+            weights[value] = self.later[value]
+            for middle in self.a.range(1, self.n_middles) if self.order > 1 else ():
+                weights[value] += self.later[middle * self.n_values + value]
+        (self._hand_scaled if self.scaled else self._hand_shares)(before)
+
+    def _hand_scaled(self, before: Vectors) -> None:
+        """`used` leaves out the matrix's own factor until it is counted."""
+        n_values = self.n_values
+        ratios: Any = {} if self.unrolled else self.shares
+        for middle, value in self.next_pasts():
+            reach = self.total(partial(self.way_in, before, middle=middle, value=value))
+            past = middle * n_values + value
+            ratios[past] = self.later[past] / reach.at_least(1e-300)
+
+        def hand(past: Operand, reached: Value, middle: Operand, value: Operand) -> Value:
+            ratio = ratios[middle * n_values + value]
+            self.used[past * n_values + value] += reached * ratio
+            return self.matrix[past * n_values + value] * ratio
+
+        for middle, oldest in self.next_pasts():
+            reached = before[past := oldest * self.n_middles + middle]
+            self.later[past] = reached * self.total(partial(hand, past, reached, middle))
+
+    def _hand_shares(self, before: Vectors) -> None:
+        a, n_values = self.a, self.n_values
+        for past in self.each(self.n_pasts):
+            self.earlier[past] = self.number(0)
+        for middle in a.range(0, self.n_middles):
+            for value in a.range(0, n_values):
+                total = self.share_out(before, middle, value)[0].at_least(1)
+                ratio = self.later[middle * n_values + value] / total
+                for oldest in self.each(n_values):
+                    past, handed = oldest * self.n_middles + middle, self.shares[oldest] * ratio
+                    self.used[past * n_values + value] += handed
+                    self.earlier[past] += handed
         for past in self.each(self.n_pasts):
             self.later[past] = self.earlier[past]
-        return by_value.value
-
-    def _hand_scaled(self, vector: Operand, weights: Value) -> None:
-        """`used` leaves out the matrix's own factor until it is counted."""
-        width = self.width
-        self.shares[0] = ratios = weights * (1 / self.reach(vector).at_least(1e-300))
-        for oldest in self.each(width):
-            past = oldest * self.n_vectors + vector
-            self.used.add(past * width, self.before[past].spread(width) * ratios)
-        handed = self.combination(
-            lambda value: (
-                self.shares[value].spread(width)
-                * self.vector(self.transposed, vector * width + value)
-            )
-        )
-        handed *= self.column(self.before + vector, self.n_vectors)
-        self.set_column(self.earlier + vector, self.n_vectors, handed)
-
-    def _hand_shares(self, vector: Operand, weights: Value) -> None:
-        ratios = weights * (1 / self.share_out(vector)[0].at_least(1))
-        for oldest in self.each(self.width):
-            past, handed = (
-                oldest * self.n_vectors + vector,
-                self.vector(self.shares, oldest) * ratios,
-            )
-            self.used.add(past * self.width, handed)
-            self.earlier[past] = fold(handed, add)
-
-    def _count_used(self) -> None:
-        """Add what was used of the matrix to the counts of its kind."""
-        width, kind, stride = self.width, self.kind.value, self.n_kinds
-        with self.a.when(kind >= 0):
-            for past in self.each(self.n_pasts):
-                used, place = (
-                    self.vector(self.used, past),
-                    self.counts + (past * width * stride + kind),
-                )
-                used = used * self.vector(self.matrix, past) if self.scaled else used
-                self.set_column(place, stride, self.column(place, stride) + used)
-                self.used[past * width] = self.a.number(0, width)

@@ -1,120 +1,211 @@
 """What the forward and backward loops of a trellis share.
 
-The values of a step lie side by side in one vector. A *past* is the last `order` values, so pasts
-that differ in their oldest value alone lead to the same vector of next pasts. The loops come in
-three algebras: "scaled" probabilities, which are quick; "log", which cannot underflow; and "best".
+Each step waits for the one before, so a single sequence would leave most of the processor idle. The
+loops go along several *pieces* at once, one in each lane of a vector. At the few steps that are
+*marked*, a lane changes its matrix or its sequence by itself.
+
+A *past* is the last `order` values. The loops come in three algebras: "scaled" probabilities, which
+are quick; "log", which cannot underflow; and "best", for Viterbi's path.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
+from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite.ir import ArrayType
 
-from pymc_em.kernels.assembly import Assembler, Memory, Operand, Value, Variable, pack
-from pymc_em.kernels.elementary import DOUBLE, exp_up_to_one
+from pymc_em.kernels.assembly import LANES, Assembler, Memory, Operand, Value, Variable
+from pymc_em.kernels.elementary import exp_up_to_one
 from pymc_em.passes.normalise import TIE
 
-MOST_UNROLLED = 64
-"""Up to this many windows, loops over pasts are written out, and their numbers stay in registers."""
+MOST_UNROLLED = 36
+"""Up to this many windows, loops over the pasts are written out."""
+BLOCK_PASTS = 256
+"""A block has this many pasts over all of its steps, to stay in the nearest cache."""
 LOWEST = -1e300
+RUN, BEGIN, END, SEQUENCE, COUNTS, KIND = range(N_FIELDS := 6)
+"""The columns of `Arguments.pieces`. The loops keep a piece's SEQUENCE and KIND up to date."""
 
 
-def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Combine the lanes, half with half."""
-    if vector.width == 1:
-        return vector
-    lanes, half = vector.lanes(), vector.width // 2
-    folded = fold(combine(pack(lanes[:half]), pack(lanes[half : 2 * half])), combine)
-    return combine(folded, lanes[-1]) if vector.width % 2 else folded
+class Arguments(NamedTuple):
+    """Counts, and addresses of arrays."""
+
+    n_steps: Any
+    n_kinds: Any
+    n_sequences: Any
+    bounds: Any
+    kinds: Any
+    marks: Any
+    moves: Any
+    """(run, window + 1, kind), in the loop's algebra. The last row has what was taken out."""
+    pasts: Any
+    """(run, past, step): filtered. Going backward, the values' weights replace the first rows."""
+    n_pieces: Any
+    """A multiple of `LANES`."""
+    pieces: Any
+    edges: Any
+    """(piece, past): the filtered pasts just before it, unless it begins a sequence."""
+    workspace: Any
+    singles: Any = 0
+    levels: Any = 0
+    """(run, step): the logarithm of what was taken out of the pasts."""
+    verdicts: Any = 0
+    """(piece,): above `TRUSTED` if nothing was lost to underflow."""
+    ends: Any = 0
+    """(run, past, sequence): the weights at the last steps."""
+    handed: Any = 0
+    """(piece, past): the weights at its last step, replaced by those just before it."""
+    counts: Any = 0
+    """(COUNTS, window, kind), to add to. Without it, going backward writes `handed` alone."""
+
+
+class Loop(NamedTuple):
+    """Machine code that takes `Arguments`, and how many zeros it needs as a workspace."""
+
+    run: Callable[..., None]
+    workspace: int
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """An array of vectors in the workspace, or one lane of it."""
+
+    memory: Memory
+    width: int = LANES
+
+    def __getitem__(self, index: Operand) -> Value:
+        return self.memory.load(index * LANES, self.width)
+
+    def __setitem__(self, index: Operand, value: Value) -> None:
+        self.memory[index * LANES] = value
+
+    def __add__(self, index: Operand) -> "Vectors":
+        return replace(self, memory=self.memory + index * LANES)
+
+    def lane(self, lane: Value) -> "Vectors":
+        return Vectors(self.memory + lane, 1)
 
 
 class ChainCode:
-    """A loop's arguments begin: n_sequences, n_steps, n_kinds, bounds, kinds, moves, pasts."""
+    """A block holds a mark and then a vector for each past, for each of its steps."""
 
-    def __init__(self, n_values: int, order: int, algebra: str, n_own_arguments: int):
-        self.a = a = Assembler(7 + n_own_arguments)
-        self.width, self.order, self.algebra = n_values, order, algebra
-        self.n_pasts, self.n_vectors = n_values**order, n_values ** (order - 1)
-        self.scaled = algebra == "scaled"
-        self.n_sequences, self.n_steps, self.n_kinds, bounds, kinds, moves, pasts = a.arguments[:7]
-        self.bounds, self.kinds = a.memory(bounds, "int64"), a.memory(kinds, "int32")
-        self.moves, self.pasts = a.memory(moves), a.memory(pasts)
-        self.own_arguments = [a.memory(address) for address in a.arguments[7:]]
-        self.matrix, self.before = self.room(self.n_pasts * n_values), self.room(self.n_pasts)
-        self.shares = self.room(n_values**2)
-        self.kind, self.matrix_level = Variable(a.index(-1)), Variable(a.number(0, 1))
+    def __init__(self, n_values: int, order: int, algebra: str):
+        self.a = a = Assembler(len(Arguments._fields))
+        self.given = given = Arguments(*a.arguments)
+        self.n_values, self.order, self.algebra = n_values, order, algebra
+        self.n_pasts, self.n_windows = n_values**order, n_values ** (order + 1)
+        self.n_middles, self.scaled = n_values ** (order - 1), algebra == "scaled"
+        self.bounds, self.kinds = a.memory(given.bounds, "int64"), a.memory(given.kinds, "int32")
+        self.size, self.block_size = 0, max(BLOCK_PASTS // self.n_pasts, 8)
+        self.matrix, self.shares = self.room(self.n_windows + 1), self.room(self.n_pasts)
+        self.block = self.room(self.block_size * (1 + self.n_pasts))
+        self._values = self.room(self.block_size * (n_values + 1))
+        self.unrolled = self.n_windows <= MOST_UNROLLED
 
-    def room(self, size: int) -> Memory:
-        builder = self.a.builder
-        with builder.goto_entry_block():
-            place = builder.bitcast(builder.alloca(ArrayType(DOUBLE, size)), DOUBLE.as_pointer())
-        return Memory(builder, place, np.dtype(float))
+    def room(self, n_vectors: int) -> Vectors:
+        self.size += n_vectors
+        return Vectors(self.a.memory(self.given.workspace)) + (self.size - n_vectors)
+
+    def compile(self) -> Loop:
+        return Loop(self.a.compile(), self.size * LANES)
+
+    def number(self, number: float, width: int = LANES) -> Value:
+        return self.a.number(number, width)
 
     def each(self, count: int) -> Iterable[Operand]:
-        small = self.n_pasts * self.width <= MOST_UNROLLED or count == 1
-        return range(count) if small else self.a.range(0, count)
+        return range(count) if self.unrolled or count == 1 else self.a.range(0, count)
 
-    def vector(self, memory: Memory, number: Operand) -> Value:
-        return memory.load(number * self.width, self.width)
+    def total(self, term: Callable[[Operand], Value], combine: Callable = add) -> Value:
+        """A term for each value, combined."""
+        if self.n_values > 16:
+            total = Variable(term(0))
+            for value in self.a.range(1, self.n_values):
+                total.value = combine(total.value, term(value))
+            return total.value
+        return reduce(combine, map(term, range(self.n_values)))
 
-    def column(self, memory: Memory, stride: Operand) -> Value:
-        """A vector of numbers that lie `stride` apart."""
-        return pack([memory[row * stride] for row in range(self.width)])
+    def row(self, position: Value) -> Vectors:
+        """The block's pasts at one of its steps. The mark is at -1."""
+        return self.block + (position * (1 + self.n_pasts) + 1)
 
-    def set_column(self, memory: Memory, stride: Operand, vector: Value) -> None:
-        for row, number in enumerate(vector.lanes()):
-            memory[row * stride] = number
+    def values_at(self, position: Value) -> Vectors:
+        """A vector for each value at one of the block's steps, and then one for a level."""
+        return self._values + position * (self.n_values + 1)
 
-    def combination(self, term: Callable[[Operand], Value]) -> Value:
-        """The sum of a vector for each value, in two halves so that neither waits for the other."""
-        halves = [Variable(self.a.number(-0.0, self.width)) for _ in "12"]
-        for value in self.each(self.width):
-            halves[value % 2 if isinstance(value, int) else 0].value += term(value)
-        return halves[0].value + halves[1].value
+    def piece(self, number: Value) -> Memory:
+        return self.a.memory(self.given.pieces, "int64") + number * N_FIELDS
 
-    def read_matrix(self, kind: Value) -> None:
-        a, width = self.a, self.width
-        self.kind.value, top = kind, Variable(a.number(LOWEST, width))
-        for past in self.each(self.n_pasts):
-            row = self.column(self.moves + (past * width * self.n_kinds + kind), self.n_kinds)
-            self.matrix[past * width], top.value = row, row.at_least(top.value)
-        if self.scaled:
-            self.matrix_level.value = level = fold(top.value, Value.at_least)
-            for past in self.each(self.n_pasts):
-                row = self.vector(self.matrix, past) - level.spread(width)
-                self.matrix[past * width] = row.apply(exp_up_to_one)
+    def of_run(self, address: Value, piece: Memory, n_rows: int, row_length: Value) -> Memory:
+        return self.a.memory(address) + piece[RUN] * n_rows * row_length
 
-    def restart(self) -> None:
-        """A sequence begins from the past of all zeros."""
+    def blocks(self) -> Iterator[tuple[Value, Value, Value]]:
+        """Each group's first piece, and its blocks' first positions and sizes.
+
+        A piece has one position more than it has steps, at which it is closed.
+        """
+        for group in self.a.range(0, self.given.n_pieces, LANES):
+            pieces = [self.piece(group + lane) for lane in range(LANES)]
+            longest = reduce(Value.at_least, [piece[END] - piece[BEGIN] + 1 for piece in pieces])
+            for first in self.a.range(0, longest, self.block_size):
+                yield group, first, (longest - first).at_most(self.block_size)
+
+    def lanes(self, group: Value, first: Value) -> Iterator[tuple[Value, Memory, Value]]:
+        """Each lane, its piece, and how many of the block's positions are steps of it."""
+        for lane in self.a.range(0, LANES):
+            piece = self.piece(group + lane)
+            yield lane, piece, (piece[END] - piece[BEGIN] - first).at_most(self.block_size)
+
+    def mark_edges(self, lane: Value, first: Value, count: Value) -> None:
+        """Mark a piece's first position and its closing one, and none after that."""
+        for position in self.a.range(count.at_least(0), self.block_size):
+            self.row(position).lane(lane)[-1] = position.equals(count).choose(1, 0)
+        with self.a.when(first.equals(0)):
+            self.block.lane(lane)[0] = self.number(1, 1)
+
+    def marked_lanes(self, position: Value) -> Iterator[Value]:
+        marks = self.row(position) + -1
+        with self.a.when(marks[0].total() > 0):
+            for lane in self.a.range(0, LANES):
+                with self.a.when(marks.lane(lane)[0] > 0):
+                    yield lane
+
+    def read_matrix(self, lane: Value, piece: Memory, kind: Value) -> None:
+        stride, n_rows = self.given.n_kinds, self.n_windows + 1
+        moves, piece[KIND] = self.of_run(self.given.moves, piece, n_rows, stride) + kind, kind
+        for window in self.a.range(0, n_rows):
+            self.matrix.lane(lane)[window] = moves[window * stride]
+
+    def read_edge(self, pasts: Vectors, number: Value, begins_sequence: Value) -> None:
+        """The filtered pasts before a step. A sequence begins from the past of all zeros."""
         one, zero = (1.0, 0.0) if self.scaled else (0.0, -np.inf)
-        for past in self.each(self.n_pasts):
-            self.before[past] = self.a.index(past).equals(0).choose(one, zero)
+        edge = self.a.memory(self.given.edges) + number * self.n_pasts
+        for past in self.a.range(0, self.n_pasts):
+            pasts[past] = begins_sequence.choose(past.equals(0).choose(one, zero), edge[past])
 
-    def _ways_in(self, oldest: Operand, vector: Operand) -> tuple[Value, Value]:
-        past = oldest * self.n_vectors + vector
-        return self.before[past].spread(self.width), self.vector(self.matrix, past)
+    def next_pasts(self) -> Iterator[tuple[Operand, Operand]]:
+        """Each next past, as the values that it keeps of the one before, and its newest."""
+        return ((m, v) for m in self.each(self.n_middles) for v in self.each(self.n_values))
 
-    def reach(self, vector: Operand) -> Value:
-        """The scaled probabilities of one vector of next pasts."""
-        return self.combination(lambda oldest: Value.__mul__(*self._ways_in(oldest, vector)))
+    def way_in(self, before: Vectors, oldest: Operand, middle: Operand, value: Operand) -> Value:
+        past = oldest * self.n_middles + middle
+        reached, move = before[past], self.matrix[past * self.n_values + value]
+        return reached * move if self.scaled else reached + move
 
-    def share_out(self, vector: Operand) -> tuple[Value, Value]:
-        """For one vector of next pasts, put in `shares` how much comes from each oldest value.
+    def share_out(self, before: Vectors, middle: Operand, value: Operand) -> tuple[Value, Value]:
+        """Put in `shares` how much of a next past comes from each oldest value.
 
         Returns the shares' total, and the logarithm of what was taken out of them.
         """
-        a, width = self.a, self.width
-        total, top = Variable(a.number(0, width)), Variable(a.number(-np.inf, width))
-        for oldest in self.each(width):
-            self.shares[oldest * width] = way = Value.__add__(*self._ways_in(oldest, vector))
-            top.value = way.at_least(top.value)
-        shift = top.value.at_least(LOWEST)
-        for turn in self.each(width):
-            oldest = width - 1 - turn  # Ties go to the higher value, as in `Halving`.
-            gap = self.vector(self.shares, oldest) - shift
+        top = self.total(lambda oldest: self.way_in(before, oldest, middle, value), Value.at_least)
+        shift, total = top.at_least(LOWEST), Variable(self.number(0))
+        for turn in self.a.range(0, self.n_values):
+            oldest = self.n_values - 1 - turn  # Ties go to the higher value, as in `Halving`.
+            gap = self.way_in(before, oldest, middle, value) - shift
             if self.algebra == "best":
                 share = (gap >= TIE * (-100 - shift.intrinsic("fabs"))).choose(1 - total.value, 0)
             else:
                 share = gap.apply(exp_up_to_one)
-            self.shares[oldest * width], total.value = share, total.value + share
-        return total.value, top.value
+            self.shares[oldest], total.value = share, total.value + share
+        return total.value, top

@@ -18,8 +18,6 @@ from pymc_em.passes.trellis import Trellis
 class Halving:
     """Matrices are (from, to, run, position). The last position holds an identity, for odd ones."""
 
-    description = "all starts at once"
-
     def __init__(self, trellis: Trellis):
         self.trellis, n_states = trellis, trellis.n_states
         windows = np.arange(n_states * trellis.n_values)

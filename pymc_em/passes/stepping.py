@@ -1,113 +1,211 @@
-"""Forward-backward in compiled loops, a step at a time, with sequences and runs in threads."""
+"""Forward-backward in compiled loops, with the steps cut into pieces for lanes and threads.
+
+A cut inside a sequence rests on the chain forgetting. The piece after it starts from a guess, made
+by going along the steps just before. The guess is then checked against the piece that really led
+there, and unless they agree to rounding, the run is done again with whole sequences.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise, product
+from functools import cached_property
 
 import numpy as np
 
+from pymc_em.kernels.assembly import LANES
 from pymc_em.kernels.chain_backward import backward_loop
+from pymc_em.kernels.chain_code import BEGIN, COUNTS, END, N_FIELDS, RUN, SEQUENCE, Arguments, Loop
 from pymc_em.kernels.chain_forward import TRUSTED, forward_loop
 from pymc_em.passes.normalise import normalise
 from pymc_em.passes.trellis import Trellis
 from pymc_em.threads import in_threads
 
-JOB_WINDOWS = 2**18
-"""A thread takes whole sequences, until their steps have about this many windows."""
+PIECE_STEPS = 2**15
+"""The most steps in a piece, if it may be cut."""
+LEAST_CUT_STEPS = 2000
+LEAD_SHARE = 1 / 16
+"""The steps on which a guess is made, as a share of a piece."""
+LEAST_LEAD = 250
+AGREEMENT = 1e-12
+LEAST_SHARED_WORK = 200_000
+"""Waking a thread takes as long as going over this many windows."""
 
 
 @dataclass(frozen=True)
-class Job:
-    """Some sequences of one run, gone through forward."""
+class Cuts:
+    """The first step of each piece and then the number of steps, and the pieces that need a guess."""
 
-    run: int
-    sequences: slice
-    algebra: str
-    heights: np.ndarray
-    last: np.ndarray
-    """(past, sequence): the probabilities at the last steps."""
+    steps: np.ndarray
+    inner: np.ndarray
+    lead: int
+
+
+def _cut(bounds: np.ndarray, anywhere: bool) -> Cuts:
+    """Cuts at even distances, each moved to the nearest start of a sequence if it must or can be."""
+    n_pieces = LANES * -(-bounds[-1] // (LANES * PIECE_STEPS))
+    even, size = np.arange(n_pieces + 1) * bounds[-1] // n_pieces, bounds[-1] // n_pieces
+    after, lead = np.searchsorted(bounds, even).clip(1), max(int(size * LEAD_SHARE), LEAST_LEAD)
+    nearest = bounds[after - (even - bounds[after - 1] < bounds[after] - even)]
+    inside = (np.abs(nearest - even) > lead) & anywhere & (size >= LEAST_CUT_STEPS)
+    steps = np.unique(np.where(inside, even, nearest))
+    return Cuts(steps, np.searchsorted(steps, even[inside]), lead)
 
 
 class Stepping:
-    """Scaled probabilities, and logarithms wherever those might have lost a path that counts."""
-
-    description = "compiled"
+    """Scaled probabilities, and logarithms for a run in which those may have lost a path."""
 
     def __init__(self, trellis: Trellis):
         self.trellis, self.kinds = trellis, trellis.kinds.astype("int32")
-        n_windows = trellis.n_states * trellis.n_values
-        shares = trellis.bounds[:-1] * n_windows // JOB_WINDOWS
-        cuts = [*np.flatnonzero(np.diff(shares, prepend=-1)), len(shares)]
-        self.chunks = [slice(*pair) for pair in pairwise(cuts)]
-        self.repays_threads = trellis.n_steps * n_windows > JOB_WINDOWS // 2
-
-    def each[T, R](self, work: Callable[[T], R], items: list[T]) -> list[R]:
-        return in_threads(work, items) if self.repays_threads else list(map(work, items))
-
-    def call(self, loop: Callable, algebra: str, sequences: slice, *arrays: np.ndarray) -> None:
-        """Run a loop on `moves`, `pasts` and its own arrays."""
-        trellis = self.trellis
-        sizes = sequences.stop - sequences.start, trellis.n_steps, arrays[0].shape[-1]
-        addresses = [a.ctypes.data for a in (trellis.bounds[sequences], self.kinds, *arrays)]
-        loop(trellis.n_values, trellis.order, algebra)(*sizes, *addresses)
-
-    def _forward(
-        self, singles: np.ndarray, moves: np.ndarray, algebras: tuple[str, ...]
-    ) -> tuple["Stepped", np.ndarray]:
-        trellis, singles, moves = self.trellis, *map(np.ascontiguousarray, (singles, moves))
-        pasts = np.empty((len(singles), trellis.n_states, trellis.n_steps))
-        levels = np.empty((len(singles), trellis.n_steps))
-
-        def work(task: tuple[int, slice]) -> Job:
-            (run, sequences), least = task, np.empty(1)
-            for algebra in algebras:
-                arrays = moves[run], pasts[run], singles[run], levels[run], least
-                self.call(forward_loop, algebra, sequences, *arrays)
-                if least[0] > TRUSTED:
-                    break
-            ends = trellis.bounds[1:][sequences] - 1
-            last = pasts[run].take(ends, 1)
-            last = np.log(last) if algebra == "scaled" else last
-            heights = levels[run, ends] + normalise(last, 0, algebra == "best")
-            return Job(run, sequences, algebra, heights, last)
-
-        jobs = self.each(work, list(product(range(len(singles)), self.chunks)))
-        heights = np.concatenate([job.heights for job in jobs]).reshape(len(singles), -1)
-        return Stepped(heights, self, moves, pasts, jobs), levels
+        self.whole, self.anywhere = (_cut(trellis.bounds, anywhere) for anywhere in (False, True))
+        changes = np.diff(self.kinds, prepend=-1, append=-1) != 0
+        changes[trellis.bounds] = True
+        self.marks = {forward_loop: changes, backward_loop: changes[1:].copy()}
+        self.marks[backward_loop][trellis.bounds[:-1]] = True
 
     def forward(self, singles: np.ndarray, moves: np.ndarray, hard: bool) -> "Stepped":
-        return self._forward(singles, moves, ("best",) if hard else ("scaled", "log"))[0]
+        fills_lanes = (
+            len(singles) * self.trellis.n_steps > 0.6 * LANES * np.diff(self.whole.steps).max()
+        )
+        cuts = self.whole if hard or fills_lanes else self.anywhere
+        return Stepped(self, singles, moves, "best" if hard else "scaled", cuts)
 
     def prefixes(self, singles: np.ndarray, moves: np.ndarray) -> np.ndarray:
-        stepped, levels = self._forward(singles, moves, ("log",))
+        stepped = Stepped(self, singles, moves, "log", self.whole)
         pasts = stepped.pasts
         if self.trellis.order > 1:
             pasts = normalise(pasts.reshape(len(pasts), -1, *singles.shape[1:]), 1)
-        return np.add(pasts, levels[:, None], out=pasts)
+        return np.add(pasts, stepped.levels[:, None], out=pasts)
 
 
-@dataclass(frozen=True)
 class Stepped:
-    """The filtered `pasts` (run, past, step), which going backward overwrites."""
+    """Some runs, gone through forward. Going backward overwrites their filtered `pasts`."""
 
-    heights: np.ndarray
-    stepping: Stepping
-    moves: np.ndarray
-    pasts: np.ndarray
-    jobs: list[Job]
+    def __init__(
+        self, stepping: Stepping, singles: np.ndarray, moves: np.ndarray, algebra: str, cuts: Cuts
+    ):
+        self.stepping, self.trellis, self.algebra, self.cuts = (
+            stepping,
+            stepping.trellis,
+            algebra,
+            cuts,
+        )
+        self.singles, self.moves, self.n_runs = np.ascontiguousarray(singles), moves, len(singles)
+        n_pasts, bounds = self.trellis.n_states, self.trellis.bounds
+        self.pasts = np.empty((self.n_runs, n_pasts, self.trellis.n_steps))
+        self.levels = np.empty((self.n_runs, self.trellis.n_steps))
+        self.edges = np.ones((self.n_runs, len(cuts.steps) - 1, n_pasts)) / n_pasts
+        joins = cuts.steps[cuts.inner]
+        if joins.size:
+            self._go_forward(joins - cuts.lead, joins, self.edges[:, cuts.inner])
+            self.edges[:, cuts.inner] = self._filtered(joins - 1)[0]
+        lost = ~(self._go_forward(cuts.steps[:-1], cuts.steps[1:], self.edges) > TRUSTED).all(1)
+
+        self.last = self.pasts.take(bounds[1:] - 1, -1)
+        self.last = np.log(self.last) if algebra == "scaled" else self.last
+        self.heights = self.levels[:, bounds[1:] - 1] + normalise(self.last, 1, algebra == "best")
+        self.redone: list[tuple[np.ndarray, Stepped]] = []
+        self.kept = ~lost
+        if joins.size:
+            reached, totals = self._filtered(joins - 1)
+            parts = self.levels[:, joins - 1] + np.log(totals)
+            np.add.at(self.heights, (slice(None), self._sequences(joins)), parts)
+            agree = np.isclose(self.edges[:, cuts.inner], reached, AGREEMENT, TRUSTED**2)
+            self._redo(~lost & ~agree.all((1, 2)), "scaled")
+        self._redo(lost, "log")
+
+    def _redo(self, which: np.ndarray, algebra: str) -> None:
+        if (runs := np.flatnonzero(which)).size:
+            whole = self.stepping.whole
+            again = Stepped(self.stepping, self.singles[runs], self.moves[runs], algebra, whole)
+            self.heights[runs], self.kept[runs] = again.heights, False
+            self.redone.append((runs, again))
+
+    def _sequences(self, steps: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.trellis.bounds, steps, "right") - 1
+
+    def _filtered(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The scaled pasts as (run, step, past) with a total of one, and their totals before."""
+        pasts = self.pasts.take(steps, -1).mT
+        return pasts / pasts.sum(-1, keepdims=True), pasts.sum(-1)
+
+    @cached_property
+    def _matrices(self) -> np.ndarray:
+        """The moves in our algebra. Scaled ones have rows that add up to one at most."""
+        n_runs, n_windows, n_kinds = self.moves.shape
+        matrices = np.zeros((n_runs, n_windows + 1, n_kinds))
+        matrices[:, :-1] = moves = self.moves
+        if self.algebra == "scaled":
+            top = np.maximum(moves.max(1, keepdims=True), -1e300)
+            odds = np.exp(moves - top).reshape(n_runs, self.trellis.n_states, -1, n_kinds)
+            most = np.maximum(odds.sum(2).max(1, keepdims=True), 1)
+            matrices[:, :-1], matrices[:, -1:] = (
+                odds.reshape(moves.shape) / most,
+                top + np.log(most),
+            )
+        return matrices
+
+    def _pieces(self, begins: np.ndarray, ends: np.ndarray, first_steps: np.ndarray) -> np.ndarray:
+        pieces = np.zeros((self.n_runs, len(begins), N_FIELDS), "int64")
+        pieces[..., RUN], pieces[..., SEQUENCE] = np.c_[: self.n_runs], self._sequences(first_steps)
+        pieces[..., BEGIN], pieces[..., END] = begins, ends
+        return pieces
+
+    def _go_forward(self, begins: np.ndarray, ends: np.ndarray, edges: np.ndarray) -> np.ndarray:
+        own = {"pieces": self._pieces(begins, ends, begins), "edges": edges}
+        own["verdicts"] = np.zeros(edges.shape[:2])
+        return self._run(forward_loop, own, singles=self.singles, levels=self.levels)["verdicts"]
+
+    def _run(
+        self, make: Callable[..., Loop], by_piece: dict[str, np.ndarray], **shared: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Run a loop on arrays (run, piece, ...), and return them as it leaves them."""
+        trellis, stepping, shape = self.trellis, self.stepping, by_piece["pieces"].shape[:2]
+        loop, n_pieces = make(trellis.n_values, trellis.order, self.algebra), shape[0] * shape[1]
+        flat = {}
+        for name, array in by_piece.items():  # Empty pieces fill the last lanes.
+            flat[name] = np.zeros((-(-n_pieces // LANES) * LANES, *array.shape[2:]), array.dtype)
+            flat[name][:n_pieces] = array.reshape(n_pieces, *array.shape[2:])
+        shared |= {"bounds": trellis.bounds, "kinds": stepping.kinds, "marks": stepping.marks[make]}
+        shared |= {"moves": self._matrices, "pasts": self.pasts}
+        sizes = trellis.n_steps, self.moves.shape[-1], len(trellis.bounds) - 1
+
+        def work(part: slice) -> None:
+            workspace = np.zeros(loop.workspace + 8)
+            arrays = shared | {name: array[part] for name, array in flat.items()}
+            addresses = {name: array.ctypes.data for name, array in arrays.items()}
+            addresses["workspace"] = -(-workspace.ctypes.data // 64) * 64
+            loop.run(*Arguments(*sizes, n_pieces=len(arrays["pieces"]), **addresses))
+
+        steps = (flat["pieces"][:, END] - flat["pieces"][:, BEGIN]).mean()
+        size = LANES * int(np.ceil(LEAST_SHARED_WORK / (LANES * steps * self.moves.shape[1])))
+        in_threads(work, [slice(first, first + size) for first in range(0, n_pieces, size)])
+        return {name: flat[name][:n_pieces].reshape(by_piece[name].shape) for name in flat}
 
     def backward(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        trellis, counts = self.stepping.trellis, np.zeros(self.moves.shape)
-        shared_kinds = counts.shape[-1] < trellis.n_steps  # Then threads would add to one count.
+        counts = self._go_backward(weights) if self.kept.any() else np.zeros(self.moves.shape)
+        values = self.pasts[:, : self.trellis.n_values]
+        for runs, again in self.redone:
+            values[runs], counts[runs] = again.backward(weights[runs])
+        return values, counts
 
-        def work(job: Job) -> np.ndarray:
-            own = np.zeros(counts.shape[1:]) if shared_kinds else counts[job.run]
-            ends = np.ascontiguousarray(job.last * weights[job.run, job.sequences])
-            arrays = self.moves[job.run], self.pasts[job.run], ends, own
-            self.stepping.call(backward_loop, job.algebra, job.sequences, *arrays)
-            return own
+    def _go_backward(self, weights: np.ndarray) -> np.ndarray:
+        cuts, ends = self.cuts, np.ascontiguousarray(self.last * weights[:, None])
+        handed, joins = np.zeros(self.edges.shape), cuts.steps[cuts.inner]
+        join_weights = weights[:, self._sequences(joins), None]
+        if joins.size:
+            last_steps = joins + cuts.lead - 1
+            leads = {"pieces": self._pieces(joins, last_steps + 1, last_steps)}
+            leads["edges"] = self.edges[:, cuts.inner]
+            leads["handed"] = self._filtered(last_steps)[0] * join_weights
+            handed[:, cuts.inner - 1] = self._run(backward_loop, leads, ends=ends)["handed"]
 
-        for job, own in zip(self.jobs, self.stepping.each(work, self.jobs)):
-            if shared_kinds:
-                counts[job.run] += own
-        return self.pasts[:, : trellis.n_values], counts
+        pieces = self._pieces(cuts.steps[:-1], cuts.steps[1:], cuts.steps[1:] - 1)
+        # Pieces that make the same kinds of move each need counts of their own.
+        n_counts = pieces.shape[1] if self.moves.shape[-1] < self.trellis.n_steps else 1
+        pieces[..., COUNTS] = pieces[..., RUN] * n_counts + np.arange(n_counts)
+        counts = np.zeros((self.n_runs, n_counts, *self.moves.shape[1:]))
+        own = {"pieces": pieces, "edges": self.edges, "handed": handed}
+        found = self._run(backward_loop, own, ends=ends, counts=counts)["handed"]
+        if joins.size:
+            errors = np.abs(found[:, cuts.inner] - handed[:, cuts.inner - 1])
+            self._redo(self.kept & ~(errors <= 10 * AGREEMENT * join_weights).all((1, 2)), "scaled")
+        return counts.sum(1) if n_counts > 1 else counts[:, 0]

@@ -45,8 +45,6 @@ class Forward(Protocol):
 class Recursion(Protocol):
     """A way to take the sum."""
 
-    description: str
-
     def forward(self, singles: np.ndarray, moves: np.ndarray, hard: bool) -> Forward:
         """Sum over the paths; with `hard`, find the best."""
 

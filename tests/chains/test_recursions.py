@@ -16,6 +16,18 @@ from pymc_em.threads import using_threads
 pytestmark = pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
 
 
+@pytest.fixture
+def short_pieces(monkeypatch):
+    settings = {
+        "PIECE_STEPS": 400,
+        "LEAST_CUT_STEPS": 200,
+        "LEAST_LEAD": 100,
+        "LEAST_SHARED_WORK": 1,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(stepping, name, value)
+
+
 def random_trellis(seed, k, order, lengths, spread=1.0, zeros=0.0, varying=False):
     rng, n_steps = np.random.default_rng(seed), sum(lengths)
     kinds = np.arange(n_steps) if varying else np.arange(n_steps) // 2 % 2
@@ -47,7 +59,7 @@ def by_enumeration(trellis, singles, moves, weights, hard):
 
 
 @pytest.mark.parametrize("way", [Halving, Stepping])
-@pytest.mark.parametrize(("k", "order"), [(1, 1), (2, 1), (3, 1), (2, 2), (9, 1), (3, 3)])
+@pytest.mark.parametrize(("k", "order"), [(1, 1), (2, 1), (3, 1), (2, 2), (17, 1), (3, 3)])
 @given(
     seed=st.integers(0, 1000),
     lengths=st.lists(st.integers(1, 5), min_size=1, max_size=3),
@@ -89,16 +101,32 @@ def test_an_impossible_sequence_leaves_the_others_alone(way):
     assert_allclose(forward.backward(np.ones((2, 3)))[0].sum(1)[0], np.repeat([1, 0, 1], [4, 3, 4]))
 
 
+@pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("varying", [False, True])
 @pytest.mark.parametrize("spread", [3.0, 300.0])
-def test_long_sequences_give_one_result_on_any_threads(spread, varying, monkeypatch):
-    monkeypatch.setattr(stepping, "JOB_WINDOWS", 2000)
-    trellis, singles, moves = random_trellis(0, 3, 1, [1500, 1, 300, 7, 900], spread, 0, varying)
-    results = []
+def test_cut_sequences_give_one_result_on_any_threads(spread, varying, order, short_pieces):
+    lengths = [3500, 1, 200, 7, 100]
+    trellis, singles, moves = random_trellis(0, 2, order, lengths, spread, 0, varying)
+    weights, results = np.array([[2, 1, 0, 1, 3], [0, 1, 1, 1, 0.5]]), []
     for way, n_threads in ((Halving, 1), (Stepping, 1), (Stepping, 3)):
         with using_threads(n_threads):
             forward = way(trellis).forward(singles, moves, False)
-            results.append((forward.heights, *forward.backward(np.ones((2, 5)))))
+            results.append((forward.heights, *forward.backward(weights)))
+    assert forward.cuts.inner.size > 3
+    assert forward.kept.all() == (spread == 3 or order == 1)
     for halved, stepped, threaded in zip(*results):
         assert_allclose(stepped, halved, rtol=1e-8, atol=1e-9)
         assert_array_equal(stepped, threaded)
+
+
+@pytest.mark.parametrize("telling", [0, -1])
+def test_a_chain_that_does_not_forget_is_not_cut(telling, short_pieces):
+    """Only the first or the last step tells of the state, which all but never changes."""
+    singles = np.zeros((1, 2, 4000))
+    singles[0, 0, telling] = 3
+    moves = np.log([[[0.5, 1], [0.5, 1e-9], [0.5, 1e-9], [0.5, 1]]])
+    trellis = Trellis(2, 1, np.array([0, 4000]), np.minimum(np.arange(4000), 1))
+    forward = Stepping(trellis).forward(singles, moves, False)
+    assert forward.cuts.inner.size
+    assert forward.heights.item() == pytest.approx(np.log((1 + np.e**3) / 2) + 4e-6)
+    assert_allclose(forward.backward(np.ones((1, 1)))[0][0, 0], 1 / (1 + np.e**-3), atol=1e-5)
