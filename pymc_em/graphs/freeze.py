@@ -15,12 +15,14 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.sparse.type import SparseTensorType
 from pytensor.tensor import TensorConstant, TensorType
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.exceptions import ShapeError
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 from pytensor.typed_list.basic import MakeList
 from pytensor.xtensor.type import XTensorType
 
 from pymc_em.graphs import stable
+from pymc_em.graphs.black_boxes import BlackBox, lacks_gradient
 from pymc_em.graphs.numpy_ops import implement_node
 from pymc_em.graphs.plain import spelled_out
 
@@ -124,11 +126,13 @@ class Freezer:
         if isinstance(op, DimShuffle) and op.new_order == tuple(range(inputs[0].ndim)):
             return inputs
         rebuilt = op.make_node(*inputs)
-        if all(None not in v.type.shape for v in rebuilt.outputs if _is_tensor(v)):
-            return rebuilt.outputs
-        shapes = self._inferred_shapes(rebuilt, rebuilt.inputs)
-        outputs = [_typed(variable, shape)() for variable, shape in zip(rebuilt.outputs, shapes)]
-        return Apply(rebuilt.op, rebuilt.inputs, outputs).outputs
+        if any(None in v.type.shape for v in rebuilt.outputs if _is_tensor(v)):
+            shapes = self._inferred_shapes(rebuilt, rebuilt.inputs)
+            outputs = [_typed(v, shape)() for v, shape in zip(rebuilt.outputs, shapes)]
+            rebuilt = Apply(rebuilt.op, rebuilt.inputs, outputs)
+        if lacks_gradient(rebuilt):
+            rebuilt = BlackBox(rebuilt).make_node(*rebuilt.inputs)
+        return rebuilt.outputs
 
     def _elemwise(self, op: Elemwise, inputs: list[Variable]) -> Variable:
         if isinstance(op.scalar_op, ps.Cast):
@@ -154,7 +158,7 @@ class Freezer:
             shapes = node.op.infer_shape(
                 node, [s and tuple(map(_length, s)) if s != () else () for s in known]
             )
-        except (AttributeError, NotImplementedError, TypeError):
+        except (AttributeError, NotImplementedError, ShapeError, TypeError):
             return [v.type.shape if _is_tensor(v) else None for v in node.outputs]
         values = [shape and [self.value(length) for length in shape] for shape in shapes]
         return [v and tuple(None if n is None else int(n) for n in v) for v in values]

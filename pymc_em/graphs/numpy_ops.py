@@ -6,7 +6,6 @@ without a rule here runs through PyTensor, once per batch entry.
 """
 
 import math
-import operator
 import threading
 from collections.abc import Callable
 from functools import reduce, singledispatch
@@ -16,8 +15,10 @@ import numpy as np
 import pytensor
 import pytensor.scalar as ps
 import scipy.special
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph import Apply, Constant, Op
 from pytensor.raise_op import CheckAndRaise
+from pytensor.scan.op import Scan
 from pytensor.tensor import basic, subtensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
@@ -25,6 +26,9 @@ from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.sort import ArgSortOp, SortOp
+
+from pymc_em.graphs.linear_algebra import matrix_function
+from pymc_em.graphs.loops import inner_function, scan_function
 
 Implementation = Callable[..., Any]
 UNCOMPILED = pytensor.compile.Mode(linker="py", optimizer=None)
@@ -381,68 +385,22 @@ def _write(op: Op, node: Apply) -> Implementation:
     return run
 
 
-def _cholesky(matrix: np.ndarray) -> np.ndarray:
-    """The lower factors, with NaN for a matrix that is not positive definite."""
-    try:
-        return np.linalg.cholesky(matrix)
-    except np.linalg.LinAlgError:
-        if matrix.ndim == 2:
-            return np.full(matrix.shape, np.nan)
-        return np.stack([_cholesky(entry) for entry in matrix])
+@implement.register
+def _scan(op: Scan, node: Apply) -> Implementation:
+    if op.info.as_while or op.info.n_untraced_sit_sot:
+        return _through_pytensor(node)
+    return scan_function(node, implement_node)
 
 
-def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Solve for a matrix on the right, with NaN where the system is singular."""
-    singular = ~(np.linalg.slogdet(matrix)[1] > -np.inf)[..., None, None]
-    solution = np.linalg.solve(np.where(singular, np.eye(matrix.shape[-1]), matrix), right)
-    return np.where(singular, np.nan, solution)
-
-
-def _solve_triangular(op: Op, matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
-    # An upper triangle needs no pivoting, so the general solver keeps full accuracy on it.
-    flip = slice(None, None, -1 if op.lower else 1)
-    upper, right = np.triu(matrix[..., flip, flip]), right[..., flip, :]
-    size, batch = upper.shape[-1], np.broadcast_shapes(upper.shape[:-2], right.shape[:-2])
-    if op.unit_diagonal:
-        upper = np.triu(upper, 1) + np.eye(size)
-    if math.prod(batch) < 4 * size:
-        return _solve(upper, right)[..., flip, :]
-    solution = np.empty(batch + right.shape[-2:])
-    for i in reversed(range(size)):  # Many small systems go faster together, a row at a time.
-        known = np.einsum("...j,...jk->...k", upper[..., i, i + 1 :], solution[..., i + 1 :, :])
-        solution[..., i, :] = (right[..., i, :] - known) / upper[..., i, i, None]
-    return solution[..., flip, :]
-
-
-def _with_vector(op: Op, solver: Implementation) -> Implementation:
-    return solver if op.b_ndim == 2 else lambda a, b: solver(a, b[..., None])[..., 0]
-
-
-def _matrix_function(op: Op) -> Implementation | None:
-    """Linear algebra, which NumPy already applies over leading axes."""
-    match type(op).__name__:
-        case "Dot":
-            return operator.matmul
-        case "Cholesky":
-            return _cholesky if op.lower else lambda x: _cholesky(x.mT).mT
-        case "SolveTriangular":
-            return _with_vector(op, lambda a, b: _solve_triangular(op, a, b))
-        case "Solve":
-            return _with_vector(op, _solve)
-        case "MatrixInverse":
-            return lambda x: _solve(x, np.eye(x.shape[-1]))
-        case "Det":
-            return np.linalg.det
-        case "SLogDet":
-            return np.linalg.slogdet
-        case "AllocDiag" if (op.offset, op.axis1, op.axis2) == (0, 0, 1):
-            return lambda x: np.where(np.eye(x.shape[-1], dtype=bool), x[..., None], 0)
-    return None
+@implement.register
+def _composite(op: OpFromGraph, node: Apply) -> Implementation:
+    run = inner_function(node, implement_node)
+    return run if len(node.outputs) > 1 else lambda *values: run(*values)[0]
 
 
 @implement.register
 def _blockwise(op: Blockwise, node: Apply) -> Implementation:
-    if function := _matrix_function(op.core_op):
+    if function := matrix_function(op.core_op):
         return function
     core = op._create_dummy_core_node(node.inputs)
     run, batch_ndim = implement_node(core), op.batch_ndim(node)
@@ -467,7 +425,7 @@ def _blockwise(op: Blockwise, node: Apply) -> Implementation:
 def implement_node(node: Apply) -> Implementation:
     """The NumPy function of a node's inputs."""
     square = all(rank(variable) <= 2 for variable in node.outputs)
-    if square and not isinstance(node.op, Elemwise) and (function := _matrix_function(node.op)):
+    if square and not isinstance(node.op, Elemwise) and (function := matrix_function(node.op)):
         return function
     return implement(node.op, node)
 

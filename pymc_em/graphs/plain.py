@@ -5,9 +5,9 @@ from functools import singledispatch
 import numpy as np
 import pytensor.sparse.math as sparse
 import pytensor.tensor as pt
+from pytensor.conditional.op import IfElse
 from pytensor.graph import Constant, Op, Variable
 from pytensor.graph.basic import equal_computations
-from pytensor.conditional.op import IfElse
 from pytensor.tensor import basic, extra_ops
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Argmax
@@ -19,7 +19,7 @@ from pymc_em.graphs.numpy_ops import READS, WRITES, numpy_index
 
 @singledispatch
 def spelled_out(op: Op, inputs: list[Variable]) -> list[Variable] | None:
-    """The outputs of `op` in plain operations, if we know them. The first input's shape is known."""
+    """The outputs of `op` in plain operations, if possible. The first input's shape is known."""
     return None
 
 

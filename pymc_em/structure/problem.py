@@ -82,14 +82,20 @@ class Problem:
     def count_units(self) -> tuple[float, float]:
         """The number of units with any data, and the sample size for BIC.
 
-        They differ for a chain, where BIC counts time steps.
+        They differ for a chain, where BIC counts time steps, and for data that are all one unit,
+        where it counts their rows, or the cells of a lone draw.
         """
-        observed = np.zeros(len(self.units), bool)
+        observed, sizes = np.zeros(len(self.units), bool), np.zeros(len(self.units))
+        alone = {part.units.start for part in self.units.parts if np.prod(part.shape) == 1}
         for term, units in zip(self.terms, self.units.of_rows):
             if term.kind == "data":
                 gaps = term.response is not None and np.isnan(term.response).all(0)
                 observed[units[~np.broadcast_to(gaps, units.shape)]] = True
-        sizes = observed * 1.0
+                if units[0] in alone and term.response is not None:
+                    seen = ~np.isnan(term.response)
+                    count = seen.any(0).sum() if term.n_rows > 1 else seen.sum()
+                    sizes[units[0]] = max(sizes[units[0]], count)
+        sizes = np.maximum(sizes, observed)
         for latent in self.latents:
             if latent.times is not None:
                 steps = np.bincount(self.units.of_sites[latent.name], minlength=len(sizes))

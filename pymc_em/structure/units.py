@@ -1,7 +1,7 @@
 """Split the likelihood into units: sets of rows that share no latent with any other."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -62,14 +62,17 @@ def find_units(
     groups = components(len(names), [tuple(np.array(links).T)] if links else [])  # type: ignore[list-item]
     of_rows: dict[Term, np.ndarray] = {}
     of_sites: dict[str, np.ndarray] = {}
-    parts, start = [], 0
+    parts: list[Part] = []
+    start = 0
     for group in range(groups.max() + 1):
         own_terms = [term for term in terms if groups[names[term.name]] == group]
         own_latents = [latent for latent in latents if groups[names[latent.name]] == group]
         rows, sites, count = _split(own_terms, sorted(own_latents, key=lambda v: v.size))
         of_rows.update((term, units + start if start else units) for term, units in rows.items())
         of_sites.update((name, units + start if start else units) for name, units in sites.items())
-        parts.append(_part(own_terms, own_latents, dims, slice(start, start + count)))
+        part = _part(own_terms, own_latents, dims, slice(start, start + count))
+        taken = any(other.name == part.name for other in parts)
+        parts.append(replace(part, name=f"{part.name}_{len(parts)}") if taken else part)
         start += count
     weights = _weights(parts, start, freq_weights)
     return Units(tuple(of_rows[term] for term in terms), of_sites, weights, tuple(parts))
@@ -107,7 +110,8 @@ def _split(terms: list[Term], latents: list[Latent]) -> tuple[dict, dict, int]:
 def _part(terms: list[Term], latents: list[Latent], dims: dict[str, Any], units: slice) -> Part:
     count = units.stop - units.start
     data = [term for term in terms if term.kind == "data"]
-    name = data[0].name if len({term.name for term in data}) == 1 else "joint"
+    names = [term.name for term in data] or [(terms or latents)[0].name]
+    name = names[0] if len(set(names)) == 1 else "joint"
     counted = bool(data) and (count > 1 or bool(latents) or data[0].response is not None)
     for latent in latents:
         if latent.size == count and latent.times is None and latent.shape:

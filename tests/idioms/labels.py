@@ -571,3 +571,130 @@ def unused_variables(d):
     pm.Normal("y", mu[z], sigma, observed=d.y)
     pm.Deterministic("size", z.sum())
     pm.Bernoulli("coin", 0.3)
+
+
+@idiom
+def bounded_by_another_label(d):
+    n = 2 if d.n == 4 else d.n
+    z = pm.Binomial("z", flag(n, "a") + 1, pm.Beta("p", 2, 2))
+    pm.Normal("y", means(3)[z], scale(), observed=d.y[:n])
+
+
+@idiom
+def hypergeometric(d):
+    z = pm.HyperGeometric("z", N=6, k=3, n=2, shape=d.n)
+    pm.Normal("y", means(3)[z], scale(), observed=d.y)
+
+
+@idiom
+def negative_states(d):
+    pm.Normal("y", means(1) * pm.DiscreteUniform("z", -1, 1, shape=d.n), scale(), observed=d.y)
+
+
+@idiom
+def label_from_a_mixture(d):
+    z = pm.Mixture("z", [0.2, 0.8], pm.Bernoulli.dist(pt.stack([0.9, pm.Beta("p", 2, 2)])), shape=d.n)
+    pm.Normal("y", means()[z], scale(), observed=d.y)
+
+
+@idiom
+def label_indexes_a_label(d):
+    n = 2 if d.n == 4 else d.n
+    kind = pm.Bernoulli("kind", [0.2, 0.7])
+    pm.Normal("y", means()[kind[label(n)]], scale(), observed=d.y[:n])
+
+
+@idiom
+def labels_of_rows_and_columns(d):
+    row, column = flag(3, "row"), flag(2, "column")
+    pm.Normal("y", means(2, 2)[row[:, None], column], scale(), observed=d.pairs[:3])
+
+
+@idiom
+def label_chooses_the_covariate(d):
+    x = pt.as_tensor(d.triples)[np.arange(d.n), label(d.n)]
+    pm.Normal("y", means(1) * x, scale(), observed=d.y)
+
+
+@idiom
+def labels_choose_the_covariates(d):
+    included = pm.Bernoulli("z", 0.5, shape=3)
+    pm.Normal("y", d.triples @ (included * means(3)), scale(), observed=d.y)
+
+
+@idiom
+def label_chooses_the_prior(d):
+    mu = pm.Normal("mu", 0, pm.math.switch(pm.Bernoulli("z", 0.5, shape=2), 5, 0.5))
+    pm.Normal("y", d.design @ mu, scale(), observed=d.line)
+
+
+@idiom
+def label_chooses_the_family(d):
+    mu, sigma = means(), scale()
+    normal = pm.logp(pm.Normal.dist(mu[0], sigma), d.y)
+    gamma = pm.logp(pm.Gamma.dist(mu=pt.exp(mu[1]), sigma=sigma), d.y)
+    pm.Potential("y", pt.switch(flag(d.n), gamma, normal))
+
+
+@idiom
+def masked_out_rows(d):
+    keep = d.x > d.x.min()
+    pm.Normal("y", means()[label(d.n)][keep], scale(), observed=d.y[keep])
+
+
+@idiom
+def totals_of_groups(d):
+    z = label(d.n)
+    pairs = pt.zeros(d.n // 2)[np.arange(d.n) // 2].inc(means()[z])
+    pm.Normal("y", pairs, scale(), observed=d.y.reshape(-1, 2).sum(1))
+
+
+@idiom
+def noisy_or(d):
+    n = 3 if d.n == 4 else d.n
+    z = pm.Bernoulli("z", 0.4, shape=(n, 2))
+    spared = pt.prod(1 - z[:, :, None] * pm.Beta("p", 2, 2, shape=(2, 5)), 1)
+    pm.Bernoulli("y", 1 - 0.9 * spared, observed=d.items[:n])
+
+
+@idiom
+def raters(d):
+    confusion = pm.Dirichlet("p", np.ones((2, 3)) + 2 * np.eye(2, 3), shape=(5, 2, 3))
+    pm.Categorical("y", confusion[np.arange(5), label(d.n)[:, None]], observed=d.answers)
+
+
+@idiom
+def softmax_of_a_label(d):
+    logits = pt.concatenate([pt.zeros((2, 5, 1)), means(2, 5, 2)], -1)
+    pm.Categorical("y", logit_p=logits[label(d.n)], observed=d.answers)
+
+
+@idiom
+def distance_to_a_centre(d):
+    distance = pt.linalg.norm(d.pairs - means(2, 2)[label(d.n)], axis=1)
+    pm.Potential("y", -distance / (sigma := scale()) - 2 * pt.log(sigma))
+
+
+@idiom
+def covariance_per_group(d):
+    y, group = np.tile(d.pairs, (3, 1)), np.tile(d.x > np.median(d.x), 3) * 1
+    z = label(d.n)[np.tile(np.arange(d.n), 3)]
+    cov = scale((2, 2))[z, group, None, None] ** 2 * np.array([[1, 0.3], [0.3, 1]])
+    pm.MvNormal("y", means(2, 2)[z], cov, observed=y)
+
+
+@idiom
+def spline_basis(d):
+    knots = np.linspace(-3, 3, 3)
+    curve = pt.interp(d.x, knots, means(3))
+    pm.Normal("y", curve + pm.Normal("shift", 0, 5) * flag(d.n), scale(), observed=d.y)
+
+
+@idiom
+def scaled_to_a_larger_population(d):
+    pm.Normal("y", means()[label(d.n)], scale(), observed=d.y, total_size=d.n)
+
+
+@idiom
+def observed_through_an_expression(d):
+    pm.Normal("y", means()[label(d.n)], scale(), observed=pt.log(pm.Data("data", d.positive)))

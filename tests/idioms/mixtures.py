@@ -5,6 +5,8 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pymc.distributions import transforms
+from pytensor.compile.ops import wrap_py
+from scipy import stats
 
 from tests.idioms.labels import chol, means, scale, weights
 
@@ -432,6 +434,43 @@ def plain_scan(d):
         return_updates=False,
     )
     pm.Normal("y", level[:-1], scale(), observed=d.shifted[1:20])
+
+
+@idiom
+def plain_scan_with_two_lags(d):
+    def step(x, older, old, a, b):
+        return a * old - a * older / 4 + b * x, old * x
+
+    start = pt.stack([0.0, first := real("first", ())])
+    level, other = pytensor.scan(
+        step,
+        pt.as_tensor(d.x[:20]),
+        [{"initial": start, "taps": [-2, -1]}, None],
+        [unit(shape=()), first + 1],
+        return_updates=False,
+    )
+    pm.Normal("y", level + other / 9, scale(), observed=d.line[:20])
+
+
+@idiom
+def plain_garch(d):
+    y = d.x[:60] * np.where(np.arange(d.n)[:60] % 20 < 10, 0.3, 2)
+    pm.GARCH11("y", positive("omega", ()), unit("a", ()), unit("b", ()), 1.0, observed=y)
+
+
+@idiom
+def likelihood_in_a_black_box(d):
+    @wrap_py([pt.dscalar, pt.dscalar], [pt.dvector])
+    def logp(mu, sigma):
+        return stats.logistic.logpdf(d.y, mu, sigma)
+
+    pm.Potential("y", logp(real(shape=()), scale()))
+
+
+@idiom
+def means_from_a_black_box(d):
+    cube = wrap_py([pt.dvector], [pt.dvector], lambda node, shapes: shapes)(lambda v: v + v**3)
+    pm.NormalMixture("y", weights(), cube(means()), scale(), observed=d.y)
 
 
 @idiom

@@ -119,6 +119,9 @@ def check_likelihood(model, states=(0, 1), rtol=1e-9):
     e = em.e_step(point)
     assert np.isfinite(joint)
     assert_allclose([em.log_likelihood(point), em.lower_bound(e, point)], [likelihood, joint], rtol)
+    for source in em.analysis.blueprint.sources:
+        if (mean := means.pop(f"{source.name}_unobserved", None)) is not None:
+            assert_allclose(e.latents[f"{source.name}_mean"].values[source.missing], mean)
     for name, mean in means.items():
         probabilities = e.latents[f"{name}_probs"]
         values = probabilities[probabilities.dims[-1]].values

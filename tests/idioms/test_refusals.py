@@ -34,7 +34,7 @@ COUPLED = {
     "cumsum": (pt.cumsum, "Cumsum"),
     "sort": (pt.sort, "Sort"),
     "largest": (lambda z: z / (1 + z.max()), "Max"),
-    "dot": (lambda z: z * (z @ np.linspace(1, 2, ROWS)), "Dot"),
+    "dot": (lambda z: z * (z @ np.linspace(1, 2, ROWS)), "Matmul"),
     "counts": (lambda z: pt.zeros(2)[z].inc(1)[z], "Subtensor"),
     "selected": (lambda z: z * pt.ones(ROWS)[z > 0].sum(), "Subtensor"),
     "scan": (running, "Scan"),

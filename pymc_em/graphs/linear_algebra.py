@@ -1,0 +1,67 @@
+"""NumPy forms of PyTensor's linear algebra. A matrix that is not valid gives NaN, and no error."""
+
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+from pytensor.graph import Op
+
+
+def _cholesky(matrix: np.ndarray) -> np.ndarray:
+    """The lower factors, with NaN for a matrix that is not positive definite."""
+    try:
+        return np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        if matrix.ndim == 2:
+            return np.full(matrix.shape, np.nan)
+        return np.stack([_cholesky(entry) for entry in matrix])
+
+
+def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Solve for a matrix on the right, with NaN where the system is singular."""
+    singular = ~(np.linalg.slogdet(matrix)[1] > -np.inf)[..., None, None]
+    solution = np.linalg.solve(np.where(singular, np.eye(matrix.shape[-1]), matrix), right)
+    return np.where(singular, np.nan, solution)
+
+
+def _solve_triangular(op: Op, matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    # An upper triangle needs no pivoting, so the general solver keeps full accuracy on it.
+    flip = slice(None, None, -1 if op.lower else 1)
+    upper, right = np.triu(matrix[..., flip, flip]), right[..., flip, :]
+    size, batch = upper.shape[-1], np.broadcast_shapes(upper.shape[:-2], right.shape[:-2])
+    if op.unit_diagonal:
+        upper = np.triu(upper, 1) + np.eye(size)
+    if math.prod(batch) < 4 * size:
+        return _solve(upper, right)[..., flip, :]
+    solution = np.empty(batch + right.shape[-2:])
+    for i in reversed(range(size)):  # Many small systems go faster together, a row at a time.
+        known = np.einsum("...j,...jk->...k", upper[..., i, i + 1 :], solution[..., i + 1 :, :])
+        solution[..., i, :] = (right[..., i, :] - known) / upper[..., i, i, None]
+    return solution[..., flip, :]
+
+
+def _with_vector(op: Op, solver: Callable) -> Callable:
+    return solver if op.b_ndim == 2 else lambda a, b: solver(a, b[..., None])[..., 0]
+
+
+def matrix_function(op: Op) -> Callable | None:
+    """Linear algebra, which NumPy already applies over leading axes."""
+    match type(op).__name__:
+        case "Dot":
+            return operator.matmul
+        case "Cholesky":
+            return _cholesky if op.lower else lambda x: _cholesky(x.mT).mT
+        case "SolveTriangular":
+            return _with_vector(op, lambda a, b: _solve_triangular(op, a, b))
+        case "Solve":
+            return _with_vector(op, _solve)
+        case "MatrixInverse":
+            return lambda x: _solve(x, np.eye(x.shape[-1]))
+        case "Det":
+            return np.linalg.det
+        case "SLogDet":
+            return np.linalg.slogdet
+        case "AllocDiag" if (op.offset, op.axis1, op.axis2) == (0, 0, 1):
+            return lambda x: np.where(np.eye(x.shape[-1], dtype=bool), x[..., None], 0)
+    return None
