@@ -27,7 +27,9 @@ def main():
     for name, accelerate in {"accelerated": True, "plain": False}.items():
         passes = []
         for start in starts:
-            history = em.fit(initvals=start, accelerate=accelerate, tol=1e-4, progressbar=False).history
+            history = em.fit(
+                initvals=start, accelerate=accelerate, tol=1e-4, progressbar=False
+            ).history
             passes.append(history["n_passes"].values[history["log_likelihood"] > best - WITHIN][0])
         row(name, f"{np.median(passes):g}", max(passes))
 

@@ -8,6 +8,8 @@ from pymc_em.mstep.surrogate import Height, Surrogate
 
 NEGLIGIBLE = 1e-9
 """A gain so small that rounding in Q may hide it; the gradient is trusted instead."""
+EXACT = 1e-8
+"""A sweep that leaves a slope this small beside its gain has missed by rounding alone."""
 SHORTER = (np.array([0.5, 0.2, 0.05]), 10.0 ** -np.arange(2, 15, 1.5))
 
 
@@ -42,18 +44,22 @@ class MStep:
         return u, here
 
     def maximise(
-        self, surrogate: Surrogate, u: np.ndarray, precision: float = 1e-11, most_sweeps: int = 200
+        self,
+        surrogate: Surrogate,
+        u: np.ndarray,
+        precision: float = 1e-11,
+        most_sweeps: int = 200,
+        here: Height | None = None,
     ) -> np.ndarray:
         """Sweep until less than about `precision` nats are left."""
-        result, active, here = u.copy(), np.arange(len(u)), surrogate(u)
+        result, active, here = u.copy(), np.arange(len(u)), here or surrogate(u)
         for _ in range(most_sweeps):
             moved, there = self.sweep(surrogate, u, here)
             result[active] = moved
             left = np.abs(there.gradient * (moved - u)).sum(-1)
             gain = there.value - here.value
-            going = (left > precision) & ((gain > 0) | (left > 1e-3)) | (
-                gain > 1e3 * np.abs(there.value)
-            )
+            going = (left > np.fmax(precision, EXACT * gain)) & ((gain > 0) | (left > 1e-3))
+            going |= gain > 1e3 * np.abs(there.value)
             if not (going := np.flatnonzero(going)).size:
                 break
             surrogate, active = surrogate.take(going), active[going]

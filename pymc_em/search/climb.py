@@ -133,7 +133,8 @@ class Climb:
             if self.accelerate:
                 target = landscape.m_step.sweep(surrogate, u[kept], here)[0]
             else:
-                target = landscape.m_step.maximise(surrogate, u[kept], 1e-11 * landscape.nat)
+                precision = 1e-11 * landscape.nat
+                target = landscape.m_step.maximise(surrogate, u[kept], precision, here=here)
             self._arrive(starts[kept], u[kept], objective[kept], here.gradient, target - u[kept])
             for row, log_likelihood in zip(kept, surrogate.expectation.log_likelihood):
                 run = self.runs[starts[row]]

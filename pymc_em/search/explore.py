@@ -75,7 +75,7 @@ class Explorer:
         if n_starts is not None:
             return min(self.round_size, n_starts - len(runs))
         if first:
-            unlabelled = int(np.clip(ROUND_WORK // 4 // self.landscape.work, 2, 6))
+            unlabelled = int(np.clip(ROUND_WORK // 25 // self.landscape.work, 2, 6))
             return self.round_size if self.families else unlabelled
         if len(runs) >= MOST_STARTS or self.field.effort.tol == 0:
             return 0

@@ -127,6 +127,10 @@ def test_the_model_and_its_data_are_left_as_they_were():
         pm.NormalMixture("X", [0.5, 0.5], mu, 1, observed=pm.Data("x", x))
     before = model.str_repr(), list(model.named_vars), model.initial_point()["mu"].tolist()
     fit(model)
-    assert (model.str_repr(), list(model.named_vars), model.initial_point()["mu"].tolist()) == before
+    assert (
+        model.str_repr(),
+        list(model.named_vars),
+        model.initial_point()["mu"].tolist(),
+    ) == before
     assert_array_equal(model["x"].get_value(), sample(0))
     assert_array_equal(x, sample(0))

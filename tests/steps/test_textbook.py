@@ -32,7 +32,11 @@ def shares(joint):
 def normal_update(point):
     r = shares(point["w"] * stats.norm.pdf(X[:, None], point["mu"], point["sigma"]))
     mu = X @ r / r.sum(0)
-    return {"w": r.mean(0), "mu": mu, "sigma": np.sqrt((r * (X[:, None] - mu) ** 2).sum(0) / r.sum(0))}
+    return {
+        "w": r.mean(0),
+        "mu": mu,
+        "sigma": np.sqrt((r * (X[:, None] - mu) ** 2).sum(0) / r.sum(0)),
+    }
 
 
 def assert_follows(model, point, update, **options):
@@ -86,9 +90,17 @@ def test_full_covariances_follow_scikit_learn():
     x = reference.table("iris_full").to_numpy()
     w, mu, lower = np.array([0.2, 0.3, 0.5]), x[[0, 60, 120]], np.tril_indices(4)
     start = {"w": w, "mu": mu} | {f"chol_{k}": np.eye(4)[lower] for k in range(3)}
-    ours = estimate(fit(multivariate_mixture(x, 3), initvals=start, accelerate=False, tol=0, max_iter=8))
+    ours = estimate(
+        fit(multivariate_mixture(x, 3), initvals=start, accelerate=False, tol=0, max_iter=8)
+    )
     theirs = GaussianMixture(
-        3, tol=0, reg_covar=0, max_iter=8, weights_init=w, means_init=mu, precisions_init=[np.eye(4)] * 3
+        3,
+        tol=0,
+        reg_covar=0,
+        max_iter=8,
+        weights_init=w,
+        means_init=mu,
+        precisions_init=[np.eye(4)] * 3,
     ).fit(x)
     assert_allclose(ours["w"], theirs.weights_, rtol=1e-6)
     assert_allclose(ours["mu"], theirs.means_, rtol=1e-6)
