@@ -1,6 +1,6 @@
 """The latents of the rows that are in the model now, at an estimate or averaged over draws."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,10 @@ import xarray as xr
 from pymc_em.analysis import Analysis
 from pymc_em.em import EM
 from pymc_em.inference.fitted import MismatchError, ModelLike, matching_em
+from pymc_em.results.imputation import imputed
 from pymc_em.results.stored import is_fit
+
+LIKELIHOOD = ("log", "likelihood")
 
 
 def compute_latents(
@@ -48,8 +51,14 @@ def compute_latents(
         em = EM(model, latent=latent)
     with em.working():
         x = _draws(idata["posterior"].to_dataset(), em.analysis)
-        reports = (_report(em, point, hard) for point in x)
-        return next(reports) if len(x) == 1 else _averaged(reports)
+        latents = _labelled(em, x[0], hard)
+        if len(x) == 1:
+            return latents
+        if em.in_blocks:
+            raise ValueError("Data that come through `data=` take one point, not many draws.")
+        means = _averaged(em.analysis, x)
+    latents = latents[[name for name in latents if name in means]]
+    return latents.copy(data={n: means[str(n)].reshape(a.shape) for n, a in latents.items()})
 
 
 def _draws(posterior: xr.Dataset, analysis: Analysis) -> np.ndarray:
@@ -66,54 +75,60 @@ def _draws(posterior: xr.Dataset, analysis: Analysis) -> np.ndarray:
     return np.hstack(columns)
 
 
-def _report(em: EM, x: np.ndarray, hard: bool) -> xr.Dataset:
+def _labelled(em: EM, x: np.ndarray, hard: bool) -> xr.Dataset:
     report = em.report_units(x, hard)
-    return report.latents.assign(log_likelihood=_as_one(list(report.log_likelihood.values())))
+    parts = list(report.log_likelihood.values())
+    total = _as_one([part.data for part in parts])
+    same = total.shape == parts[0].shape
+    return report.latents.assign(
+        log_likelihood=parts[0].copy(data=total) if same else ("unit", total)
+    )
 
 
-def _as_one(parts: list[xr.DataArray]) -> xr.DataArray:
+def _as_one(parts: list[np.ndarray]) -> np.ndarray:
     """Variables that share no latent: columns of the same rows add up, and others are joined."""
-    first = parts[0]
-    if len(parts) == 1:
-        return first
-    if first.size > 1 and all(part.shape == first.shape for part in parts):
-        return first.copy(data=sum(part.data for part in parts))
-    return xr.DataArray(np.concatenate([part.data.ravel() for part in parts]), dims="unit")
+    first, *others = parts
+    if not others or (first.size > 1 and all(part.shape == first.shape for part in others)):
+        return sum(others, first)
+    return np.concatenate([part.ravel() for part in parts])
 
 
-def _averaged(reports: Iterator[xr.Dataset]) -> xr.Dataset:
+def _arrays(analysis: Analysis, x: np.ndarray) -> dict[tuple[str, str], np.ndarray]:
+    """What can be averaged, by name and suffix. Labelling each draw would cost more than it."""
+    posterior = analysis.posterior(x)
+    reports = {name: dict(summaries) for name, summaries in posterior.summaries.items()}
+    for source in analysis.blueprint.sources:
+        if source.missing is not None:
+            reports.setdefault(source.name, {}).update(imputed(analysis, posterior, x, source))
+    arrays = {
+        (name, suffix): values
+        for name, report in reports.items()
+        for suffix, values in report.items()
+        if suffix in ("mean", "sd", "filtered")
+    }
+    arrays |= {(name, "probs"): values for name, values in posterior.probabilities.items()}
+    by_unit, parts = posterior.unit_log_likelihood, analysis.problem.units.parts
+    return arrays | {LIKELIHOOD: _as_one([by_unit[p.units].reshape(p.shape) for p in parts])}
+
+
+def _averaged(analysis: Analysis, x: np.ndarray) -> dict[str, np.ndarray]:
     """Running means, so that memory does not grow with the draws."""
-    first, count = next(reports), 1
-    names = [str(name) for name in first]
-    totals = {name: first[name].values.astype(float) for name in names}
-    deviations = _with_suffix(names, "_sd")
-    origins = {sd: totals[f"{sd[:-3]}_mean"].copy() for sd in deviations}
-    totals |= {sd: totals[sd] ** 2 for sd in deviations}
-    for report in reports:
-        count += 1
-        for name, total in totals.items():
-            values = report.variables[name].values
-            if name in origins:
-                shift = report.variables[f"{name[:-3]}_mean"].values - origins[name]
-                total += values**2 + shift**2
-            elif name == "log_likelihood":
-                np.logaddexp(total, values, out=total)
+    first = _arrays(analysis, x[0])
+    totals = {key: np.full(v.shape, -np.inf if key == LIKELIHOOD else 0.0) for key, v in first.items()}
+    for point in x:
+        arrays = _arrays(analysis, point)
+        for (name, suffix), total in totals.items():
+            if (name, suffix) == LIKELIHOOD:
+                np.logaddexp(total, arrays[LIKELIHOOD] - np.log(len(x)), out=total)
+            elif suffix == "sd":
+                shift = arrays[name, "mean"] - first[name, "mean"]
+                total += (arrays[name, "sd"] ** 2 + shift**2) / len(x)
             else:
-                total += values
-    means = {name: total / count for name, total in totals.items()}
-    means["log_likelihood"] = totals["log_likelihood"] - np.log(count)
-    for sd, origin in origins.items():
-        means[sd] = np.sqrt(np.maximum(means[sd] - (means[f"{sd[:-3]}_mean"] - origin) ** 2, 0))
-    for mode in _with_suffix(names, "_mode"):
-        if (probabilities := f"{mode[:-5]}_probs") not in means:
-            means[mode] = means[mode].round().astype(first[mode].dtype)
-            continue
-        states = first[first[probabilities].dims[-1]].values
-        best = means[probabilities].argmax(-1)
-        one_hot = first[mode].ndim == first[probabilities].ndim
-        means[mode] = (np.eye(len(states), dtype=int) if one_hot else states)[best]
-    return first.copy(data=means)
-
-
-def _with_suffix(names: Iterable[str], suffix: str) -> list[str]:
-    return [name for name in names if name.endswith(suffix)]
+                total += arrays[name, suffix] / len(x)
+    for name in [name for name, suffix in totals if suffix == "sd"]:
+        shift = totals[name, "mean"] - first[name, "mean"]
+        totals[name, "sd"] = np.sqrt(np.maximum(totals[name, "sd"] - shift**2, 0))
+    for label in analysis.problem.labels:
+        states = np.eye(label.n_states, dtype=int) if label.one_hot else np.asarray(label.states)
+        totals[label.name, "mode"] = states[totals[label.name, "probs"].argmax(1)]
+    return {"_".join(key): values for key, values in totals.items()}

@@ -72,3 +72,12 @@ def test_everything_works_on_a_reloaded_result(tmp_path):
             a, b = (function(fit, 3, random_seed=0, progressbar=False) for fit in (loaded, idata))
             assert a.posterior.equals(b.posterior) and (a.posterior.mu[..., 1] == 5).all()
             a.to_netcdf(tmp_path / "draws.nc")
+
+
+def test_missing_values_are_averaged_over_draws():
+    mu = np.array([[1.0, 3.0]])
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("mu"), 2, observed=[0.5, np.nan, 1.5])
+    latents = pymc_em.compute_latents(az.from_dict({"posterior": {"mu": mu}}), model)
+    assert_allclose(latents.y_mean, [0.5, 2, 1.5], rtol=1e-3)
+    assert_allclose(latents.y_sd, [0, np.sqrt(5), 0], rtol=1e-3)
