@@ -72,7 +72,7 @@ class System:
             units.append(scopes[number].units[loose])
         self.units = np.concatenate(units)
         n_blocks = len(self.units)
-        labels = _block_labels(latents[0], scopes, blocks, n_blocks)
+        labels = _block_labels(scopes, blocks, n_blocks)
         self.term = replace(
             next((term for term in terms if term.kind == "data"), terms[0]),
             columns=(),
@@ -148,10 +148,10 @@ class System:
 
 
 def _block_labels(
-    latent: Latent, scopes: dict[int, Scope], blocks: dict[int, np.ndarray], n_blocks: int
+    scopes: dict[int, Scope], blocks: dict[int, np.ndarray], n_blocks: int
 ) -> list[Slot]:
     """The sites of the labels that each block's rows read."""
-    found = outer_members(latent, scopes, blocks, n_blocks)
+    found = outer_members([], scopes, blocks, n_blocks)
     widths = {label: int(places[2].max()) + 1 for label, places in found.items()}
     n_states = sum(width * np.log(label.n_states) for label, width in widths.items())
     if n_states > np.log(MOST_STATES + 0.5) and max(widths.values()) > 1:

@@ -1,0 +1,191 @@
+"""Default fits: the reference cases, any location and scale, and variances whose optimum is zero."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from numpy.testing import assert_allclose
+from scipy.stats import norm
+from sklearn.decomposition import PCA
+
+import pymc_em
+from tests import reference
+from tests.reference import hard_inputs
+
+N, H = pm.Normal, pm.HalfNormal
+CASES = ["sleepstudy_lmm", "wine_factor", "nile_local_level"]
+rng = np.random.default_rng(0)
+GROUPS, SIZE = 20, 10
+GROUP, NOISE = np.arange(GROUPS * SIZE) // SIZE, rng.normal(size=GROUPS * SIZE)
+SPREAD = NOISE + rng.normal(size=GROUPS)[GROUP]
+ALIKE = NOISE - 0.8 * NOISE.reshape(GROUPS, SIZE).mean(1)[GROUP]
+WIDE = rng.normal(size=(80, 2)) @ rng.normal(size=(2, 6)) + 0.5 * rng.normal(size=(80, 6))
+
+EFFECTS = {
+    "centred": lambda: N("b", N("mu"), H("tau"), shape=GROUPS),
+    "about zero": lambda: N("mu") + N("b", 0, H("tau"), shape=GROUPS),
+    "not centred": lambda: N("mu") + H("tau") * N("b", shape=GROUPS),
+    "by precision": lambda: N("mu") + N("b", tau=H("tau"), shape=GROUPS),
+    "by logarithm": lambda: N("mu") + N("b", 0, pt.exp(N("tau")), shape=GROUPS),
+}
+
+
+def fit(**options):
+    idata = pymc_em.fit(**{"objective": "mle", "random_seed": 0, "progressbar": False} | options)
+    assert idata.optimizer_result.success
+    return idata
+
+
+def one_way(way, y, **options):
+    with pm.Model():
+        N("y", EFFECTS[way]()[GROUP], H("sigma"), observed=y)
+        return fit(**options)
+
+
+def variance_components(y):
+    """The maximum of a balanced design, where it is interior: within, between, and the height."""
+    table = y.reshape(-1, SIZE)
+    within, of_means = table.var(1, ddof=1).mean(), SIZE * table.mean(1).var()
+    height = -len(table) * ((SIZE - 1) * np.log(within) + np.log(of_means)) / 2
+    return within, (of_means - within) / SIZE, height - y.size * np.log(2 * np.pi * np.e) / 2
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_reference_cases(name):
+    case, em = reference.CASES[name], reference.em(name, latent=None)
+    assert_allclose(em.log_likelihood(reference.optimum(name)), case["loglik"], atol=1e-5)
+    idata = em.fit(random_seed=0, progressbar=False)
+    assert idata.optimizer_result.success
+    assert_allclose(idata.optimizer_result.log_likelihood, case["loglik"], atol=1e-4)
+    assert idata.optimizer_result.n_params == case.get("n_params", 13 * 5 - 3)
+    assert "boundary" not in idata.optimizer_result.message.item()
+    errors = pymc_em.standard_errors(idata, model=em) if "se" in case else {}
+    for parameter, expected in case.get("se", {}).items():
+        assert_allclose(errors[parameter], expected, rtol=0.01)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_reference_cases_under_their_priors(name):
+    result = fit(model=reference.model(name), objective="map").optimizer_result
+    assert 0 < reference.CASES[name]["loglik"] - result.log_likelihood < 1
+
+
+def test_the_funnel():
+    table = hard_inputs.funnel()["X"]
+    with pm.Model():
+        theta = N("theta", N("mu", 0, 10), H("tau", 5), shape=40)
+        N("X", theta[:, None], 1, observed=table)
+        exact, default = fit().posterior, fit(objective="map").posterior
+    assert_allclose(exact.tau, np.sqrt(table.mean(1).var() - 0.5), rtol=1e-3)
+    assert_allclose([default.mu.item(), default.tau.item()], [1.148, 0.659], atol=2e-3)
+
+
+@pytest.mark.parametrize("way", EFFECTS)
+@pytest.mark.parametrize(("offset", "unit"), [(1e6, 1), (0, 1e5), (3, 1e-5)])
+def test_any_location_and_scale(way, offset, unit):
+    y = offset + unit * SPREAD
+    idata, (within, _, height) = one_way(way, y), variance_components(y)
+    assert_allclose(idata.optimizer_result.log_likelihood, height, atol=1e-5)
+    assert_allclose(idata.posterior.sigma**2, within, rtol=1e-3)
+
+
+@pytest.mark.parametrize("way", EFFECTS)
+def test_a_variance_of_zero_is_reached_and_reported(way):
+    result = one_way(way, ALIKE).optimizer_result
+    assert_allclose(result.log_likelihood, norm.logpdf(ALIKE, *norm.fit(ALIKE)).sum(), atol=1e-5)
+    end = {"by precision": "inf", "by logarithm": "-inf"}.get(way, "0")
+    assert result.message.item().endswith(f"tau is on the boundary: its optimum is {end}.")
+
+
+def test_a_variance_of_zero_under_its_prior():
+    idata = one_way("centred", ALIKE, objective="map")
+    assert idata.posterior.tau < 1e-3
+    assert "tau is on the boundary" in idata.optimizer_result.message.item()
+
+
+def test_a_start_on_the_plateau_does_not_stay_there():
+    idata = one_way("not centred", SPREAD, initvals={"mu": 0, "tau": 1e-9, "sigma": 1})
+    assert_allclose(idata.posterior.tau**2, variance_components(SPREAD)[1], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("y", "name"), [(np.diff(NOISE), "step"), (np.cumsum(np.cumsum(NOISE)), "sigma")]
+)
+def test_either_variance_of_a_local_level_may_be_zero(y, name):
+    with pm.Model():
+        level = pm.GaussianRandomWalk("b", 0, H("step"), init_dist=N.dist(0, 5), shape=len(y))
+        N("y", level, H("sigma"), observed=y)
+        idata = fit()
+    assert idata.posterior[name] < 1e-3
+    assert f"{name} is on the boundary" in idata.optimizer_result.message.item()
+
+
+def test_a_correlation_of_one():
+    x, b = np.tile(np.linspace(-1, 1, SIZE), GROUPS), np.linspace(-2, 2, GROUPS)[GROUP]
+    with pm.Model():
+        chol = pm.LKJCholeskyCov("chol", n=2, eta=1, sd_dist=H.dist())[0]
+        c = pm.MvNormal("c", N("beta", shape=2), chol=chol, shape=(GROUPS, 2))
+        N("y", c[GROUP, 0] + c[GROUP, 1] * x, H("sigma"), observed=ALIKE + b * (1 + x))
+        idata = fit()
+    assert idata.posterior.chol_corr[0, 0, 0, 1] > 1 - 1e-5
+    assert "chol[2] is on the boundary" in idata.optimizer_result.message.item()
+
+
+def test_flat_fixed_effects_give_restricted_maximum_likelihood():
+    with pm.Model():
+        N(
+            "y",
+            pm.Flat("mu") + N("b", 0, H("tau"), shape=GROUPS)[GROUP],
+            H("sigma"),
+            observed=SPREAD,
+        )
+        found = fit(latent=["mu", "b"]).posterior
+    means, within = SPREAD.reshape(GROUPS, SIZE).mean(1), variance_components(SPREAD)[0]
+    assert_allclose(found.tau**2, means.var(ddof=1) - within / SIZE, rtol=1e-3)
+
+
+def components(y, **options):
+    with pm.Model():
+        mean = N("mu", shape=6) + N("f", shape=(len(y), 2)) @ N("W", shape=(2, 6))
+        N("y", mean, H("sigma"), observed=y)
+        return fit(**options)
+
+
+@pytest.mark.parametrize("y", [WIDE - WIDE.mean(0), 1e6 + 1e3 * WIDE], ids=["centred", "far"])
+def test_probabilistic_pca_finds_the_principal_plane(y):
+    idata, peer = components(y), PCA(2).fit(y)
+    loadings, sigma = idata.posterior.W.values[0, 0], idata.posterior.sigma.item()
+    expected = peer.get_covariance() * (len(y) - 1) / len(y)
+    found = loadings.T @ loadings + sigma**2 * np.eye(6)
+    assert_allclose(found, expected, atol=1e-3 * expected.max())
+    assert idata.optimizer_result.n_params == 6 + 12 + 1 - 1
+
+
+def test_a_fixed_loading_takes_the_place_of_a_rotation():
+    held = np.full((2, 6), np.nan)
+    held[1, 0] = 0
+    free, turned = (components(WIDE, fixed=f).optimizer_result for f in (None, {"W": held}))
+    assert_allclose(turned.log_likelihood, free.log_likelihood, atol=1e-5)
+    assert turned.n_params == free.n_params
+
+
+def test_weights_equal_copies_of_groups():
+    weights = np.arange(GROUPS) % 3
+    copies = SPREAD.reshape(GROUPS, SIZE).repeat(weights, 0).ravel()
+    result = one_way("centred", SPREAD, freq_weights=weights).optimizer_result
+    assert_allclose(result.log_likelihood, variance_components(copies)[2], atol=1e-6)
+
+
+def test_many_groups_are_searched_on_a_summary():
+    rng, n = np.random.default_rng(1), 3000
+    y = 50 + rng.normal(size=(n, 1)) + rng.normal(size=(n, SIZE))
+    with pm.Model():
+        N("y", N("mu") + N("b", 0, H("tau"), shape=(n, 1)), H("sigma"), observed=y)
+        result = fit().optimizer_result
+    assert_allclose(result.log_likelihood, variance_components(y)[2], atol=1e-6)
+    assert result.n_passes < 20
+
+
+def test_data_with_no_noise_are_not_passed_off_as_a_fit():
+    with pytest.raises(pymc_em.DegenerateFitError):
+        one_way("centred", np.sin(GROUP))
