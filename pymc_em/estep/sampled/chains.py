@@ -12,6 +12,7 @@ WORK_PER_CALL = 24_000
 """Below this many numbers, a call costs little more than Python's overhead, so add chains."""
 WARM_UP = (1.0,) * 12 + (0.6,) * 12 + (0.25,) * 12
 """How fast each sweep of a cold start may change the moves' settings."""
+MOST_SETTLING = 30
 WIDEST_SEARCH = 24
 
 
@@ -30,6 +31,7 @@ class Chains:
         self.state = self._somewhere()
         for rate in WARM_UP:
             self.sweep(rate)
+        self.settle(WARM_UP[-1])
 
     @property
     def cost(self) -> float:
@@ -77,6 +79,14 @@ class Chains:
             self._rescue()
         self.state = self.moved(self.target, self.state, tune)
         return self.state
+
+    def settle(self, tune: float) -> None:
+        """Sweep until the chains stop rising, as they do for a while after `x` has moved far."""
+        for _ in range(MOST_SETTLING):
+            before = self.state.heights
+            rise = np.nan_to_num(self.sweep(tune).heights - before, posinf=0, neginf=0).sum(1)
+            if rise.mean() <= 2 * rise.std() / np.sqrt(self.count):
+                return
 
     def draw(self, n_sweeps: int) -> State:
         """The states after each of some sweeps, end to end: draw i is of chain i % count."""

@@ -18,8 +18,8 @@ GOAL = 0.02
 """The Monte Carlo error to reach, as a fraction of each parameter's standard error."""
 GOOD, TOLERABLE = 0.05, 0.1
 """What will do once `PATIENCE` is spent, and once `MOST_ITERATIONS` are."""
-PATIENCE = 1.5e9
-"""In log-probabilities."""
+PATIENCE = 80, 8e8
+"""In iterations or in log-probabilities, whichever comes first."""
 MOST_ITERATIONS = 300
 FEWEST_VISITS = 4
 NEAR = 0.4
@@ -62,7 +62,7 @@ class Averager:
         self.visits: list[Visit] = []
         self.estimate: Estimate | None = None
         self.damping, self.n_iter, self.spent = 0.3, 0, 0.0
-        self.earlier = walk.chains.draw(2)
+        self.earlier = walk.chains.state
         walk.u = self._centred(walk.u)
 
     def finish(self) -> None:
@@ -79,7 +79,8 @@ class Averager:
                 return
 
     def _has_arrived(self, estimate: Estimate) -> bool:
-        goal = max(GOAL, np.sqrt(2 * self.effort.tol), GOOD * (self.spent > PATIENCE))
+        weary = self.n_iter >= PATIENCE[0] or self.spent > PATIENCE[1]
+        goal = max(GOAL, np.sqrt(2 * self.effort.tol), GOOD * weary)
         goal = max(goal, TOLERABLE * (self.n_iter >= MOST_ITERATIONS))
         enough = len(self.visits) >= FEWEST_VISITS
         return enough and estimate.error <= goal and estimate.reach <= 4 * goal
@@ -108,8 +109,10 @@ class Averager:
     def _visit(self) -> Visit:
         walk, chains = self.walk, self.walk.chains
         # Moves that went on adapting to the draws would bias them.
-        for rate in (0.4, 0.2, 0.2, 0) if len(self.visits) < 3 else (0, 0):
-            chains.sweep(rate)
+        if len(self.visits) < 3:
+            chains.settle(0.3)
+            self.earlier = chains.draw(2)
+        chains.draw(2)
         x, n_sweeps = chains.target.x, max(DRAWS // chains.count, FEWEST_SWEEPS)
         state = chains.draw(n_sweeps)
         self._sample, self.earlier = Sample(chains.density, x, state, self.earlier), state
@@ -128,7 +131,12 @@ class Averager:
         slope, scatter = slopes.mean(0), (slopes - slopes.mean(0)) / np.sqrt(len(slopes) - 1)
         noise = np.sqrt((scatter**2).mean(0) / nat)
         # Along a direction that the data hardly see, noise alone must not drive a long step.
-        fractions = np.maximum(np.abs(fractions), np.maximum(noise / 2, 1e-7))
+        least = np.maximum(noise / 2, 1e-7)
+        fractions = np.clip(np.abs(fractions), least, np.maximum(least, 1))
+        # A slope that is clearly not noise is judged by the flattest curvature that was seen.
+        flattest = np.min([np.abs(np.vecdot(axes @ i.observed, axes)) for i in known], 0)
+        clear = (np.abs(slope) - 3 * noise * nat**0.5) / np.sqrt(np.clip(flattest, least, fractions))
+        reach = np.maximum(np.abs(slope) / np.sqrt(fractions), clear).max(initial=0) / nat**0.5
         move = slope / (fractions + self.damping) @ axes
         longest = np.abs(move[self.space.scale != Scale.IDENTITY]).max(initial=0)
         move /= max(longest / LONGEST_STEP, 1)
@@ -138,7 +146,7 @@ class Averager:
             np.mean([visit.u for visit in self.visits], 0) + move,
             deviations,
             float(ratios.max(initial=0)),
-            float(np.abs(slope / np.sqrt(fractions * nat)).max(initial=0)),
+            float(reach),
             np.sqrt(fractions / nat)[:, None] * dual(axes),
         )
 

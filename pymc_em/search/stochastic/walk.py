@@ -60,8 +60,8 @@ class Walk:
         """Stochastic EM: full steps on a few draws, until they gain little."""
         landscape, chains = self.landscape, self.chains
         while self.run.n_iter < min(max_iter, MOST_PLAIN_ITERATIONS):
-            for rate in (0.7, 0.4, 0.2):
-                chains.sweep(rate)
+            chains.sweep(0.7)
+            chains.settle(0.4)
             surrogate = self.surrogate(chains.state)
             here = surrogate(self.u[None])
             u, there = landscape.m_step.sweep(surrogate, self.u[None], here)
