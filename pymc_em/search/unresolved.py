@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from pymc_em.estep.quadrature.step import QuadratureEStep
 from pymc_em.search.landscape import Landscape
 
 TOLERABLE = 0.05
@@ -11,10 +10,10 @@ TOLERABLE = 0.05
 
 def unresolved(landscape: Landscape, x: np.ndarray) -> str | None:
     """What to tell the user if the likelihood at `x` cannot be trusted."""
-    e_step = landscape.e_step
-    if not isinstance(e_step, QuadratureEStep) or (error := e_step.error(x)) <= TOLERABLE * landscape.nat:
+    measure = getattr(landscape.e_step, "error", None)
+    if measure is None or (error := measure(x)) <= TOLERABLE * landscape.nat:
         return None
-    names = " and ".join(repr(effect.name) for effect in e_step.whole.sites.effects)
+    names = " and ".join(repr(v.name) for v in landscape.problem.latents if not v.is_label)
     return (
         f"Quadrature over {names} did not settle: the log-likelihood may be off by {error:.2g}. "
         'The density has a jump, a kink or a very heavy tail in them; try e_step="sampled".'

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pymc as pm
@@ -15,7 +16,7 @@ GROUP = np.repeat(np.arange(GROUPS), ROWS)
 
 @dataclass
 class Case:
-    """`joint(b, point)` is the log-density of each unit's data and of `b`, as (unit,)."""
+    """`joint(b, point)` is the log-density of each unit's data and of `b` (value, 1), as (value, unit)."""
 
     model: pm.Model
     point: dict
@@ -27,22 +28,20 @@ class Case:
         point = point or self.point
 
         def moments(b):
-            return np.exp(self.joint(b, point)) * b ** np.arange(3)[:, None]
+            return np.exp(self.joint(b[:, None], point)) * b[:, None] ** np.arange(3)[:, None, None]
 
-        grid = np.linspace(self.breaks[0], self.breaks[-1], 402)[1:-1]
-        size = np.max([moments(b)[0] for b in grid], 0)
-        mass, first, second = integrate.quad_vec(
-            lambda b: moments(b) / size,
-            self.breaks[0],
-            self.breaks[-1],
-            epsrel=1e-9,
-            points=self.breaks[1:-1],
-        )[0]
-        return np.log(mass * size), first / mass, np.sqrt(second / mass - (first / mass) ** 2)
+        edges = np.interp(
+            np.arange(0, len(self.breaks) - 0.99, 1 / 8), *zip(*enumerate(self.breaks))
+        )
+        mass, first, second = sum(
+            integrate.fixed_quad(lambda b: moments(b).mT, *ends, n=60)[0]
+            for ends in pairwise(edges)
+        )
+        return np.log(mass), first / mass, np.sqrt(second / mass - (first / mass) ** 2)
 
 
 def by_group(values):
-    return values.reshape(GROUPS, ROWS).sum(1)
+    return values.reshape(-1, GROUPS, ROWS).sum(-1)
 
 
 def normal(y, mean, sd):
@@ -169,7 +168,7 @@ def mixture_of_effects():
         pm.Poisson("y", pt.exp(b[GROUP]), observed=y)
 
     def joint(b, p):
-        prior = logsumexp(normal(b, p["mu"], p["tau"]), b=p["w"])
+        prior = logsumexp(normal(b, p["mu"], p["tau"]), 1, p["w"], keepdims=True)
         return by_group(stats.poisson.logpmf(y, np.exp(b))) + prior
 
     point = {"w": np.array([0.6, 0.4]), "mu": np.array([-0.5, 1.2]), "tau": np.array([0.6, 0.1])}

@@ -144,7 +144,7 @@ def test_a_missing_covariate_is_integrated_out_of_its_row_alone():
 
 
 def test_a_missing_response_is_predicted_over_its_effect():
-    y = np.array([3, np.nan, 5, 0, 1, np.nan])
+    y = np.ma.masked_equal([3, -1, 5, 0, 1, -1], -1)
     with pm.Model() as model:
         b = pm.Gamma("b", pm.HalfNormal("a"), 1, shape=2)
         pm.Poisson("y", b[np.repeat([0, 1], 3)], observed=y)

@@ -18,9 +18,8 @@ NEGLIGIBLE = 20.0
 """In nats below the main peak."""
 
 
-def find_peaks(block: Block, x: np.ndarray) -> list[Frames]:
+def find_peaks(block: Block, x: np.ndarray, prior: Frames) -> list[Frames]:
     """The main peak of each (start, unit), and then further ones, which most do not have."""
-    prior = _prior_frames(block, x)
     axes = np.eye(block.dimension)
     points = prior.place((axes[:, None] * SCAN[:, None]).reshape(-1, block.dimension))
     heights = block(x, points)
@@ -30,12 +29,12 @@ def find_peaks(block: Block, x: np.ndarray) -> list[Frames]:
 
     peaks = [climbed(*_highest(points, heights), FIRST_WIDTH * prior.root)]
     others = [(*pair, FIRST_WIDTH * prior.root) for pair in _lesser_summits(points, heights)]
-    # A likelihood that cannot see an effect's sign has a twin across the prior's centre.
-    mirror = (2 * prior.centre - peaks[0].centre)[:, None]
-    height = block(x, mirror)[:, 0]
-    twin = height > peaks[0].height + NEGLIGIBLE - peaks[0].squared_distance(mirror)[:, 0] / 2
-    twin &= height > peaks[0].height - NEGLIGIBLE
-    others.append((mirror[:, 0], np.where(twin, height, -np.inf), peaks[0].root))
+    # A likelihood that cannot see an effect's sign has a twin across zero or the prior's centre.
+    mirrors = np.stack([-peaks[0].centre, 2 * prior.centre - peaks[0].centre], 1)
+    heights, top = block(x, mirrors), peaks[0].height[:, None]
+    unexplained = heights > top + NEGLIGIBLE - peaks[0].squared_distance(mirrors) / 2
+    heights = np.where(unexplained & (heights > top - NEGLIGIBLE), heights, -np.inf)
+    others.append((*_highest(mirrors, heights), peaks[0].root))
     for centre, height, root in others:
         if (height > -np.inf).any():
             peak = climbed(centre, height, root)
@@ -47,13 +46,22 @@ def find_peaks(block: Block, x: np.ndarray) -> list[Frames]:
     return peaks
 
 
-def _prior_frames(block: Block, x: np.ndarray) -> Frames:
+def prior_frames(block: Block, x: np.ndarray) -> Frames:
     """The prior's own location and scale, or 0 and 1 if it has none."""
     standard = Frames.standard(len(x), block)
     found, settled = adapt(block.prior, x, standard, PRIOR_STEPS)
     centre = np.where(settled[..., None], found.centre, standard.centre)
     root = np.where(settled[..., None, None], found.root, standard.root)
     return Frames(centre, root, standard.height)
+
+
+def prior_mode(block: Block, x: np.ndarray, prior: Frames) -> np.ndarray:
+    """Where a prior in one dimension peaks, precisely enough to split an integral at a kink."""
+    grid = np.linspace(-2, 2, 17)[:, None]
+    for _ in range(7):
+        points = prior.place(grid)
+        prior = Frames(_highest(points, block.prior(x, points))[0], prior.root / 8, prior.height)
+    return prior.centre
 
 
 def _highest(points: np.ndarray, heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,17 +1,20 @@
 """Give each unit more nodes until its integral stops changing."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
 from pymc_em.estep.quadrature.blocks import Block
 from pymc_em.estep.quadrature.frames import Frames
-from pymc_em.estep.quadrature.peaks import find_peaks, log_claim
+from pymc_em.estep.quadrature.peaks import find_peaks, log_claim, prior_frames, prior_mode
 from pymc_em.estep.quadrature.rules import TOLERANCES, Rule, ladder
 
 MOST_ELEMENTS = 2**21
 """The most (start, node, unit) entries that one piece may hold."""
+KINK_REACH = 4.5
+"""In standard deviations: a kink that is further from the peak does no harm."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,15 @@ def integrate(block: Block, x: np.ndarray) -> Iterator[Piece]:
             zeros = np.zeros(heights[:, 0].shape)
             yield Piece(branch, number, starts, units, points, heights, heights[:, 0], zeros)
         return
-    found = [find_peaks(branch, x) for branch in block.branches]
+    priors = [prior_frames(branch, x) for branch in block.branches]
+    found = [find_peaks(branch, x, prior) for branch, prior in zip(block.branches, priors)]
     whole = np.logaddexp.reduce([peak.log_mass for peaks in found for peak in peaks])
     for number, (branch, peaks) in enumerate(zip(block.branches, found)):
+        kink = cache(partial(prior_mode, branch, x, priors[number]))
         for which, peak in enumerate(peaks):
             # A peak that holds little of the mass needs few digits.
             tolerance = TOLERANCES[block.dimension] * np.exp(np.minimum(whole - peak.log_mass, 10))
-            task = _Task(x, peaks, which, number, tolerance)
+            task = _Task(x, peaks, which, number, tolerance, kink)
             yield from task.refine(branch, starts, units, peak.log_mass > whole - 40, 0, None)
 
 
@@ -60,6 +65,8 @@ class _Task:
     which: int
     branch: int
     tolerance: np.ndarray
+    kink: Callable[[], np.ndarray]
+    """The likeliest place for one, which few integrals need to know."""
 
     def refine(
         self,
@@ -87,6 +94,9 @@ class _Task:
             if before is not None:
                 change = np.abs(now - before[at])
                 settled = change.max(-1) <= self.tolerance[np.ix_(*own)] + 1e-13 * np.abs(log_mass)
+                if block.dimension == 1 and not rule.split and len(self.peaks) > 1:
+                    # One peak's wings reach under the other, in detail that few nodes would miss.
+                    settled &= sum(p.height[np.ix_(*own)] > -np.inf for p in self.peaks) == 1
                 error = np.where(going & ~settled, np.fmin(change[..., 0], 1e3), 0)
                 settled = going & (settled | (level + 1 == len(rules)))
                 going = going & ~settled
@@ -110,9 +120,14 @@ class _Task:
         self, rule: Rule, block: Block, starts: np.ndarray, units: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         peaks = [peak.take(starts, units) for peak in self.peaks]
-        points = peaks[self.which].place(rule.points)
+        frames = peaks[self.which]
+        if rule.split:
+            kink = self.kink()[np.ix_(starts, units)]
+            near = frames.squared_distance(kink[:, None]).mT < KINK_REACH**2
+            frames = replace(frames, centre=np.where(near, kink, frames.centre))
+        points = frames.place(rule.points)
         log_weights = block(self.x[starts], points)
-        log_weights += rule.log_weights[:, None] + peaks[self.which].log_volume[:, None]
+        log_weights += rule.log_weights[:, None] + frames.log_volume[:, None]
         if len(peaks) > 1:
             log_weights += log_claim(peaks, self.which, points)
         return points, np.fmax(log_weights, -np.inf)

@@ -1,21 +1,21 @@
 """Ladders of ever finer rules, for integrands that are about as wide as a standard normal."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
-from scipy.special import roots_hermitenorm
+from scipy.special import roots_hermitenorm, roots_legendre
 
 HERMITE_SIZES = {1: (6, 10, 16, 25), 2: (5, 8, 12, 18), 3: (4, 6, 9, 13, 19), 4: (3, 5, 7, 10, 14)}
 """By dimension, the nodes along each axis."""
-TRAPEZOID_SIZES = {1: (49, 97, 193, 385, 769, 1537), 2: (41, 61, 91, 137), 3: (33,), 4: ()}
+STRETCHED_SIZES = {1: (80, 120, 180, 270, 420, 840), 2: (44, 64, 96, 144), 3: (36,), 4: ()}
 """These take over where heavy tails, a skew or a kink keep Gauss-Hermite from settling."""
 TOLERANCES = {1: 2e-5, 2: 1e-4, 3: 5e-4, 4: 2e-3}
 """The change in nats, from one rule to the next, at which a unit has settled. The finer rule is
 then used, and its own error is far smaller."""
 MOST_DIMENSIONS = max(HERMITE_SIZES)
 REACH = 3.3
-"""The trapezoids span sinh(sinh(REACH)), over 300,000 standard deviations."""
+"""The stretched rules span sinh(sinh(REACH)), over 300,000 standard deviations."""
 NEGLIGIBLE = 1e-13
 
 
@@ -26,6 +26,8 @@ class Rule:
     points: np.ndarray
     """(node, dimension)."""
     log_weights: np.ndarray
+    split: bool = False
+    """Whether it takes each side of zero on its own, so that a kink there does no harm."""
 
     @property
     def probes(self) -> np.ndarray:
@@ -50,15 +52,22 @@ def hermite(size: int, dimension: int) -> Rule:
     return Rule(rule.points[kept], (rule.log_weights + (rule.points**2).sum(1) / 2)[kept])
 
 
-def trapezoid(size: int, dimension: int) -> Rule:
-    """The trapezoid rule after a double-exponential stretch, under which any tail dies quickly."""
-    steps, width = np.linspace(-REACH, REACH, size, retstep=True)
+def stretched(size: int, dimension: int) -> Rule:
+    """A rule after a double-exponential stretch, under which any tail dies quickly.
+
+    In one dimension it is Gauss-Legendre on each side of zero, and otherwise the trapezoid rule.
+    """
+    steps, widths = np.linspace(-REACH, REACH, size, retstep=True)
+    if dimension == 1:
+        half, weights = roots_legendre(size // 2)
+        steps, widths = np.r_[half - 1, half + 1] * REACH / 2, np.tile(weights, 2) * REACH / 2
     inner = np.sinh(steps)
-    return _product(np.sinh(inner), np.log(width * np.cosh(steps) * np.cosh(inner)), dimension)
+    rule = _product(np.sinh(inner), np.log(widths * np.cosh(steps) * np.cosh(inner)), dimension)
+    return replace(rule, split=dimension == 1)
 
 
 @cache
 def ladder(dimension: int) -> list[Rule]:
     """The rules to try, in order."""
     rules = [hermite(size, dimension) for size in HERMITE_SIZES[dimension]]
-    return rules + [trapezoid(size, dimension) for size in TRAPEZOID_SIZES[dimension]]
+    return rules + [stretched(size, dimension) for size in STRETCHED_SIZES[dimension]]

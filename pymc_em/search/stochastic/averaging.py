@@ -135,7 +135,9 @@ class Averager:
         fractions = np.clip(np.abs(fractions), least, np.maximum(least, 1))
         # A slope that is clearly not noise is judged by the flattest curvature that was seen.
         flattest = np.min([np.abs(np.vecdot(axes @ i.observed, axes)) for i in known], 0)
-        clear = (np.abs(slope) - 3 * noise * nat**0.5) / np.sqrt(np.clip(flattest, least, fractions))
+        clear = (np.abs(slope) - 3 * noise * nat**0.5) / np.sqrt(
+            np.clip(flattest, least, fractions)
+        )
         reach = np.maximum(np.abs(slope) / np.sqrt(fractions), clear).max(initial=0) / nat**0.5
         move = slope / (fractions + self.damping) @ axes
         longest = np.abs(move[self.space.scale != Scale.IDENTITY]).max(initial=0)
