@@ -114,7 +114,9 @@ def _arrays(analysis: Analysis, x: np.ndarray) -> dict[tuple[str, str], np.ndarr
 def _averaged(analysis: Analysis, x: np.ndarray) -> dict[str, np.ndarray]:
     """Running means, so that memory does not grow with the draws."""
     first = _arrays(analysis, x[0])
-    totals = {key: np.full(v.shape, -np.inf if key == LIKELIHOOD else 0.0) for key, v in first.items()}
+    totals = {
+        key: np.full(v.shape, -np.inf if key == LIKELIHOOD else 0.0) for key, v in first.items()
+    }
     for point in x:
         arrays = _arrays(analysis, point)
         for (name, suffix), total in totals.items():

@@ -33,7 +33,11 @@ def test_any_order_is_undone_exactly(galaxies, order):
 
 def test_a_gate_against_a_baseline_changes_sign():
     target = reference.optimum("ethanol_experts")
-    swapped = {"gate": -target["gate"], "beta": target["beta"][::-1], "sigma": target["sigma"][::-1]}
+    swapped = {
+        "gate": -target["gate"],
+        "beta": target["beta"][::-1],
+        "sigma": target["sigma"][::-1],
+    }
     for name, value in aligned(reference.em("ethanol_experts"), swapped, target).items():
         assert_allclose(value, target[name])
 

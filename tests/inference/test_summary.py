@@ -41,7 +41,9 @@ def test_intervals_are_symmetric_where_the_support_has_no_ends(rare):
     log_odds = logit(0.05) + Z / np.sqrt(40 * 0.05 * 0.95)
     assert_allclose(table.loc["p", ENDS], expit(log_odds), rtol=1e-3)
     assert_allclose(table.loc["rate", ENDS], 3 * np.exp(Z / np.sqrt(3)), rtol=1e-3)
-    assert -3 < table.loc["low[a, b, 7]", "ci95_lb"] < 4.5 < table.loc["low[a, b, 7]", "ci95_ub"] < 5
+    assert (
+        -3 < table.loc["low[a, b, 7]", "ci95_lb"] < 4.5 < table.loc["low[a, b, 7]", "ci95_ub"] < 5
+    )
     assert_allclose(table.loc["odds", ENDS], np.exp(log_odds), rtol=2e-3)
     assert_allclose(table.loc["total", "se"], np.sqrt(2), rtol=1e-3)
 
