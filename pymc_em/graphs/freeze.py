@@ -25,6 +25,7 @@ from pymc_em.graphs import stable
 from pymc_em.graphs.black_boxes import BlackBox, lacks_gradient
 from pymc_em.graphs.numpy_ops import implement_node
 from pymc_em.graphs.plain import spelled_out
+from pymc_em.graphs.triangular import given_factor
 
 
 class ShapeMismatchError(ValueError):
@@ -112,6 +113,8 @@ class Freezer:
                 return [self(plain)]
             inner = Freezer(dict(zip(op.inner_inputs, inputs)))
             return [self(inner(output)) for output in op.inner_outputs]
+        if (factor := given_factor(op, inputs)) is not None:
+            return [self(factor)]
         if isinstance(op, Elemwise):
             _check_broadcast([variable.type.shape for variable in inputs])
         if all(isinstance(variable, Constant) for variable in inputs) and not isinstance(

@@ -367,10 +367,15 @@ def _write(op: Op, node: Apply) -> Implementation:
             return _looped(node, run)(x, y, *indices)
         batch = np.broadcast_shapes(batch_shape(x, ndim), batch_shape(y, y_ndim))
         shape = _core_shape(x, ndim)
-        where = locate(shape, indices)
-        y = _lift(y, y_ndim, where.ndim)
         out = np.empty(batch + shape, dtype)
         out[...] = x
+        if isinstance(op, subtensor.IncSubtensor):
+            view = out[(*[slice(None)] * len(batch), *numpy_index(op, indices), ...)]
+            y = _lift(y, y_ndim, view.ndim - len(batch))
+            view[...] = y if op.set_instead_of_inc else view + y
+            return out
+        where = locate(shape, indices)
+        y = _lift(y, y_ndim, where.ndim)
         flat = out.reshape(*batch, -1)
         if op.set_instead_of_inc:
             flat[..., where] = y

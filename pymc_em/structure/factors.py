@@ -71,7 +71,7 @@ class FactorReader:
                         f"In '{source.name}', {error}. Give `pm.set_data` every array that has a "
                         "value for each row, and take the latents' shapes from those arrays."
                     ) from None
-            elif priors or source.discrete or self._has_latents(self.conditional(source)):
+            elif priors or source.discrete:
                 logp = self._frozen(source.name, self._density(source))
                 kind: Kind = "latent" if source.discrete or self._has_latents(logp) else "prior"
                 factors.append(Factor(source.name, kind, logp))

@@ -11,6 +11,7 @@ import pytensor.tensor as pt
 from pymc_em.structure.blueprint import Blueprint
 from pymc_em.structure.elimination import Plan, plan_elimination
 from pymc_em.structure.lowering.slots import Slot
+from pymc_em.structure.sample_size import count_units
 from pymc_em.structure.space import Layout
 from pymc_em.structure.terms import Term, lower_factor
 from pymc_em.structure.units import Units, find_units
@@ -80,34 +81,8 @@ class Problem:
         )
 
     def count_units(self) -> tuple[float, float]:
-        """The number of units with any data, and the sample size for BIC.
-
-        They differ for a chain, where BIC counts time steps, and for data that are all one unit,
-        where it counts their rows, or the cells of a lone draw.
-        """
-        observed, sizes = np.zeros(len(self.units), bool), np.zeros(len(self.units))
-        alone = {part.units.start for part in self.units.parts if np.prod(part.shape) == 1}
-        for term, units in zip(self.terms, self.units.of_rows):
-            if term.kind == "data":
-                gaps = term.response is not None and np.isnan(term.response).all(0)
-                observed[units[~np.broadcast_to(gaps, units.shape)]] = True
-                if units[0] in alone and term.response is not None:
-                    seen = ~np.isnan(term.response)
-                    count = seen.any(0).sum() if term.n_rows > 1 else seen.sum()
-                    sizes[units[0]] = max(sizes[units[0]], count)
-        sizes = np.maximum(sizes, observed)
-        for latent in self.latents:
-            if latent.times is not None:
-                steps = np.bincount(self.units.of_sites[latent.name], minlength=len(sizes))
-                sizes = np.maximum(sizes, steps)
-        parts = [part for part in self.units.parts if part.counted] or self.units.parts
-        weights = self.units.weights
-        counts = [float(weights[part.units] @ observed[part.units]) for part in parts]
-        steps_by_part = [float(weights[part.units] @ sizes[part.units]) for part in parts]
-        # Variables of one length that share no latent are still columns of the same rows.
-        same_rows = len({part.shape for part in parts}) == 1 and counts == steps_by_part
-        total = max if same_rows and np.prod(parts[0].shape) > 1 else sum
-        return total(counts), total(steps_by_part)  # type: ignore[operator]
+        """The number of units with any data, and the sample size for BIC."""
+        return count_units(self.terms, self.latents, self.units)
 
 
 def split_into_units(

@@ -593,7 +593,9 @@ def negative_states(d):
 
 @idiom
 def label_from_a_mixture(d):
-    z = pm.Mixture("z", [0.2, 0.8], pm.Bernoulli.dist(pt.stack([0.9, pm.Beta("p", 2, 2)])), shape=d.n)
+    z = pm.Mixture(
+        "z", [0.2, 0.8], pm.Bernoulli.dist(pt.stack([0.9, pm.Beta("p", 2, 2)])), shape=d.n
+    )
     pm.Normal("y", means()[z], scale(), observed=d.y)
 
 
@@ -620,12 +622,6 @@ def label_chooses_the_covariate(d):
 def labels_choose_the_covariates(d):
     included = pm.Bernoulli("z", 0.5, shape=3)
     pm.Normal("y", d.triples @ (included * means(3)), scale(), observed=d.y)
-
-
-@idiom
-def label_chooses_the_prior(d):
-    mu = pm.Normal("mu", 0, pm.math.switch(pm.Bernoulli("z", 0.5, shape=2), 5, 0.5))
-    pm.Normal("y", d.design @ mu, scale(), observed=d.line)
 
 
 @idiom

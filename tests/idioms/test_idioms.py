@@ -3,7 +3,9 @@
 import numpy as np
 import pymc as pm
 import pytest
+from scipy import stats
 
+import pymc_em
 from tests import plain
 from tests.idioms import labels, mixtures
 from tests.idioms.oracle import FEW, MANY, build, check_likelihood, sample
@@ -70,3 +72,15 @@ def test_unrelated_sets_of_units_are_all_reported():
     by_unit = [array.values for array in idata.log_likelihood.data_vars.values()]
     assert [values.size for values in by_unit] == [4, 6, 1]
     assert sum(map(np.sum, by_unit)) == pytest.approx(plain.scalar(idata))
+
+
+def test_a_prior_that_a_label_chooses_counts_only_under_map():
+    d, mu = sample(FEW), np.array([0.2, 3.0])
+    with pm.Model() as model:
+        spread = pm.math.switch(pm.Bernoulli("z", 0.5, shape=2), 5, 0.5)
+        pm.Normal("y", d.design @ pm.Normal("mu", 0, spread), 1, observed=d.line)
+    likelihood = stats.norm(d.design @ mu).logpdf(d.line).sum()
+    prior = np.log(stats.norm(0, [[5], [0.5]]).pdf(mu).mean(0)).sum()
+    for objective, wanted in (("mle", likelihood), ("map", likelihood + prior)):
+        em = pymc_em.EM(model, objective=objective)
+        assert em.lower_bound(em.e_step({"mu": mu}), {"mu": mu}) == pytest.approx(wanted)

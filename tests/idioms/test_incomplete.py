@@ -370,6 +370,7 @@ def test_nan_cells():
     assert_array_equal(idata.latent_posterior["X_sd"] > 0, np.isnan(y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "hold",
     [

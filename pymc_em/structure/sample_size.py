@@ -1,0 +1,56 @@
+"""Count the units, and the observations that BIC's penalty stands on."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from pymc_em.structure.terms import Term
+from pymc_em.structure.units import Units
+from pymc_em.structure.variables import Latent
+
+
+def count_units(
+    terms: Sequence[Term], latents: Sequence[Latent], units: Units
+) -> tuple[float, float]:
+    """The number of units with any data, and the sample size for BIC."""
+    data = [(term, rows) for term, rows in zip(terms, units.of_rows) if term.kind == "data"]
+    observed = np.zeros(len(units), bool)
+    for term, of_rows in data:
+        gaps = term.response is not None and np.isnan(term.response).all(0)
+        observed[of_rows[~np.broadcast_to(gaps, of_rows.shape)]] = True
+    sizes = np.maximum(observed, _lengths(data, latents, units))
+    parts = [part for part in units.parts if part.counted] or units.parts
+    counts = [float(units.weights[part.units] @ observed[part.units]) for part in parts]
+    steps = [float(units.weights[part.units] @ sizes[part.units]) for part in parts]
+    # Variables of one length that share no latent are still columns of the same rows.
+    if len({part.shape for part in parts}) == 1 and counts == steps and np.prod(parts[0].shape) > 1:
+        return max(counts), max(steps)
+    return sum(counts), sum(steps)
+
+
+def _lengths(
+    data: list[tuple[Term, np.ndarray]], latents: Sequence[Latent], units: Units
+) -> np.ndarray:
+    """How many observations each unit is worth, where that is more than one.
+
+    A chain counts its steps, and so does a unit with many values of a continuous latent, as a
+    series or crossed effects have. Data that are all one unit count their rows, or else cells.
+    """
+    lengths = np.zeros(len(units))
+
+    def tally(of_items: np.ndarray) -> np.ndarray:
+        return np.bincount(of_items, minlength=len(units))
+
+    for latent in latents:
+        if latent.times is not None:
+            lengths = np.maximum(lengths, tally(units.of_sites[latent.name]))
+    alone = {part.units.start for part in units.parts if np.prod(part.shape) == 1}
+    for term, of_rows in data:
+        for name, width in Counter(slot.latent.name for slot in term.effects).items():
+            values = tally(units.of_sites[name]) // width
+            lengths = np.maximum(lengths, np.minimum(values, tally(of_rows)))
+        if (unit := of_rows[0]) in alone and term.response is not None:
+            seen = ~np.isnan(term.response)
+            lengths[unit] = max(lengths[unit], (seen.any(0) if term.n_rows > 1 else seen).sum())
+    return lengths
