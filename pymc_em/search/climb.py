@@ -9,7 +9,7 @@ from pymc_em.search import boundary
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.secants import Secants
 from pymc_em.settings import Effort
-from pymc_em.structure.space import Scale
+from pymc_em.structure.space import LOG_LIMIT, Scale
 
 PLAIN_ITERATIONS = 3
 """EM's first steps are long and safe; acceleration there only changes which optimum is found."""
@@ -18,6 +18,8 @@ LONGEST_STEP = 2.5
 """For a logarithm or a logit, unless EM's own step is longer."""
 ESCAPE_LEVELS = np.array([1e-2, 1e-4, 1e-6, 0])
 ROUNDING = 2e-15
+MOST_IDLE = 12
+"""After this many iterations in a row that gain nothing, a run has stalled."""
 
 
 @dataclass(eq=False)
@@ -76,7 +78,7 @@ class Climb:
         self.stretch = np.ones(len(u))
         self.tries, self.escapes, self.n_iter = np.zeros((3, len(u)), int)
         """`tries` counts the accelerated moves still to try; at zero the move is EM's own."""
-        self.ended = np.zeros(len(u), bool)
+        self.ended, self.idle = np.zeros(len(u), bool), np.zeros(len(u), int)
         self.plain_until = np.full(len(u), PLAIN_ITERATIONS)
         for start, run in enumerate(runs):
             run.secants = self.secants.pairs[:, start], self.secants.inverse_curvature[start]
@@ -102,8 +104,11 @@ class Climb:
         if self.accelerate and arrived.any():
             arrived[arrived] = ~self._escape(starts[arrived])
         for start, done in zip(starts, arrived):
-            if not self.ended[start]:
-                self.runs[start].state = "converged" if done else "climbing"
+            if self.ended[start]:
+                continue
+            self.runs[start].state = "converged" if done else "climbing"
+            if tol > 0 and not done and self.idle[start] >= MOST_IDLE:
+                self._end(start, tol)
         unvisited = np.isinf(self.objective[starts])
         return starts[
             ~(arrived | self.ended[starts]) & (unvisited | (self.n_iter[starts] < max_iter))
@@ -153,6 +158,7 @@ class Climb:
     ) -> None:
         gain, slope = objective - self.objective[starts], np.nan_to_num(slope, posinf=0, neginf=0)
         self.n_iter[starts] += np.isfinite(gain)
+        self.idle[starts] = np.where(gain > ROUNDING * np.abs(objective), 0, self.idle[starts] + 1)
         self.left_before[starts] = self.left[starts] if self.accelerate else 0
         if self.accelerate:
             self._aim(starts, u, slope, em_step)
@@ -213,11 +219,17 @@ class Climb:
                 self.n_iter[start] += 1
                 run.record(run.points[-1], run.log_likelihoods[-1], objective)
             else:
-                promised = abs(self.em_step[start] @ self.slope[start])
-                self.ended[start] = True
-                run.state = (
-                    "converged" if promised < 1e-4 * self.landscape.nat + noise else "stalled"
-                )
+                self._end(start, tol)
+
+    def _end(self, start: int, tol: float) -> None:
+        """End a run that can gain no more. It has converged if the gradient agrees."""
+        promised = abs(self.em_step[start] @ self.slope[start])
+        noise = 1e-4 * self.landscape.nat + max(tol, 1e-13 * abs(self.objective[start]))
+        pinned = (np.abs(self.u[start]) >= LOG_LIMIT)[self.landscape.space.scale == Scale.LOG]
+        pulled = np.abs(self.slope[start, self.landscape.space.scale == Scale.LOG]) > noise
+        self.ended[start] = True
+        arrived = promised < noise and not (pinned & pulled).any()
+        self.runs[start].state = "converged" if arrived else "stalled"
 
 
 def climb_from(landscape: Landscape, u: np.ndarray, earlier: Run, effort: Effort) -> Run:
