@@ -97,7 +97,7 @@ def nested_labels(explicit):
         w = pm.Dirichlet("w", np.ones(2))
         lam, psi = pm.Gamma("lam", 2, 0.5, shape=2), pm.Beta("psi", 2, 2)
         if explicit:
-            z = pm.Categorical("z", w, shape=GROUP.max() + 1)
+            z = pm.Categorical("z", w, shape=9)
             pm.ZeroInflatedPoisson("y", psi, lam[z[GROUP]], observed=counts)
         else:
             rows = pm.logp(pm.ZeroInflatedPoisson.dist(psi, lam), counts[:, None])
@@ -123,7 +123,7 @@ def chain(explicit):
 def random_effects(explicit=True):
     with pm.Model() as model:
         mu, tau = pm.Normal("mu", 0, 3), pm.Gamma("tau", 4, 2)
-        b = pm.Normal("b", mu, tau, shape=GROUP.max() + 1)
+        b = pm.Normal("b", mu, tau, shape=9)
         pm.Normal("y", b[GROUP], pm.Gamma("sigma", 4, 5), observed=Y)
     return model
 

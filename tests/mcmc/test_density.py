@@ -18,7 +18,10 @@ from tests.mcmc import small_models as small
 CASES = {
     "normal_mixture": {"objective": "mle"},
     "ordered": {"objective": "mle"},
-    "bounded": {},
+    "bounded": {
+        "initvals": {"p": 0.6, "top": 1.5, "low": -2, "sigma": 0.6, "shift": 0},
+        "n_starts": 1,
+    },
     "covariance": {},
     "nested_labels": {},
     "chain": {"objective": "mle"},

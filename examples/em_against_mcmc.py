@@ -1,0 +1,33 @@
+"""How good is the estimate, with its standard errors, as a summary of the posterior?
+
+The data are the acidity of 155 lakes: Crawford and others (1992). Run it from the repository's
+root, with a file name to save the figure.
+"""
+
+import sys
+
+import arviz as az
+import numpy as np
+import pandas as pd
+import pymc as pm
+
+import pymc_em
+
+az.style.use("arviz-variat")
+acidity = pd.read_csv("data/acidity.csv")["acidity"]
+
+with pm.Model():
+    w = pm.Dirichlet("w", np.ones(2))
+    mu = pm.Normal("mu", 5, 3, shape=2)
+    sigma = pm.HalfNormal("sigma", 2, shape=2)
+    z = pm.Categorical("z", w, shape=len(acidity))
+    pm.Normal("y", mu[z], sigma[z], observed=acidity)
+
+    idata = pymc_em.fit(random_seed=0)
+    # A short run, to be quick. The default is 4 chains of 1,000 draws.
+    mcmc = pymc_em.sample(idata, draws=400, tune=100, chains=2, cores=1, random_seed=0)
+    print(pymc_em.compare_to_mcmc(idata, mcmc).round(3))
+    figure = pymc_em.plot_em_vs_mcmc(idata, mcmc)
+
+if sys.argv[1:]:
+    figure.savefig(sys.argv[1], dpi=110)

@@ -1,0 +1,66 @@
+"""The plots of a fit, on real data. Run it from the repository's root, with a folder to save them.
+
+The data: Azzalini and Bowman (1990); Postman, Huchra and Geller (1986); Landis and Koch (1977);
+and the US Geological Survey, as in Zucchini and MacDonald (2009).
+"""
+
+import sys
+
+import arviz as az
+import numpy as np
+import pandas as pd
+import pymc as pm
+
+import pymc_em
+
+az.style.use("arviz-variat")
+QUIETLY = {"random_seed": 0, "progressbar": False}
+
+
+def save(collection, name):
+    if sys.argv[1:]:
+        collection.savefig(f"{sys.argv[1]}/{name}.png", dpi=110)
+
+
+# Old Faithful: two kinds of eruption.
+faithful = pd.read_csv("data/faithful.csv")[["eruptions", "waiting"]]
+coords = {"measure": ["length of eruption (min)", "wait for the next (min)"]}
+with pm.Model(coords=coords | {"eruption": faithful.index}):
+    w = pm.Dirichlet("w", np.ones(2))
+    mu = pm.Normal("mu", [3.5, 70], [2, 20], shape=(2, 2))
+    spread = pm.HalfNormal.dist([1, 10])
+    chols = [pm.LKJCholeskyCov(f"chol_{k}", n=2, eta=2, sd_dist=spread)[0] for k in range(2)]
+    parts = [pm.MvNormal.dist(mu[k], chol=chols[k]) for k in range(2)]
+    pm.Mixture("geyser", w, parts, observed=faithful, dims=("eruption", "measure"))
+    idata = pymc_em.fit(**QUIETLY)
+    save(pymc_em.plot_mixture(idata, figure_kwargs={"figsize": (7.5, 4.5)}), "faithful")
+
+# The galaxies: six clusters, and many local optima.
+velocity = pd.read_csv("data/galaxies.csv")["velocity"]
+with pm.Model():
+    w = pm.Dirichlet("w", np.ones(6))
+    mu = pm.Normal("mu", 20, 10, shape=6)
+    pm.NormalMixture("velocity", w, mu, pm.HalfNormal("sigma", 5), observed=velocity)
+    idata = pymc_em.fit(n_starts=30, **QUIETLY)
+    save(pymc_em.plot_mixture(idata), "galaxies")
+    save(pymc_em.plot_convergence(idata), "convergence")
+
+# Seven pathologists rate 118 slides.
+ratings = pd.read_csv("data/carcinoma.csv")
+with pm.Model(coords={"slide": ratings.index, "pathologist": ratings.columns}):
+    p = pm.Beta("p", 1, 1, shape=(3, 7))
+    z = pm.Categorical("class", pm.Dirichlet("w", np.ones(3)), dims="slide")
+    pm.Bernoulli("carcinoma", p[z], observed=ratings, dims=("slide", "pathologist"))
+    idata = pymc_em.fit(**QUIETLY)
+    save(pymc_em.plot_mixture(idata), "profiles")
+    save(pymc_em.plot_latents(idata), "memberships")
+
+# Major earthquakes in each year since 1900.
+counts = pd.read_csv("data/earthquakes.csv")["count"]
+with pm.Model(coords={"year": 1900 + counts.index}):
+    P = pm.Dirichlet("P", np.ones((3, 3)))
+    state = pymc_em.MarkovChain("state", P, np.full(3, 1 / 3), dims="year")
+    pm.Poisson(
+        "earthquakes", pm.Gamma("rate", 2, 0.1, shape=3)[state], observed=counts, dims="year"
+    )
+    save(pymc_em.plot_latents(pymc_em.fit(**QUIETLY)), "states")
