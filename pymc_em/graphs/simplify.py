@@ -1,4 +1,4 @@
-"""Shorten a graph before it is differentiated. On small arrays, time goes by the number of steps."""
+"""Shorten a graph before it is differentiated. On small arrays, time goes by the steps taken."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ LEAST_MOVES = 8
 
 
 def simplified(output: Variable) -> Variable:
-    """The same function with repeats merged, long runs of moves as one, and no needless Cholesky."""
+    """The same function with repeats merged, long runs of moves as one, and no idle Cholesky."""
     simplifier = _Simplifier()
     return simplifier.gathered(simplifier.rebuilt(output))
 

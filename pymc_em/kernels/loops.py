@@ -9,6 +9,8 @@ from pymc_em.kernels.elementary import DOUBLE
 from pymc_em.kernels.program import OPERATIONS, TRUTH_INPUTS, Program
 from pymc_em.kernels.slate import BLOCK, Slate
 
+LONGEST_LOOP = 60
+
 
 class Loops:
     """The loops of one program. Its lines hold its cells, its costly results, and running sums.
@@ -23,7 +25,8 @@ class Loops:
             n for n, s in enumerate(steps) if s.name in OPERATIONS and OPERATIONS[s.name].costly
         )
         self.kept = {number: line for line, number in enumerate(costly, program.n_cells)}
-        self.summed = [n for n, step in enumerate(steps) if step.name == "coefficient"]
+        read = sorted(int(step.number) for step in steps if step.name == "coefficient")
+        self.summed = {coefficient: place for place, coefficient in enumerate(read)}
         self.sums_line = program.n_cells + len(self.kept)
         self.n_lines = self.sums_line + math.ceil(len(self.summed) * LANES / BLOCK)
 
@@ -37,12 +40,31 @@ class Loops:
                 found.add(number)
         return found
 
+    @cached_property
+    def groups(self) -> list[list[int]]:
+        """The nodes of each loop. Short loops compile sooner, but each repeats the shared steps."""
+        groups: list[tuple[list[int], set[int]]] = []
+        for node, output in enumerate(self.program.outputs):
+            if not groups or len(groups[-1][1]) > LONGEST_LOOP:
+                groups.append(([], set()))
+            (nodes, needed), waiting = groups[-1], [output]
+            nodes.append(node)
+            while waiting:
+                if (number := waiting.pop()) not in needed:
+                    needed.add(number)
+                    waiting += self.program.steps[number].inputs
+        if sum(len(needed) for _, needed in groups) > 1.5 * len(self.program.steps):
+            return [list(range(len(self.program.outputs)))]
+        return [nodes for nodes, _ in groups]
+
     def fill(self, lines: Slate, coefficients: Memory, table: Slate) -> None:
         """Add the program's outputs to the table; -inf where they are not defined."""
-        for row in lines.rows():
-            strip = _Strip(self, lines, coefficients, row, first_time=True)
-            for node, output in enumerate(self.program.outputs):
-                table[node].add(row, strip.number(output).at_least(-math.inf))
+        for nodes in self.groups:
+            for row in lines.rows():
+                strip = _Strip(self, lines, coefficients, row, first_time=True)
+                for node in nodes:
+                    output = strip.number(self.program.outputs[node])
+                    table[node].add(row, output.at_least(-math.inf))
 
     def pull(self, lines: Slate, coefficients: Memory, weights: Slate, sums: Memory) -> None:
         """Add the weighted outputs' gradient to `sums`, and after it their weighted sum."""
@@ -50,30 +72,46 @@ class Loops:
         for place in assembler.range(0, len(self.summed) * LANES, LANES):
             running[place] = assembler.number(0, LANES)
         total = Variable(assembler.number(0))
-        places = {number: place * LANES for place, number in enumerate(self.summed)}
-        for row in lines.rows():
-            strip = _Strip(self, lines, coefficients, row, first_time=False)
-            adjoints: dict[int, Value] = {}
-            seeds: dict[int, list[int]] = {}
-            for node, output in enumerate(self.program.outputs):
-                seeds.setdefault(output, []).append(node)
-            for number, step in reversed(list(enumerate(self.program.steps))):
-                for node in seeds.get(number, ()):
-                    weight = weights[node].load(row)
-                    total.value += self._times(weight, strip.number(number))
-                    _collect(adjoints, number, weight)
-                if (adjoint := adjoints.pop(number, None)) is None or number not in self.varying:
-                    continue
-                if step.name == "coefficient":
-                    running.add(places[number], adjoint.folded())
-                elif step.name == "lookup":
-                    for place, amount in zip(strip.places(number), adjoint.lanes()):
-                        sums.add(place, amount)
-                else:
-                    self._hand_back(strip, number, adjoint, adjoints)
-        for number, place in places.items():
-            sums.add(self.program.steps[number].number, running.load(place, LANES).total())
+        for nodes in self.groups:
+            for row in lines.rows():
+                strip = _Strip(self, lines, coefficients, row, first_time=False)
+                total.value += self._pull_strip(strip, nodes, weights, sums)
         sums.add(self.program.n_coefficients, total.value.total())
+        for first, count, place in self._runs():
+            for i in assembler.each(0, count, 2):
+                sums.add(first + i, running.load((place + i) * LANES, LANES).total())
+
+    def _runs(self) -> list[list[int]]:
+        """The summed coefficients in runs: the first, how many follow on, and its running sum."""
+        runs: list[list[int]] = []
+        for coefficient, place in self.summed.items():
+            if not runs or coefficient != runs[-1][0] + runs[-1][1]:
+                runs.append([coefficient, 0, place])
+            runs[-1][1] += 1
+        return runs
+
+    def _pull_strip(self, strip: "_Strip", nodes: list[int], weights: Slate, sums: Memory) -> Value:
+        """Go back through the steps of these nodes, and give their weighted sum."""
+        adjoints: dict[int, Value] = {}
+        seeds: dict[int, list[int]] = {}
+        for node in nodes:
+            seeds.setdefault(self.program.outputs[node], []).append(node)
+        total, running = weights.assembler.number(-0.0), strip.lines[self.sums_line]
+        for number, step in reversed(list(enumerate(self.program.steps))):
+            for node in seeds.get(number, ()):
+                weight = weights[node].load(strip.row)
+                total += self._times(weight, strip.number(number))
+                _collect(adjoints, number, weight)
+            if (adjoint := adjoints.pop(number, None)) is None or number not in self.varying:
+                continue
+            if step.name == "coefficient":
+                running.add(self.summed[int(step.number)] * LANES, adjoint.folded())
+            elif step.name == "lookup":
+                for place, amount in zip(strip.places(number), adjoint.lanes()):
+                    sums.add(place, amount)
+            else:
+                self._hand_back(strip, number, adjoint, adjoints)
+        return total
 
     def _hand_back(
         self, strip: "_Strip", number: int, adjoint: Value, adjoints: dict[int, Value]

@@ -167,7 +167,7 @@ class _Block:
                     loops.pull(lines, coefficients + offset, self.weights, sums + offset)
 
     def _line(self, address: Value, number: Value) -> Memory:
-        """This block's part of one line of an array that has the rows on its last axis."""
+        """The block's part of one line of an array that has the rows on its last axis."""
         return self.assembler.memory(address) + (number * self.given.n_rows + self.first)
 
     def _fill(self, coefficients: Memory, whole: Value) -> None:

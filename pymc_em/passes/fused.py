@@ -116,7 +116,7 @@ class LoadedPass:
     x: np.ndarray
     coefficients: np.ndarray
     sizes: np.ndarray
-    """(start, node): the largest coefficient of a feature, in proportion to which digits are lost."""
+    """(start, node): the largest coefficient of a feature, which rounding grows with."""
 
     def take(self, starts: np.ndarray) -> "LoadedPass":
         return LoadedPass(self.fused, self.x[starts], self.coefficients[starts], self.sizes[starts])
@@ -126,7 +126,7 @@ class LoadedPass:
         return self.fused.kernel(self.coefficients[None], hard, **arrays)[0]
 
     def table(self) -> np.ndarray:
-        """(start, node, row)"""
+        """The log-probabilities as (start, node, row)."""
         table = np.empty((len(self.x), self.fused.n_nodes, self.fused.n_rows))
         self.run(table=table)
         return table

@@ -99,6 +99,12 @@ def student(rng, n=N):
 
 
 @case(FUSED, LOOP)
+def many_heavy_tails(rng):
+    components = pm.StudentT.dist(nu=4, mu=real("mu", 13), sigma=positive("sd", 1))
+    pm.Mixture("y", weights(13), components, observed=rng.standard_t(3, N))
+
+
+@case(FUSED, LOOP)
 def gamma_regression(rng):
     mean, shape = pt.exp(rng.normal(size=(N, 4)) @ real("beta", 3, 4).T), positive("shape")
     pm.Mixture("y", weights(), pm.Gamma.dist(shape, shape / mean), observed=rng.gamma(2, size=N))
