@@ -10,7 +10,7 @@ from pytensor.graph import Variable
 from pymc_em.analysis import Analysis
 from pymc_em.estep.contract import Posterior, TermFit
 from pymc_em.graphs.freeze import Freezer, constant
-from pymc_em.results.integrals import count_moments, real_moments
+from pymc_em.results.integrals import DISTANCES, count_moments, real_moments
 from pymc_em.structure.factors import Factor
 from pymc_em.structure.lowering.slots import Slot
 from pymc_em.structure.marginals import density
@@ -19,8 +19,8 @@ from pymc_em.structure.moments import Fact, facts
 from pymc_em.structure.terms import Term, lower_rows
 from pymc_em.structure.variables import Latent, Source
 
-BLOCK_ELEMENTS = 2**11
-"""How many distributions are worked on at once; an integral takes 800 values of each."""
+BLOCK_ELEMENTS = 2**18
+"""The size of one temporary array."""
 
 
 def imputed(
@@ -64,6 +64,8 @@ class _Gaps:
             [places[axis] for axis in term.row_axes] or [0 * self.rows], term.row_shape or 1
         )
         self.slots = term.take(self.parents).slots
+        self.width = self.missing.shape[1] ** 2 * len(Fact)
+        """How many numbers one draw takes at one node."""
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the standard deviation of each missing cell, in flat order."""
@@ -76,7 +78,7 @@ class _Gaps:
             table = np.moveaxis(table, (2, 1), (0, 1))
             table = np.broadcast_to(table, table.shape[:2] + weights.shape).copy()
             if len(mean) == 1 and not np.isnan(table[Fact.INSIDE]).all():
-                unknown = unknown or self._density()
+                unknown, self.width = unknown or self._density(), len(DISTANCES)
                 self._integrate(table[:, 0], self._logp(unknown, rows, draws))
             means, variances = (np.where(weights > 0, table[i], 0) for i in range(2))
             mean[:, rows] = (weights * means).sum((1, 2))
@@ -98,7 +100,7 @@ class _Gaps:
             draws = np.broadcast_to(draws, (*draws.shape[:2], n_nodes, len(parents)))
             weights = np.broadcast_to(weights, draws.shape[:1] + draws.shape[2:])
             yield slice(start, start + step), draws, weights / weights.sum((0, 1))
-            start, step = start + step, max(BLOCK_ELEMENTS // (len(draws) * n_nodes), 4)
+            start, step = start + step, max(BLOCK_ELEMENTS // (len(draws) * n_nodes * self.width), 1)
 
     def _lowered(self, describe: Describe, observation: Observation, *own: Slot) -> Term:
         assert self.factor.draw is not None
