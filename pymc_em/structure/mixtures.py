@@ -14,6 +14,7 @@ from pytensor.graph import Variable
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_em.graphs.freeze import Freezer, constant
+from pymc_em.structure.lowering.values import new_axes
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ def _pick(table: Variable, label: Variable, axis: int) -> Variable:
     batch = table.type.shape[:axis]
     if table.type.shape[axis] == 1:
         return table.squeeze(axis)
-    return table[(*map(constant, np.indices(batch, sparse=True)), label)]
+    return table[(*map(constant, new_axes(batch, 0)), label)]
 
 
 def _restacked(components: list[Variable], freezer: Freezer) -> Variable | None:

@@ -43,13 +43,12 @@ class Problem:
 
     def subset(self, units: np.ndarray, weights: np.ndarray | None = None) -> "Problem":
         """The problem on these units, in rising order, with their own weights or new ones."""
-        renumbered = np.full(len(self.units), -1)
-        renumbered[units] = np.arange(len(units))
+        find = self.units.finder(units)
         latents, sites, of_sites = {}, {}, {}
         for latent in self.latents:
-            site_units = renumbered[self.units.of_sites[latent.name]]
-            if (kept := site_units >= 0).any():
-                value = pt.tensor(latent.name, dtype=latent.value.dtype, shape=(int(kept.sum()),))
+            kept = sites[latent] = find(owners := self.units.of_sites[latent.name])
+            if kept.size:
+                value = pt.tensor(latent.name, dtype=latent.value.dtype, shape=kept.shape)
                 times = None if latent.times is None else latent.times[kept]
                 latents[latent] = replace(
                     latent,
@@ -58,20 +57,20 @@ class Problem:
                     times=times,
                     domain=latent.domain.take(kept),
                 )
-                of_sites[latent.name] = site_units[kept]
-            sites[latent] = np.append(np.cumsum(kept) - 1, -1)
+                of_sites[latent.name] = _places(owners[kept], units)
 
         def moved(slots: tuple[Slot, ...]) -> tuple[Slot, ...]:
             return tuple(
-                Slot(latents.get(s.latent, s.latent), sites[s.latent][s.sites]) for s in slots
+                Slot(latents.get(s.latent, s.latent), _places(s.sites, sites[s.latent]))
+                for s in slots
             )
 
         terms, of_rows = [], []
         for term, row_units in zip(self.terms, self.units.of_rows):
-            if (rows := np.flatnonzero(renumbered[row_units] >= 0)).size:
+            if (rows := find(row_units)).size:
                 term = term.take(rows)
                 terms.append(replace(term, labels=moved(term.labels), effects=moved(term.effects)))
-                of_rows.append(renumbered[row_units[rows]])
+                of_rows.append(_places(row_units[rows], units))
         weights = self.units.weights[units] if weights is None else weights
         return Problem(
             self.layout,
@@ -83,6 +82,13 @@ class Problem:
     def count_units(self) -> tuple[float, float]:
         """The number of units with any data, and the sample size for BIC."""
         return count_units(self.terms, self.latents, self.units)
+
+
+def _places(numbers: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """Where each number lies among the rising `kept`; -1 stays -1."""
+    if len(kept) and kept[-1] - kept[0] == len(kept) - 1:
+        return np.maximum(numbers - kept[0], -1)
+    return np.where(numbers < 0, -1, np.searchsorted(kept, numbers))
 
 
 def split_into_units(

@@ -17,12 +17,14 @@ def count_units(
     data = [(term, rows) for term, rows in zip(terms, units.of_rows) if term.kind == "data"]
     observed = np.zeros(len(units), bool)
     for term, of_rows in data:
-        gaps = term.response is not None and np.isnan(term.response).all(0)
-        observed[of_rows[~np.broadcast_to(gaps, of_rows.shape)]] = True
+        gaps = np.False_ if term.response is None else np.isnan(term.response).all(0)
+        observed[of_rows[~gaps] if gaps.any() else of_rows] = True
     sizes = np.maximum(observed, _lengths(data, latents, units))
     parts = [part for part in units.parts if part.counted] or units.parts
-    counts = [float(units.weights[part.units] @ observed[part.units]) for part in parts]
-    steps = [float(units.weights[part.units] @ sizes[part.units]) for part in parts]
+    counts, steps = (
+        [float(np.einsum("i,i", units.weights[part.units], each[part.units])) for part in parts]
+        for each in (observed, sizes)
+    )
     # Variables of one length that share no latent are still columns of the same rows.
     if len({part.shape for part in parts}) == 1 and counts == steps and np.prod(parts[0].shape) > 1:
         return max(counts), max(steps)
@@ -37,7 +39,7 @@ def _lengths(
     A chain counts its steps, and so does a unit with many values of a continuous latent, as a
     series or crossed effects have. Data that are all one unit count their rows, or else cells.
     """
-    lengths = np.zeros(len(units))
+    lengths = np.zeros(len(units), np.uint8)  # Wider as soon as any unit has a length.
 
     def tally(of_items: np.ndarray) -> np.ndarray:
         return np.bincount(of_items, minlength=len(units))
@@ -52,5 +54,6 @@ def _lengths(
             lengths = np.maximum(lengths, np.minimum(values, tally(of_rows)))
         if (unit := of_rows[0]) in alone and term.response is not None:
             seen = ~np.isnan(term.response)
+            lengths = lengths.astype(int)
             lengths[unit] = max(lengths[unit], (seen.any(0) if term.n_rows > 1 else seen).sum())
     return lengths

@@ -17,6 +17,7 @@ from pymc_em.structure.lowering.puller import Puller, Request
 from pymc_em.structure.lowering.rules import reduced
 from pymc_em.structure.lowering.slots import Slot, SlotTable, joint_states
 from pymc_em.structure.lowering.values import new_axes
+from pymc_em.structure.numbering import numbering
 from pymc_em.structure.variables import Latent, Quantity
 
 
@@ -113,7 +114,7 @@ def lower_factor(factor: Factor, parameters: Sequence[Quantity], latents: Sequen
     """Lower a factor. Its rows run along the axes on which it reads different sites."""
     row_axes = _row_axes(factor, latents)
     n_rows = int(np.prod([factor.logp.type.shape[axis] for axis in row_axes]))
-    return lower_rows(factor, parameters, latents, row_axes, np.arange(n_rows))
+    return lower_rows(factor, parameters, latents, row_axes, numbering(n_rows))
 
 
 def lower_rows(

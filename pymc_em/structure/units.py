@@ -1,13 +1,15 @@
 """Split the likelihood into units: sets of rows that share no latent with any other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
+from pymc_em.structure.numbering import is_numbering, numbering
 from pymc_em.structure.terms import Term
 from pymc_em.structure.variables import Latent, first_row
 
@@ -35,6 +37,28 @@ class Units:
 
     def __len__(self) -> int:
         return len(self.weights)
+
+    @cached_property
+    def _in_order(self) -> bool:
+        return all((a[1:] >= a[:-1]).all() for a in (*self.of_rows, *self.of_sites.values()))
+
+    def finder(self, units: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """From an array of `of_rows` or `of_sites` to the places in it of these rising units."""
+
+        @cache
+        def wanted() -> np.ndarray:
+            flags = np.zeros(len(self), bool)
+            flags[units] = True
+            return flags
+
+        def find(owners: np.ndarray) -> np.ndarray:
+            if is_numbering(owners):
+                return units[: np.searchsorted(units, len(owners))]
+            if len(units) and units[-1] - units[0] == len(units) - 1 and self._in_order:
+                return np.arange(*np.searchsorted(owners, [units[0], units[-1] + 1]))
+            return np.flatnonzero(wanted()[owners])
+
+        return find
 
 
 def components(n_items: int, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
@@ -98,7 +122,7 @@ def _split(terms: list[Term], latents: list[Latent]) -> tuple[dict, dict, int]:
                 pairs.append((stand_in[anchor >= 0], anchor[anchor >= 0]))
             anchor = stand_in
         anchors[term] = anchor
-    units = components(n_items, pairs)
+    units = components(n_items, pairs) if pairs else numbering(n_items)
     if loose and latents:  # Keep the units in the order of the rows.
         order = np.roll(np.arange(n_items), -starts[-1])
         units = np.argsort(np.argsort(np.unique(units[order], return_index=True)[1]))[units]

@@ -67,7 +67,8 @@ class SlotTable:
         for number, slot in enumerate(slots):
             if slot.latent is latent and _agree(slot.sites[:4], column[:4]):
                 if _agree(slot.sites, column):
-                    slots[number] = Slot(latent, np.maximum(slot.sites, column))
+                    if slot.sites.min() < 0:
+                        slots[number] = Slot(latent, np.maximum(slot.sites, column))
                     return number
         slots.append(Slot(latent, column))
         if latent.name in self._paths:

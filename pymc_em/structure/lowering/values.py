@@ -8,6 +8,7 @@ from pytensor.graph import Variable, graph_replace
 from pytensor.graph.traversal import graph_inputs
 
 from pymc_em.graphs.freeze import compact, constant
+from pymc_em.structure.numbering import numbering
 
 Value = Any  # np.ndarray | Variable
 Index = tuple[np.ndarray, ...]
@@ -38,7 +39,7 @@ def depth(*values: Value) -> int:
 def new_axes(sizes: tuple[int, ...], used: int) -> Index:
     """Indices that run over `sizes` along fresh leading axes."""
     return tuple(
-        np.arange(size).reshape((size,) + (1,) * (used + len(sizes) - 1 - position))
+        numbering(size).reshape((size,) + (1,) * (used + len(sizes) - 1 - position))
         for position, size in enumerate(sizes)
     )
 
@@ -58,7 +59,7 @@ def spanned_axis(index: np.ndarray, length: int) -> int | None:
     """The axis, counted from the end, along which `index` is just 0 to `length` - 1."""
     if index.size != length or length not in index.shape or index.flat[-1] != length - 1:
         return None
-    if not np.array_equal(index.ravel(), np.arange(length)):
+    if not np.array_equal(index.ravel(), numbering(length)):
         return None
     return index.shape.index(length) - index.ndim
 
