@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from pymc_em.estep.contract import is_sampled
-from pymc_em.mstep.newton import TARGET_NUDGE
 from pymc_em.search.climb import Run, climb_from
+from pymc_em.search.frozen import complete_errors
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.plateaus import rescaled, scan_plateaus
 from pymc_em.settings import Effort
@@ -101,16 +101,9 @@ def refined(
 
 def _with_loadings(landscape: Landscape, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The starts with a random value for each coefficient of a latent that symmetry holds at zero."""
-    space, newton = landscape.space, landscape.m_step.newton
-    shaping = (space.scale == Scale.IDENTITY) & ~_locations(landscape)
-    if newton is None or is_sampled(landscape.e_step) or not (shaping & newton.has_units).any():
+    shaping = (landscape.space.scale == Scale.IDENTITY) & ~_locations(landscape)
+    if not shaping.any() or is_sampled(landscape.e_step):
         return u
-    u, n_sites = u.copy(), max(len(landscape.problem.units), 30)
-    for batch in landscape.batches(np.arange(len(u))):
-        surrogate = landscape.expect(space.natural(u[batch]))[0]
-        slope = surrogate(u[batch]).gradient
-        errors = newton.hessians(surrogate, u[batch], slope, newton.nudges, 6)[1] / TARGET_NUDGE
-        at_zero = shaping & newton.has_units & (np.abs(u[batch]) < 1e-3 * errors)
-        size = LOADING * errors * np.sqrt(landscape.problem.units.weights.mean() * n_sites)
-        u[batch] += np.where(at_zero, size * rng.normal(size=size.shape), 0)
-    return u
+    errors, weights = complete_errors(landscape, u), landscape.problem.units.weights
+    size = LOADING * errors * np.sqrt(weights.mean() * max(len(weights), 30))
+    return np.where(shaping & (np.abs(u) < 1e-3 * errors), size * rng.normal(size=u.shape), u)

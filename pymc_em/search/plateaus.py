@@ -3,15 +3,17 @@
 A climb cannot tell an optimum there from a plateau below a higher one, so a scan decides.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph import Constant
 from pytensor.graph.traversal import ancestors
 
+from pymc_em.estep.contract import is_sampled
 from pymc_em.graphs.stable import operands
 from pymc_em.search.climb import Run, climb_from
+from pymc_em.search.frozen import thawed
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Effort
 from pymc_em.structure.space import Scale
@@ -26,6 +28,7 @@ SHARED_WORK = 20_000
 """Below this size, a pass for several points costs little more than a pass for one."""
 LONGEST_SCAN = 48
 MOST_ESCAPES = 4
+SUNK = 7.0
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,16 @@ def scan_plateaus(landscape: Landscape, u: np.ndarray) -> Scan:
                 u, height, gained = u + distance * move, top, True
             elif not fell:
                 continue
-            elif not -np.inf < _heights(landscape, (u - move)[None])[0] < height - ROUNDING:
+            elif _is_at_limit(landscape, u, move, height):
                 limits[int(coordinate)] = -sign
             break
     return Scan(u, gained, limits)
+
+
+def _is_at_limit(landscape: Landscape, u: np.ndarray, inward: np.ndarray, height: float) -> bool:
+    """False at an optimum that is close to the limit, but falls away on both sides."""
+    inside, outside = _heights(landscape, np.stack([u + inward, u - inward]))
+    return not (inside < height - 10 * ROUNDING and -np.inf < outside < height - ROUNDING / 10)
 
 
 def rescaled(landscape: Landscape, u: np.ndarray) -> np.ndarray:
@@ -77,10 +86,9 @@ def rescaled(landscape: Landscape, u: np.ndarray) -> np.ndarray:
 def _level_coordinates(landscape: Landscape, u: np.ndarray) -> np.ndarray:
     """The scales that still have no slope after all of them have moved."""
     space, scales = landscape.space, _scales(landscape)
-    moved = u + scales * np.linspace(0.4, 0.6, len(u))
-    surrogate, objective = landscape.expect(space.natural(moved[None]))
-    slope = surrogate(moved[None]).gradient[0]
-    return np.flatnonzero(scales & (np.abs(slope) < LEVEL * landscape.nat) & np.isfinite(objective))
+    moved = (u + scales / 2)[None]
+    slope = landscape.expect(space.natural(moved))[0](moved).gradient[0]
+    return np.flatnonzero(scales & (np.abs(slope) < LEVEL * landscape.nat))
 
 
 def _scales(landscape: Landscape) -> np.ndarray:
@@ -121,13 +129,17 @@ def off_plateaus(landscape: Landscape, run: Run, effort: Effort) -> tuple[Run, l
     """The run after any climbs from higher ground, and a note on the scales that stay at zero."""
     limits: dict[int, int] = {}
     for _ in range(MOST_ESCAPES):
-        if run.state != "converged" or getattr(landscape.e_step, "sampled", False):
+        if run.state != "converged" or is_sampled(landscape.e_step):
             return run, []
         scan = scan_plateaus(landscape, run.u)
-        if not scan.gained:
-            limits = scan.limits
+        u, limits = scan.best, {} if scan.gained else scan.limits
+        if limits:
+            outward, tol = np.zeros(len(u)), 10 * effort.tol * landscape.nat
+            outward[list(limits)] = list(limits.values())
+            u = _nearer(landscape, thawed(landscape, u, u - 2 * outward, tol), outward, tol)
+        if np.array_equal(u, run.u):
             break
-        run = climb_from(landscape, scan.best, run, effort)
+        run = _continued(run, climb_from(landscape, u, run, effort))
     space, notes = landscape.space, []
     for coordinate, side in limits.items():
         bound = space.origin[coordinate] if space.scale[coordinate] == Scale.LOG else -np.inf
@@ -135,3 +147,29 @@ def off_plateaus(landscape: Landscape, run: Run, effort: Effort) -> tuple[Run, l
         name = space.layout.label(space.places[coordinate])
         notes.append(f"{name} is on the boundary: its optimum is {end:g}.")
     return run, notes
+
+
+def _nearer(landscape: Landscape, u: np.ndarray, outward: np.ndarray, tol: float) -> np.ndarray:
+    """Stride towards the limits for as long as the gains shrink as they should, unlike rounding."""
+    points = u + np.arange(STRIDES_PER_PASS + 1)[:, None] * outward
+    gains = np.diff(_heights(landscape, points))
+    real = (gains[:-1] > tol) & (gains[1:] < gains[:-1] / 2) & (gains[1:] > -tol)
+    return points[np.cumprod(real).sum()]
+
+
+def _continued(run: Run, rest: Run) -> Run:
+    paths = ("points", "log_likelihoods", "objectives", "passes")
+    return replace(rest, **{name: getattr(run, name) + getattr(rest, name) for name in paths})
+
+
+def sunk_scale(landscape: Landscape, run: Run) -> int | None:
+    """Where in `x` a scale lies that sank, with the likelihood still rising, until digits ran out."""
+    if run.state == "converged" or not any(term.effects for term in landscape.problem.terms):
+        return None
+    space, fall = landscape.space, run.u - landscape.pooled
+    sunk = (
+        _scales(landscape)
+        & (np.abs(fall) > SUNK)
+        & (run.slope * np.sign(fall) > 0.4 * landscape.nat)
+    )
+    return int(space.places[sunk][0]) if sunk.any() else None

@@ -177,7 +177,7 @@ def test_weights_equal_copies_of_groups():
 
 
 def test_many_groups_are_searched_on_a_summary():
-    rng, n = np.random.default_rng(1), 3000
+    rng, n = np.random.default_rng(1), 6000
     y = 50 + rng.normal(size=(n, 1)) + rng.normal(size=(n, SIZE))
     with pm.Model():
         N("y", N("mu") + N("b", 0, H("tau"), shape=(n, 1)), H("sigma"), observed=y)
@@ -187,5 +187,13 @@ def test_many_groups_are_searched_on_a_summary():
 
 
 def test_data_with_no_noise_are_not_passed_off_as_a_fit():
-    with pytest.raises(pymc_em.DegenerateFitError):
-        one_way("centred", np.sin(GROUP))
+    with pytest.raises(pymc_em.DegenerateFitError, match="no bound along 'sigma'"):
+        one_way("centred", np.sin(GROUP), n_starts=6)
+
+
+def test_a_repeated_column_has_no_factor_analysis():
+    y = WIDE[:, [0, 0, 1, 2]]
+    with pm.Model(), pytest.raises(pymc_em.DegenerateFitError):
+        mean = N("mu", shape=4) + N("f", shape=(len(y), 1)) * N("W", shape=4)
+        N("y", mean, H("sigma", shape=4), observed=y)
+        fit(n_starts=2)

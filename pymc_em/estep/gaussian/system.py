@@ -37,7 +37,7 @@ class Conditional:
     covariance: np.ndarray
     """(entry, start, state)"""
     rounding: np.ndarray
-    """For each start, how many nats the table may have lost to an ill-conditioned precision."""
+    """For each start, how many nats the table may have lost to a scale that is all but zero."""
 
 
 class System:
@@ -129,7 +129,8 @@ class System:
         table = sum(
             (reader.heights(x, mean) for reader in self.readers), self.to_blocks.sum(widths)
         )
-        rounding = EPSILON * np.nan_to_num((diagonal * covariance[:n_sites]).sum(0)).max(-1)
+        errors = diagonal * (covariance[:n_sites] + EPSILON * mean[:-1] ** 2)
+        rounding = EPSILON * np.nan_to_num(errors.sum(0)).max(-1)
         if not np.isfinite(table).all():  # A state that is ruled out must add nothing to Q.
             table = np.where(np.isfinite(table), table, -np.inf)
             mean, covariance = (np.where(np.isfinite(m), m, 0) for m in (mean, covariance))
