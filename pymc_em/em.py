@@ -31,7 +31,7 @@ from pymc_em.scale.checkpoint import Checkpoint
 from pymc_em.scale.climbers import choose_climber
 from pymc_em.scale.executor import Executor
 from pymc_em.scale.lazy import lazy_groups
-from pymc_em.scale.placement import on_workers
+from pymc_em.scale.placement import in_spans, on_workers
 from pymc_em.search.climb import Run
 from pymc_em.search.outcome import Outcome, search
 from pymc_em.search.terrain import Terrain
@@ -144,7 +144,7 @@ class EM:
         self.executor = Executor.of(executor)
         self._means = {"data": data, "backend": backend, "compile_kwargs": compile_kwargs}
         self._make_e_step = on_backend(
-            partial(choose_e_step, method=e_step), backend, compile_kwargs
+            partial(in_spans, partial(choose_e_step, method=e_step)), backend, compile_kwargs
         )
         roots = [*self.model.named_vars.values(), *self.model.rvs_to_values.values()]
         self._shared = [
@@ -303,7 +303,7 @@ class EM:
             x = outcome.winner.points[-1]
             if isinstance(analysis, BlockedAnalysis):
                 by_row = lazy_groups(analysis, x, effort.hard, names)
-                totals = analysis.totals(x, effort.hard)
+                totals = analysis.totals(x)
             else:
                 by_row, totals = report(analysis, x, effort.hard, names)
             idata = build_tree(analysis, outcome, effort, by_row, totals)

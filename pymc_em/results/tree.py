@@ -15,6 +15,7 @@ from pymc_em.estep.contract import Posterior
 from pymc_em.graphs.function import Function
 from pymc_em.results.datasets import by_model_dims
 from pymc_em.results.latents import latent_dataset, unit_log_likelihood
+from pymc_em.results.spans import posterior_by_spans, tally
 from pymc_em.results.stored import store_target
 from pymc_em.search.outcome import Outcome
 from pymc_em.settings import Effort
@@ -60,19 +61,37 @@ def report(
     analysis: Analysis, x: np.ndarray, hard: bool, var_names: Collection[str] | None
 ) -> tuple[Groups, Totals]:
     """The groups that grow with the data, and the totals, for data in memory."""
-    posterior, weights = analysis.posterior(x, hard), analysis.problem.units.weights
-    height = float(np.sum(weights * posterior.unit_log_likelihood, where=weights > 0))
-    totals = Totals(height, posterior.label_entropy, *analysis.problem.count_units())
+    problem, counts = analysis.problem, analysis.problem.count_units()
+    latents = [latent for latent in problem.latents if _is_wanted(latent.name, var_names)]
+    by_unit = any(_is_wanted(part.name, var_names) for part in problem.units.parts)
+    incomplete = [
+        source.name for source in analysis.blueprint.sources if source.missing is not None
+    ]
+    if latents or by_unit or any(_is_wanted(name, var_names) for name in incomplete):
+        posterior, height = posterior_by_spans(analysis, x, hard, latents, by_unit)
+        totals = Totals(height, posterior.label_entropy, *counts)
+    else:
+        posterior = None
+        totals = Totals(*tally(analysis.landscape.problem, analysis.e_step, x), *counts)
     return estimate_groups(analysis, x, posterior, var_names) | data_groups(analysis.model), totals
 
 
+def _is_wanted(name: str, var_names: Collection[str] | None) -> bool:
+    return var_names is None or any(name in (given, _stem(given)) for given in var_names)
+
+
 def estimate_groups(
-    analysis: Analysis, x: np.ndarray, posterior: Posterior, var_names: Collection[str] | None
+    analysis: Analysis,
+    x: np.ndarray,
+    posterior: Posterior | None,
+    var_names: Collection[str] | None,
 ) -> Groups:
     """Parameters are always kept; `var_names` selects among the rest."""
-    latents = chosen_latents(latent_dataset(analysis, posterior, x), var_names)
-    by_unit = unit_log_likelihood(analysis, posterior)
-    by_unit = by_unit[[name for name in by_unit if var_names is None or name in var_names]]
+    latents = by_unit = xr.Dataset()
+    if posterior:
+        latents = chosen_latents(latent_dataset(analysis, posterior, x), var_names)
+        by_unit = unit_log_likelihood(analysis, posterior)
+        by_unit = by_unit[[name for name in by_unit if var_names is None or name in var_names]]
     estimate = draws_dataset(analysis, x[None, None], var_names)
     return {"posterior": estimate, "latent_posterior": latents, "log_likelihood": by_unit}
 

@@ -102,16 +102,16 @@ class BlockedAnalysis(Analysis):
                 return with_e_step(whole, self.e_step, guide), guide
         self._refuse_impossible(self.space.natural(sample.pooled))
 
-    def totals(self, x: np.ndarray, hard: bool) -> Totals:
+    def totals(self, x: np.ndarray) -> Totals:
         counts = np.sum([survey.counts for survey in self.surveys], 0)
-        return Totals(*self._tallies(x, hard).sum(0).tolist(), *counts.tolist())
+        return Totals(*self._tallies(x).sum(0).tolist(), *counts.tolist())
 
-    def _tallies(self, x: np.ndarray, hard: bool) -> np.ndarray:
+    def _tallies(self, x: np.ndarray) -> np.ndarray:
         """Each block's log-likelihood, and its labels' entropy."""
-        return np.concatenate(self.shards.call(Shard.tallies, x, hard))
+        return np.concatenate(self.shards.call(Shard.tallies, x))
 
     def _refuse_impossible(self, x: np.ndarray) -> NoReturn:
-        cut: Cut = self.cuts[int(np.isfinite(self._tallies(x, False)[:, 0]).argmin())]
+        cut: Cut = self.cuts[int(np.isfinite(self._tallies(x)[:, 0]).argmin())]
         try:
             self.template.analyse(self.dataset.piece(cut))._refuse_impossible(x)
         except ValueError as error:

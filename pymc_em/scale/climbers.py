@@ -9,7 +9,7 @@ import numpy as np
 
 from pymc_em.scale.checkpoint import Checkpoint
 from pymc_em.scale.executor import Executor, on_worker
-from pymc_em.scale.shards import ShardedEStep
+from pymc_em.scale.placement import is_on_workers
 from pymc_em.scale.snapshot import Snapshot, restore, snapshot
 from pymc_em.search.climb import Climb, Run
 from pymc_em.search.landscape import Landscape
@@ -76,7 +76,7 @@ def choose_climber(
 ) -> Callable[..., Climb]:
     """What the search is to call in place of `Climb`."""
     crew = None
-    if executor.client and not isinstance(terrain.landscape.e_step, ShardedEStep):
+    if executor.client and not is_on_workers(terrain.landscape.e_step):
         crew = Crew(terrain.landscape, executor)
 
     def climber(landscape: Landscape, u: np.ndarray, runs: Sequence[Run], *rest: Any) -> Climb:

@@ -7,12 +7,14 @@ and a gradient for each point, so what travels does not grow with the rows.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from pymc_em.estep.contract import EStep, Expectation, Posterior, Share
 from pymc_em.passes.rows import WeightedRows
+from pymc_em.results.spans import tally
 from pymc_em.scale.stowage import Stowage, heap_bytes
 from pymc_em.structure.problem import Problem
 from pymc_em.threads import in_threads
@@ -46,17 +48,13 @@ class Block:
     @contextmanager
     def opened(self) -> Iterator[None]:
         yield
-        if self.stowage:
+        if self.stowage and self.problem:
             self.stowage.stow([self.problem, self.e_step])
 
-    def tally(self, x: np.ndarray, hard: bool) -> tuple[float, float]:
+    def tally(self, x: np.ndarray) -> tuple[float, float]:
         """The log-likelihood and the labels' entropy."""
-        if not self.problem:
-            return 0.0, 0.0
         with self.opened():
-            posterior = self.e_step.posterior(x, hard)
-            total = self.problem.units.weights @ posterior.unit_log_likelihood
-        return float(total), posterior.label_entropy
+            return tally(self.problem, self.e_step, x) if self.problem else (0.0, 0.0)
 
 
 @dataclass
@@ -131,8 +129,8 @@ class Shard:
         small = Expectation(np.zeros(1), statistics.small).q(x)
         return _added([small, *in_threads(visit, statistics.by_row)])
 
-    def tallies(self, x: np.ndarray, hard: bool) -> list[tuple[float, float]]:
-        return [block.tally(x, hard) for block in self.blocks]
+    def tallies(self, x: np.ndarray) -> list[tuple[float, float]]:
+        return in_threads(lambda block: block.tally(x), self.blocks)
 
     def surveys(self) -> list[Any]:
         return [block.survey for block in self.blocks]
@@ -191,10 +189,15 @@ class _ShardedQ:
 class ShardedEStep:
     """The E-step over every shard. What concerns single units is left to `local`."""
 
-    def __init__(self, shards: Shards, local: EStep):
-        self.shards, self.local = shards, local
-        self.description = f"{local.description}, {shards.description}"
-        self.n_nodes, self.error = getattr(local, "n_nodes", 1), getattr(local, "error", None)
+    def __init__(self, shards: Shards, like: EStep, make_local: Callable[[], EStep] | None = None):
+        """`like` is `local` itself, or else the E-step of a block."""
+        self.shards, self._like, self._make_local = shards, like, make_local
+        self.description = f"{like.description}, {shards.description}"
+        self.n_nodes, self.error = getattr(like, "n_nodes", 1), getattr(like, "error", None)
+
+    @cached_property
+    def local(self) -> EStep:
+        return self._make_local() if self._make_local else self._like
 
     def expect(self, x: np.ndarray, hard: bool = False) -> Expectation:
         sums = Sums(*_added(self.shards.call(Shard.expect, x, hard)))

@@ -77,6 +77,9 @@ def _sample(problem: Problem, piece: Piece, clusters: np.ndarray, size: int) -> 
         return piece.take(chosen, weights[chosen]) if len(chosen) else None
     of_rows = {t: clusters[units] for t, units in zip(problem.terms, problem.units.of_rows)}
     of_rows = {t: own for t, own in of_rows.items() if t.columns and own.max() >= 0}
-    terms = tuple(t if own.min() >= 0 else t.take(own >= 0) for t, own in of_rows.items())
+    terms = tuple(
+        replace(t if own.min() >= 0 else t.take(own >= 0), labels=(), effects=())
+        for t, own in of_rows.items()
+    )
     units = Units(tuple(own[own >= 0] for own in of_rows.values()), {}, weights)
     return piece.take(*summarise(Problem(problem.layout, (), terms, units), size))

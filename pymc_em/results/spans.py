@@ -1,0 +1,83 @@
+"""The posterior of many units, a span at a time, so that no table outlives its span."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from pymc_em.analysis import Analysis
+from pymc_em.estep.contract import EStep, Posterior, is_sampled
+from pymc_em.estep.per_row import find_bundles
+from pymc_em.structure.problem import Problem
+from pymc_em.structure.variables import Latent
+
+SPAN_ENTRIES = 2**21
+"""About how many log-probabilities the data's tables hold for one span."""
+
+
+def table_entries(problem: Problem) -> int:
+    """The size of the largest table that the E-step writes out; zero if it bounds its own."""
+    if len(problem.labels) < len(problem.latents):
+        return 0
+    entries = max((t.n_rows * t.n_nodes for t in problem.terms if t.columns), default=0)
+    return 0 if entries > SPAN_ENTRIES and find_bundles(problem) else entries
+
+
+def posterior_by_spans(
+    analysis: Analysis, x: np.ndarray, hard: bool, latents: Collection[Latent], by_unit: bool
+) -> tuple[Posterior, float]:
+    """The posterior and the log-likelihood.
+
+    Arrays may be mere zeros, which take no memory, but for those of `latents` and, with `by_unit`,
+    the units' log-likelihoods.
+    """
+    problem, n_units = analysis.problem, len(analysis.problem.units)
+    count = min(table_entries(problem) // SPAN_ENTRIES, n_units)
+    # Imputation reads the fit of every row.
+    incomplete = any(source.missing is not None for source in analysis.blueprint.sources)
+    if count < 2 or incomplete or is_sampled(analysis.e_step):
+        posterior = analysis.posterior(x, hard)
+        return posterior, _height(problem.units.weights, posterior)
+
+    heights = _room(n_units, np.zeros(0), by_unit)
+    reports: dict[Latent, dict[str, np.ndarray]] = {latent: {} for latent in problem.latents}
+    total = entropy = 0.0
+    for number in range(count):
+        units = np.arange(number * n_units // count, (number + 1) * n_units // count)
+        span, find = analysis.whole.on_units(units), problem.units.finder(units)
+        found = span.e_step.posterior(x, hard)
+        total += _height(span.problem.units.weights, found)
+        entropy += found.label_entropy
+        if by_unit:
+            heights[units] = found.unit_log_likelihood
+        for latent, arrays in reports.items():
+            if latent.name in found.probabilities:
+                own = found.summaries[latent.name] | {"probs": found.probabilities[latent.name]}
+                for suffix, values in own.items():
+                    if suffix not in arrays:
+                        arrays[suffix] = _room(latent.size, values, latent in latents)
+                    if latent in latents:
+                        arrays[suffix][find(problem.units.of_sites[latent.name])] = values
+    probabilities = {latent.name: arrays.pop("probs") for latent, arrays in reports.items()}
+    summaries = {latent.name: arrays for latent, arrays in reports.items()}
+    return Posterior(heights, probabilities, summaries, label_entropy=entropy), total
+
+
+def _room(length: int, like: np.ndarray, wanted: bool) -> np.ndarray:
+    shape = length, *like.shape[1:]
+    return np.empty(shape, like.dtype) if wanted else np.broadcast_to(like.dtype.type(0), shape)
+
+
+def _height(weights: np.ndarray, posterior: Posterior) -> float:
+    heights = posterior.unit_log_likelihood
+    total = np.einsum("i,i", weights, heights)
+    return float(np.sum(weights * heights, where=weights > 0) if np.isnan(total) else total)
+
+
+def tally(problem: Problem, e_step: EStep, x: np.ndarray) -> tuple[float, float]:
+    """The log-likelihood and the labels' entropy, with no array by unit if there are only labels."""
+    if len(problem.labels) < len(problem.latents) or is_sampled(e_step):
+        posterior = e_step.posterior(x)
+        return _height(problem.units.weights, posterior), posterior.label_entropy
+    expectation = e_step.expect(x[None])
+    height = float(expectation.log_likelihood[0])
+    return height, max(height - float(expectation.q(x[None])[0][0]), 0.0) * bool(problem.labels)
