@@ -94,6 +94,7 @@ def workers(quick: bool) -> None:
     n_rows, times = (6 if quick else 80) * 10**6, {}
     row = table("Rows", "Workers", "Iteration", "Speed", "Round trips", "Payload", "On loopback")
     cluster_options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    cluster_options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with tempfile.TemporaryDirectory() as folder:
         y = np.memmap(write(folder, n_rows), float, "r")
         for count, sizes in ((1, [n_rows]), (2, [n_rows, max(n_rows // 10, 2 * 10**6)])):

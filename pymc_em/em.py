@@ -1,5 +1,6 @@
 """`EM` and `fit`: the way in."""
 
+import logging
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -324,7 +325,11 @@ class EM:
     ) -> Outcome:
         terrain, checkpoint = self.analysis.terrain, None
         # A sampled E-step carries its draws from one call to the next, so it stays in one place.
-        executor = Executor() if is_sampled(self.analysis.e_step) else self.executor
+        executor = self.executor
+        if is_sampled(self.analysis.e_step):
+            if path is not None:
+                logging.getLogger("pymc_em").warning("A sampled E-step saves no checkpoint.")
+            executor, path = Executor(), None
         if executor.client:
             terrain = self._on_workers = self._on_workers or on_workers(terrain, executor)
         if path is not None:

@@ -17,7 +17,9 @@ pytestmark = pytest.mark.xdist_group("cluster")
 @pytest.fixture(scope="module")
 def cluster():
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with LocalCluster(n_workers=2, scheduler_kwargs={"dashboard": False}, **options) as cluster:
+    # Without a dashboard the scheduler still serves its health page, by default on a fixed port.
+    scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=2, scheduler_kwargs=scheduler, **options) as cluster:
         with Client(cluster, set_as_default=False) as client:
             yield client
 
