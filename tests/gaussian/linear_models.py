@@ -266,6 +266,28 @@ def potential():
     )
 
 
+def summed_steps():
+    """Each row reads all the steps before it, so the block is dense."""
+    y = SERIES[:140]
+    N("y", N("mu") + pt.cumsum(H("tau") * N("b", shape=140)), H("sigma"), observed=y)
+    return Case(
+        y,
+        lambda mu, tau, sigma: Dense(tau * np.tri(140), np.eye(140), sigma, mu),
+        {"mu": 0.2, "tau": 0.5, "sigma": 1.1},
+    )
+
+
+def gaussian_process():
+    y, distances = SERIES[:30], np.abs(np.subtract.outer(*[np.arange(30.0)] * 2))
+    b = pm.MvNormal("b", np.zeros(30), H("tau") ** 2 * pt.exp(-distances / H("length")))
+    N("y", b, 0.8, observed=y)
+    return Case(
+        y,
+        lambda tau, length: Dense(np.eye(30), tau**2 * np.exp(-distances / length), 0.8),
+        {"tau": 1.2, "length": 4.0},
+    )
+
+
 BUILDERS = [
     centred,
     not_centred,
@@ -285,6 +307,8 @@ BUILDERS = [
     autoregression,
     walk_and_groups,
     potential,
+    summed_steps,
+    gaussian_process,
 ]
 
 

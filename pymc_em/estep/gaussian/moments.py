@@ -4,6 +4,7 @@ The term is quadratic in them, so its expectation is its mean over any points wi
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from pymc_em.structure.space import Layout
 from pymc_em.structure.terms import TermGraph
 
 BLOCK_ELEMENTS = 2**16
+FEW_SLOTS = 6
 
 
 @cache
@@ -40,15 +42,24 @@ class Moments(NamedTuple):
     def points(self) -> np.ndarray:
         """(start, point, slot, node, row), to be weighted equally."""
         n_slots = self.mean.shape[1]
-        left = np.zeros((n_slots, n_slots, len(self.mean), *self.mean.shape[2:]))
-        left[slot_pairs(n_slots)] = self.covariance.swapaxes(0, 1)
-        for slot in range(n_slots):  # Cholesky's steps, which here must pass over a zero pivot.
-            column = left[slot:, slot]
-            column *= np.where(column[0] > 0, column[0], np.inf) ** -0.5
-            left[slot + 1 :, slot + 1 :] -= column[1:, None] * column[1:]
-            left[:slot, slot] = 0
-        offsets = np.tensordot(simplex(n_slots), left, (1, 1))
+        lower = np.zeros((n_slots, n_slots, len(self.mean), *self.mean.shape[2:]))
+        lower[slot_pairs(n_slots)] = self.covariance.swapaxes(0, 1)
+        offsets = np.tensordot(simplex(n_slots), _roots(lower), (1, 1))
         return self.mean[:, None] + np.moveaxis(offsets, 2, 0)
+
+
+def _roots(lower: np.ndarray) -> np.ndarray:
+    """Cholesky factors over the first two axes, where a pivot may be zero. Overwrites `lower`."""
+    if len(lower) > FEW_SLOTS:
+        with suppress(np.linalg.LinAlgError):
+            matrices = np.moveaxis(lower, (0, 1), (-2, -1))
+            return np.moveaxis(np.linalg.cholesky(matrices), (-2, -1), (0, 1))
+    for slot in range(len(lower)):
+        column = lower[slot:, slot]
+        column *= np.where(column[0] > 0, column[0], np.inf) ** -0.5
+        lower[slot + 1 :, slot + 1 :] -= column[1:, None] * column[1:]
+        lower[:slot, slot] = 0
+    return lower
 
 
 @dataclass(frozen=True)

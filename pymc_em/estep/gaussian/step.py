@@ -15,9 +15,14 @@ from pymc_em.passes.term_pass import GeneralPass, choose_pass
 from pymc_em.structure.lowering.slots import CoupledError
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.quadratic import curvature_inputs
+from pymc_em.structure.terms import Term
 from pymc_em.structure.units import components
 from pymc_em.structure.variables import Latent
 
+FEW_SLOTS = 16
+MOST_SLOTS = 1200
+MOST_PRODUCTS = 5 * 10**7
+"""A row that reads many latents holds a number for each two of them."""
 MOST_ROUNDING = 1e-3
 """A likelihood that may have lost more nats than this is NaN, so that no search climbs on noise."""
 
@@ -26,12 +31,19 @@ def gaussian_e_step(problem: Problem) -> "GaussianEStep | None":
     """The exact E-step, if the graphs prove the latents Gaussian and its tables are small enough."""
     effects = [latent for latent in problem.latents if not latent.is_label]
     terms = [term for term in problem.terms if term.effects]
-    if not all(map(_is_real, effects)) or any(curvature_inputs(t.graph) is None for t in terms):
+    if not all(map(_is_real, effects)) or any(map(_is_too_wide, terms)):
+        return None
+    if any(curvature_inputs(term.graph) is None for term in terms):
         return None
     try:
         return GaussianEStep(problem)
     except (TooDenseError, CoupledError):
         return None
+
+
+def _is_too_wide(term: Term) -> bool:
+    width = len(term.effects)
+    return width > MOST_SLOTS or (width > FEW_SLOTS and width**2 * term.n_rows > MOST_PRODUCTS)
 
 
 def _is_real(latent: Latent) -> bool:

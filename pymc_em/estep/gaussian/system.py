@@ -6,7 +6,6 @@ rows read, the integral is exact, and the results form a table over those labels
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
 
 import numpy as np
 
@@ -54,8 +53,8 @@ class System:
             )
             for t in terms
         ]
-        ties = [pair for read in sites for pair in combinations(read, 2)]
-        first, second = np.concatenate([np.empty((2, 0), int), *map(np.array, ties)], 1)
+        ties = [read[np.array(np.triu_indices(len(read), 1))].reshape(2, -1) for read in sites]
+        first, second = np.concatenate(ties, 1)
         tied = np.minimum(first, second) >= 0
         first, second = first[tied], second[tied]
 
