@@ -56,7 +56,7 @@ def as_numbers(value: Any) -> np.ndarray:
     """A plain array, with NaN for what is masked."""
     if np.ma.is_masked(value):
         return np.ma.filled(value.astype(float), np.nan)
-    value = np.asarray(value)
+    value = np.require(np.asarray(value), requirements="A")  # Dask's buffers may be unaligned.
     return value if value.dtype != object else np.where(pd.isna(value), np.nan, value).astype(float)
 
 
