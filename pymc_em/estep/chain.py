@@ -1,12 +1,15 @@
 """The exact E-step for labels of which some form Markov chains."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 
 import numpy as np
 
+from pymc_em.estep.chain_sum import ChainSum
 from pymc_em.estep.contract import Expectation, Posterior, TermFit
 from pymc_em.estep.enumerated import UNSEEDED
 from pymc_em.estep.summation import Summation, Summed
+from pymc_em.passes.deferred import deferred
 from pymc_em.passes.term_pass import GeneralPass, choose_pass
 from pymc_em.structure.problem import Problem
 
@@ -29,8 +32,17 @@ class ChainEStep:
         ]
         self.description = f"forward-backward ({'; '.join(ways)})"
 
+    @cached_property
+    def _quickest_passes(self) -> list[Callable[[np.ndarray], tuple]]:
+        """The passes, but with a lone polynomial emission left to the recursion itself."""
+        passes, (step, *others) = list(self.passes), self.summation.steps
+        if isinstance(step, ChainSum) and not others:
+            if (table := step.lone_table(self.pooled)) is not None:
+                passes[table] = deferred(self.passes[table])
+        return passes
+
     def expect(self, x: np.ndarray, hard: bool = False) -> Expectation:
-        tables, summaries = zip(*(way(x) for way in self.passes))
+        tables, summaries = zip(*(way(x) for way in self._quickest_passes))
         summed = self.summation(tables, self.problem.units.weights, hard, pooled=self.pooled)
         return _expectation(summed, summaries)
 

@@ -11,7 +11,7 @@ from pymc_em.passes.grouping import distinct_rows
 from pymc_em.passes.halving import Halving
 from pymc_em.passes.normalise import normalise
 from pymc_em.passes.stepping import Stepping
-from pymc_em.passes.trellis import Forward, Recursion, Trellis
+from pymc_em.passes.trellis import Forward, PolynomialSingles, Recursion, Trellis
 from pymc_em.structure.cells import Link
 from pymc_em.structure.chain_steps import ChainStep
 from pymc_em.structure.lowering.slots import joint_states
@@ -79,7 +79,7 @@ class Swept:
 
 @dataclass(frozen=True)
 class Smoothed:
-    """The weights (start, outer state, value, frame), and those that came from the outer labels."""
+    """The weights (run, value, frame), and those that came from the outer labels."""
 
     swept: Swept
     weights: np.ndarray
@@ -105,6 +105,15 @@ class ChainSum:
             self._routes[key] = Route(self.step, self.n_values, key)
         return self._routes[key]
 
+    def lone_table(self, pooled: Collection[int]) -> int | None:
+        """The table that is the singles of a compiled recursion just as it stands, if any is."""
+        route = self.route(pooled)
+        if len(route.singles) != 1 or self.padding or isinstance(route.recursion, Halving):
+            return None
+        (linker,) = route.singles
+        as_it_stands = linker.nodes is None and linker.grouping is None and self.n_outer == 1
+        return linker.table if as_it_stands else None
+
     def up(
         self,
         tables: Sequence[np.ndarray],
@@ -120,7 +129,8 @@ class ChainSum:
             if slot.latent.name in bias
         ]
         shape = (*runs, self.n_values, self.n_steps)
-        singles = _total(route.singles, tables, shape, seeds + self.padding)
+        given = (table for table in tables if isinstance(table, PolynomialSingles))
+        singles = next(given, None) or _total(route.singles, tables, shape, seeds + self.padding)
         moves = _total(route.moves, tables, (*runs, route.n_windows, route.n_kinds), [])
         forward = route.recursion.forward(singles, moves, hard)
         return forward.heights.reshape(*runs, -1), Swept(route, singles, moves, forward)
@@ -136,12 +146,12 @@ class ChainSum:
         }
         for table in route.pooled:
             handed[table] = handed[table].sum(-1, keepdims=True)
-        by_start = values.reshape(n_starts, self.n_outer, self.n_values, -1)
-        return handed, Smoothed(swept, by_start, weights)
+        return handed, Smoothed(swept, values, weights)
 
     def marginals(self, smoothed: Smoothed) -> dict[str, np.ndarray]:
         """Each chain's weights as (start, site, state)."""
-        return self._by_site(smoothed.weights.sum(1))
+        weights = smoothed.weights.reshape(-1, self.n_outer, self.n_values, self.n_steps)
+        return self._by_site(weights.sum(1))
 
     def _by_site(self, weights: np.ndarray) -> dict[str, np.ndarray]:
         results = {

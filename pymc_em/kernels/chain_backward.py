@@ -4,16 +4,28 @@ It needs the filtered pasts and the moves alone, and its weights are probabiliti
 """
 
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
-from pymc_em.kernels.assembly import Memory, Operand, Value
-from pymc_em.kernels.chain_code import BEGIN, COUNTS, END, KIND, SEQUENCE, ChainCode, Loop, Vectors
+from pymc_em.kernels.assembly import Memory, Operand, Value, Variable
+from pymc_em.kernels.chain_code import (
+    BEGIN,
+    COUNTS,
+    END,
+    KIND,
+    SEQUENCE,
+    ChainCode,
+    Design,
+    Loop,
+    Vectors,
+)
+from pymc_em.kernels.linear import TILE
 
 
 @cache
-def backward_loop(n_values: int, order: int, algebra: str) -> Loop:
+def backward_loop(design: Design) -> Loop:
     """Takes `ends` and `handed`, turns `pasts` into the values' weights, and adds to `counts`."""
-    return _Backward(n_values, order, algebra).write()
+    return _Backward(design).write()
 
 
 class _Backward(ChainCode):
@@ -21,28 +33,30 @@ class _Backward(ChainCode):
 
     def write(self) -> Loop:
         a, self.keeps = self.a, self.given.counts.differs(0)
-        self.later, self.earlier = self.room(self.n_pasts), self.room(self.n_pasts)
+        self.later, self.earlier = self.room_for_pasts(), self.room(self.n_pasts)
         self.used = self.room(self.n_windows)
         for group, first, size in self.blocks():
             for lane, piece, count in self.lanes(group, first):
                 self._read(lane, piece, piece[END] - 1 - first, count)
-                self.mark_edges(lane, first, count)
+                self.mark(lane, first, count, piece[END] - 1 - first, -1)
             for position in a.range(0, size):
                 for lane in self.marked_lanes(position):
                     self._attend(lane, group + lane, first + position, self.row(position))
                 self._step(self.row(position), self.values_at(position))
             with a.when(self.keeps):
-                for lane, piece, count in self.lanes(group, first):
-                    self._write(lane, piece, piece[END] - 1 - first, count)
+                if self.features:
+                    self._sum_features(group, first, size)
+                else:
+                    for lane, piece, count in self.lanes(group, first):
+                        self._write(lane, piece, piece[END] - 1 - first, count)
         return self.compile()
 
     def _read(self, lane: Value, piece: Memory, step: Value, count: Value) -> None:
-        stride, marks = self.given.n_steps, self.a.memory(self.given.marks, "int8")
+        stride = self.given.n_steps
         pasts = self.of_run(self.given.pasts, piece, self.n_pasts, stride) + (step - 1)
         inside = count.at_most(step - piece[BEGIN])  # What lies before the piece is in `edges`.
         for position in self.a.range(0, inside):
             row = self.row(position).lane(lane)
-            row[-1] = marks.load(step - position, 1)
             for past in self.each(self.n_pasts):
                 row[past] = pasts[past * stride - position]
         with self.a.when((inside < count) & (inside >= 0)):
@@ -54,6 +68,26 @@ class _Backward(ChainCode):
         for position in self.a.range(0, count):
             for value in self.each(self.n_values):
                 pasts[value * stride - position] = self.values_at(position).lane(lane)[value]
+
+    def _sum_features(self, group: Value, first: Value, size: Value) -> None:
+        a, n_features = self.a, len(self.features)
+        for lane, piece, count in self.lanes(group, first):
+            for position in a.range(0, count):
+                self.read_cells(lane, position, piece[END] - 1 - first - position)
+            for position in a.range(count.at_least(0), size):
+                for value in self.each(self.n_values):
+                    self.values_at(position).lane(lane)[value] = self.number(0, 1)
+        for value, n_values in a.tiles(self.n_values, max(TILE // n_features, 1)):
+            places = list(product(range(n_features), range(n_values)))
+            totals = [Variable(self.number(0)) for _ in places]
+            for position in a.range(0, size):
+                features, weights = self.features_at(position), self.values_at(position) + value
+                for (feature, own), total in zip(places, totals):
+                    total.value += features[feature] * weights[own]
+            for (feature, own), total in zip(places, totals):
+                for lane, number in enumerate(total.value.lanes()):
+                    line = (group + lane) * n_features + feature
+                    a.memory(self.given.sums).add(line * self.n_values + value + own, number)
 
     def _attend(self, lane: Value, number: Value, position: Value, before: Vectors) -> None:
         a, given, piece = self.a, self.given, self.piece(number)
@@ -89,14 +123,16 @@ class _Backward(ChainCode):
         """Note the weights of this step's values, and move those of the pasts one step back."""
         for value in self.each(self.n_values):
             weights[value] = self.later[value]
-            for middle in self.a.range(1, self.n_middles) if self.order > 1 else ():
-                weights[value] += self.later[middle * self.n_values + value]
+            for middle in self.each(self.n_middles - 1) if self.order > 1 else ():
+                weights[value] += self.later[(middle + 1) * self.n_values + value]
         (self._hand_scaled if self.scaled else self._hand_shares)(before)
 
-    def _hand_scaled(self, before: Vectors) -> None:
+    def _hand_scaled(self, before: Any) -> None:
         """`used` leaves out the matrix's own factor until it is counted."""
         n_values = self.n_values
-        ratios: Any = {} if self.unrolled else self.shares
+        ratios: Any = self.shares
+        if self.unrolled:
+            before, ratios = [before[past] for past in range(self.n_pasts)], {}
         for middle, value in self.next_pasts():
             reach = self.total(partial(self.way_in, before, middle=middle, value=value))
             past = middle * n_values + value

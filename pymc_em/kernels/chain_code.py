@@ -11,7 +11,7 @@ are quick; "log", which cannot underflow; and "best", for Viterbi's path.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
-from operator import add
+from operator import add, mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,11 +22,21 @@ from pymc_em.passes.normalise import TIE
 
 MOST_UNROLLED = 36
 """Up to this many windows, loops over the pasts are written out."""
-BLOCK_PASTS = 256
-"""A block has this many pasts over all of its steps, to stay in the nearest cache."""
+BLOCK_PASTS = 2048
+"""A block has this many pasts over all of its steps, to stay in the cache."""
 LOWEST = -1e300
 RUN, BEGIN, END, SEQUENCE, COUNTS, KIND = range(N_FIELDS := 6)
 """The columns of `Arguments.pieces`. The loops keep a piece's SEQUENCE and KIND up to date."""
+
+
+class Design(NamedTuple):
+    """All that the machine code depends on."""
+
+    n_values: int
+    order: int
+    algebra: str
+    features: tuple[tuple[int, ...], ...] = ()
+    """If the singles are a polynomial, the cells that each feature is the product of."""
 
 
 class Arguments(NamedTuple):
@@ -38,6 +48,9 @@ class Arguments(NamedTuple):
     bounds: Any
     kinds: Any
     marks: Any
+    """The steps at which a lane needs attention, in order."""
+    ranks: Any
+    """(step + 1,): how many marks come before each step."""
     moves: Any
     """(run, window + 1, kind), in the loop's algebra. The last row has what was taken out."""
     pasts: Any
@@ -49,6 +62,9 @@ class Arguments(NamedTuple):
     """(piece, past): the filtered pasts just before it, unless it begins a sequence."""
     workspace: Any
     singles: Any = 0
+    """(run, value, step), or a polynomial's coefficients (run, feature, value)."""
+    cells: Any = 0
+    """(cell, step), for a polynomial."""
     levels: Any = 0
     """(run, step): the logarithm of what was taken out of the pasts."""
     verdicts: Any = 0
@@ -59,6 +75,8 @@ class Arguments(NamedTuple):
     """(piece, past): the weights at its last step, replaced by those just before it."""
     counts: Any = 0
     """(COUNTS, window, kind), to add to. Without it, going backward writes `handed` alone."""
+    sums: Any = 0
+    """(piece, feature, value): for a polynomial, the weighted features. `pasts` then stay."""
 
 
 class Loop(NamedTuple):
@@ -88,10 +106,36 @@ class Vectors:
         return Vectors(self.memory + lane, 1)
 
 
+class Registers:
+    """Vectors that stay in registers, and go back to their place while lanes are attended to."""
+
+    def __init__(self, place: Vectors, count: int):
+        self.place, self.lane = place, place.lane
+        self._variables = [Variable(place[index]) for index in range(count)]
+
+    def __getitem__(self, index: Any) -> Value:
+        return self._variables[index].value
+
+    def __setitem__(self, index: Any, value: Value) -> None:
+        self._variables[index].value = value
+
+    def store(self) -> None:
+        for index, variable in enumerate(self._variables):
+            self.place[index] = variable.value
+
+    def load(self) -> None:
+        for index, variable in enumerate(self._variables):
+            variable.value = self.place[index]
+
+
+type Numbers = Vectors | Registers
+
+
 class ChainCode:
     """A block holds a mark and then a vector for each past, for each of its steps."""
 
-    def __init__(self, n_values: int, order: int, algebra: str):
+    def __init__(self, design: Design):
+        n_values, order, algebra, self.features = design
         self.a = a = Assembler(len(Arguments._fields))
         self.given = given = Arguments(*a.arguments)
         self.n_values, self.order, self.algebra = n_values, order, algebra
@@ -103,10 +147,20 @@ class ChainCode:
         self.block = self.room(self.block_size * (1 + self.n_pasts))
         self._values = self.room(self.block_size * (n_values + 1))
         self.unrolled = self.n_windows <= MOST_UNROLLED
+        self.n_cells = sum(len(feature) == 1 for feature in self.features)
+        self._cells = self.room(self.block_size * self.n_cells)
+        self._registers: list[Registers] = []
 
     def room(self, n_vectors: int) -> Vectors:
         self.size += n_vectors
         return Vectors(self.a.memory(self.given.workspace)) + (self.size - n_vectors)
+
+    def registers(self, count: int) -> Registers:
+        self._registers.append(Registers(self.room(count), count))
+        return self._registers[-1]
+
+    def room_for_pasts(self) -> Numbers:
+        return (self.registers if self.unrolled and self.scaled else self.room)(self.n_pasts)
 
     def compile(self) -> Loop:
         return Loop(self.a.compile(), self.size * LANES)
@@ -134,6 +188,17 @@ class ChainCode:
         """A vector for each value at one of the block's steps, and then one for a level."""
         return self._values + position * (self.n_values + 1)
 
+    def read_cells(self, lane: Value, position: Value, step: Value) -> None:
+        cells = self.a.memory(self.given.cells) + step
+        for cell in range(self.n_cells):
+            self._cells.lane(lane)[position * self.n_cells + cell] = cells[
+                cell * self.given.n_steps
+            ]
+
+    def features_at(self, position: Value) -> list[Value]:
+        cells = [self._cells[position * self.n_cells + cell] for cell in range(self.n_cells)]
+        return [reduce(mul, [cells[c] for c in f] or [self.number(1)]) for f in self.features]
+
     def piece(self, number: Value) -> Memory:
         return self.a.memory(self.given.pieces, "int64") + number * N_FIELDS
 
@@ -157,19 +222,30 @@ class ChainCode:
             piece = self.piece(group + lane)
             yield lane, piece, (piece[END] - piece[BEGIN] - first).at_most(self.block_size)
 
-    def mark_edges(self, lane: Value, first: Value, count: Value) -> None:
-        """Mark a piece's first position and its closing one, and none after that."""
-        for position in self.a.range(count.at_least(0), self.block_size):
-            self.row(position).lane(lane)[-1] = position.equals(count).choose(1, 0)
-        with self.a.when(first.equals(0)):
-            self.block.lane(lane)[0] = self.number(1, 1)
+    def mark(self, lane: Value, first: Value, count: Value, step: Value, direction: int) -> None:
+        """Mark a piece's first and closing positions, and its marked steps from `step` on."""
+        a, one = self.a, self.number(1, 1)
+        marks, ranks = (a.memory(x, "int32") for x in (self.given.marks, self.given.ranks))
+        with a.when(count > 0):
+            low = step if direction > 0 else step + 1 - count
+            for number in a.range(ranks[low], ranks[low + count]):
+                self.row((marks[number] - step) * direction).lane(lane)[-1] = one
+        with a.when((count >= 0) & (count < self.block_size)):
+            self.row(count).lane(lane)[-1] = one
+        with a.when(first.equals(0)):
+            self.block.lane(lane)[0] = one
 
     def marked_lanes(self, position: Value) -> Iterator[Value]:
         marks = self.row(position) + -1
         with self.a.when(marks[0].total() > 0):
+            for registers in self._registers:
+                registers.store()
             for lane in self.a.range(0, LANES):
                 with self.a.when(marks.lane(lane)[0] > 0):
                     yield lane
+            marks[0] = self.number(0)
+            for registers in self._registers:
+                registers.load()
 
     def read_matrix(self, lane: Value, piece: Memory, kind: Value) -> None:
         stride, n_rows = self.given.n_kinds, self.n_windows + 1
@@ -188,12 +264,12 @@ class ChainCode:
         """Each next past, as the values that it keeps of the one before, and its newest."""
         return ((m, v) for m in self.each(self.n_middles) for v in self.each(self.n_values))
 
-    def way_in(self, before: Vectors, oldest: Operand, middle: Operand, value: Operand) -> Value:
+    def way_in(self, before: Numbers, oldest: Operand, middle: Operand, value: Operand) -> Value:
         past = oldest * self.n_middles + middle
         reached, move = before[past], self.matrix[past * self.n_values + value]
         return reached * move if self.scaled else reached + move
 
-    def share_out(self, before: Vectors, middle: Operand, value: Operand) -> tuple[Value, Value]:
+    def share_out(self, before: Numbers, middle: Operand, value: Operand) -> tuple[Value, Value]:
         """Put in `shares` how much of a next past comes from each oldest value.
 
         Returns the shares' total, and the logarithm of what was taken out of them.

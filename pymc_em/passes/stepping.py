@@ -6,48 +6,37 @@ there, and unless they agree to rounding, the run is done again with whole seque
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from pymc_em.kernels.assembly import LANES
 from pymc_em.kernels.chain_backward import backward_loop
-from pymc_em.kernels.chain_code import BEGIN, COUNTS, END, N_FIELDS, RUN, SEQUENCE, Arguments, Loop
+from pymc_em.kernels.chain_code import (
+    BEGIN,
+    COUNTS,
+    END,
+    N_FIELDS,
+    RUN,
+    SEQUENCE,
+    Arguments,
+    Design,
+    Loop,
+)
 from pymc_em.kernels.chain_forward import TRUSTED, forward_loop
+from pymc_em.passes.cuts import Cuts, cut
 from pymc_em.passes.normalise import normalise
-from pymc_em.passes.trellis import Trellis
+from pymc_em.passes.trellis import PolynomialSingles, Singles, Trellis
 from pymc_em.threads import in_threads
 
-PIECE_STEPS = 2**15
-"""The most steps in a piece, if it may be cut."""
-LEAST_CUT_STEPS = 2000
-LEAD_SHARE = 1 / 16
-"""The steps on which a guess is made, as a share of a piece."""
-LEAST_LEAD = 250
 AGREEMENT = 1e-12
 LEAST_SHARED_WORK = 200_000
 """Waking a thread takes as long as going over this many windows."""
 
 
-@dataclass(frozen=True)
-class Cuts:
-    """The first step of each piece and then the number of steps, and the pieces that need a guess."""
-
-    steps: np.ndarray
-    inner: np.ndarray
-    lead: int
-
-
-def _cut(bounds: np.ndarray, anywhere: bool) -> Cuts:
-    """Cuts at even distances, each moved to the nearest start of a sequence if it must or can be."""
-    n_pieces = LANES * -(-bounds[-1] // (LANES * PIECE_STEPS))
-    even, size = np.arange(n_pieces + 1) * bounds[-1] // n_pieces, bounds[-1] // n_pieces
-    after, lead = np.searchsorted(bounds, even).clip(1), max(int(size * LEAD_SHARE), LEAST_LEAD)
-    nearest = bounds[after - (even - bounds[after - 1] < bounds[after] - even)]
-    inside = (np.abs(nearest - even) > lead) & anywhere & (size >= LEAST_CUT_STEPS)
-    steps = np.unique(np.where(inside, even, nearest))
-    return Cuts(steps, np.searchsorted(steps, even[inside]), lead)
+def _listed(marked: np.ndarray) -> dict[str, np.ndarray]:
+    ranks = np.cumulative_sum(marked, dtype="int32", include_initial=True)
+    return {"marks": np.flatnonzero(marked).astype("int32"), "ranks": ranks}
 
 
 class Stepping:
@@ -55,17 +44,16 @@ class Stepping:
 
     def __init__(self, trellis: Trellis):
         self.trellis, self.kinds = trellis, trellis.kinds.astype("int32")
-        self.whole, self.anywhere = (_cut(trellis.bounds, anywhere) for anywhere in (False, True))
+        self.whole, self.anywhere = (cut(trellis.bounds, anywhere) for anywhere in (False, True))
         changes = np.diff(self.kinds, prepend=-1, append=-1) != 0
         changes[trellis.bounds] = True
-        self.marks = {forward_loop: changes, backward_loop: changes[1:].copy()}
-        self.marks[backward_loop][trellis.bounds[:-1]] = True
+        changes_ahead = changes[1:].copy()
+        changes_ahead[trellis.bounds[:-1]] = True
+        self.marks = {forward_loop: _listed(changes), backward_loop: _listed(changes_ahead)}
 
-    def forward(self, singles: np.ndarray, moves: np.ndarray, hard: bool) -> "Stepped":
-        fills_lanes = (
-            len(singles) * self.trellis.n_steps > 0.6 * LANES * np.diff(self.whole.steps).max()
-        )
-        cuts = self.whole if hard or fills_lanes else self.anywhere
+    def forward(self, singles: Singles, moves: np.ndarray, hard: bool) -> "Stepped":
+        busy_lanes = len(singles) * self.trellis.n_steps / np.diff(self.whole.steps).max()
+        cuts = self.whole if hard or busy_lanes > 0.6 * LANES else self.anywhere
         return Stepped(self, singles, moves, "best" if hard else "scaled", cuts)
 
     def prefixes(self, singles: np.ndarray, moves: np.ndarray) -> np.ndarray:
@@ -80,15 +68,17 @@ class Stepped:
     """Some runs, gone through forward. Going backward overwrites their filtered `pasts`."""
 
     def __init__(
-        self, stepping: Stepping, singles: np.ndarray, moves: np.ndarray, algebra: str, cuts: Cuts
+        self, stepping: Stepping, singles: Singles, moves: np.ndarray, algebra: str, cuts: Cuts
     ):
-        self.stepping, self.trellis, self.algebra, self.cuts = (
-            stepping,
-            stepping.trellis,
-            algebra,
-            cuts,
-        )
-        self.singles, self.moves, self.n_runs = np.ascontiguousarray(singles), moves, len(singles)
+        self.stepping, self.trellis, self.cuts = stepping, stepping.trellis, cuts
+        self.singles, self.moves, self.n_runs = singles, moves, len(singles)
+        self.design = Design(self.trellis.n_values, self.trellis.order, algebra)
+        if isinstance(singles, PolynomialSingles):
+            self.design = self.design._replace(features=singles.features)
+            self.inputs = {"singles": singles.coefficients, "cells": singles.cells}
+        else:
+            self.inputs = {"singles": singles}
+        self.inputs = {name: np.ascontiguousarray(array) for name, array in self.inputs.items()}
         n_pasts, bounds = self.trellis.n_states, self.trellis.bounds
         self.pasts = np.empty((self.n_runs, n_pasts, self.trellis.n_steps))
         self.levels = np.empty((self.n_runs, self.trellis.n_steps))
@@ -133,14 +123,12 @@ class Stepped:
         n_runs, n_windows, n_kinds = self.moves.shape
         matrices = np.zeros((n_runs, n_windows + 1, n_kinds))
         matrices[:, :-1] = moves = self.moves
-        if self.algebra == "scaled":
+        if self.design.algebra == "scaled":
             top = np.maximum(moves.max(1, keepdims=True), -1e300)
             odds = np.exp(moves - top).reshape(n_runs, self.trellis.n_states, -1, n_kinds)
             most = np.maximum(odds.sum(2).max(1, keepdims=True), 1)
-            matrices[:, :-1], matrices[:, -1:] = (
-                odds.reshape(moves.shape) / most,
-                top + np.log(most),
-            )
+            matrices[:, :-1] = odds.reshape(moves.shape) / most
+            matrices[:, -1:] = top + np.log(most)
         return matrices
 
     def _pieces(self, begins: np.ndarray, ends: np.ndarray, first_steps: np.ndarray) -> np.ndarray:
@@ -152,20 +140,20 @@ class Stepped:
     def _go_forward(self, begins: np.ndarray, ends: np.ndarray, edges: np.ndarray) -> np.ndarray:
         own = {"pieces": self._pieces(begins, ends, begins), "edges": edges}
         own["verdicts"] = np.zeros(edges.shape[:2])
-        return self._run(forward_loop, own, singles=self.singles, levels=self.levels)["verdicts"]
+        return self._run(forward_loop, own, levels=self.levels)["verdicts"]
 
     def _run(
         self, make: Callable[..., Loop], by_piece: dict[str, np.ndarray], **shared: np.ndarray
     ) -> dict[str, np.ndarray]:
         """Run a loop on arrays (run, piece, ...), and return them as it leaves them."""
         trellis, stepping, shape = self.trellis, self.stepping, by_piece["pieces"].shape[:2]
-        loop, n_pieces = make(trellis.n_values, trellis.order, self.algebra), shape[0] * shape[1]
+        loop, n_pieces = make(self.design), shape[0] * shape[1]
         flat = {}
         for name, array in by_piece.items():  # Empty pieces fill the last lanes.
             flat[name] = np.zeros((-(-n_pieces // LANES) * LANES, *array.shape[2:]), array.dtype)
             flat[name][:n_pieces] = array.reshape(n_pieces, *array.shape[2:])
-        shared |= {"bounds": trellis.bounds, "kinds": stepping.kinds, "marks": stepping.marks[make]}
-        shared |= {"moves": self._matrices, "pasts": self.pasts}
+        shared |= {"bounds": trellis.bounds, "kinds": stepping.kinds} | stepping.marks[make]
+        shared |= {"moves": self._matrices, "pasts": self.pasts} | self.inputs
         sizes = trellis.n_steps, self.moves.shape[-1], len(trellis.bounds) - 1
 
         def work(part: slice) -> None:
@@ -181,13 +169,14 @@ class Stepped:
         return {name: flat[name][:n_pieces].reshape(by_piece[name].shape) for name in flat}
 
     def backward(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        counts = self._go_backward(weights) if self.kept.any() else np.zeros(self.moves.shape)
-        values = self.pasts[:, : self.trellis.n_values]
+        if self.redone and len(self.redone[0][0]) == self.n_runs:
+            return self.redone[0][1].backward(weights)
+        values, counts = self._go_backward(weights)
         for runs, again in self.redone:
             values[runs], counts[runs] = again.backward(weights[runs])
         return values, counts
 
-    def _go_backward(self, weights: np.ndarray) -> np.ndarray:
+    def _go_backward(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         cuts, ends = self.cuts, np.ascontiguousarray(self.last * weights[:, None])
         handed, joins = np.zeros(self.edges.shape), cuts.steps[cuts.inner]
         join_weights = weights[:, self._sequences(joins), None]
@@ -204,8 +193,12 @@ class Stepped:
         pieces[..., COUNTS] = pieces[..., RUN] * n_counts + np.arange(n_counts)
         counts = np.zeros((self.n_runs, n_counts, *self.moves.shape[1:]))
         own = {"pieces": pieces, "edges": self.edges, "handed": handed}
-        found = self._run(backward_loop, own, ends=ends, counts=counts)["handed"]
+        own["sums"] = np.zeros((*pieces.shape[:2], len(self.design.features), self.design.n_values))
+        own = self._run(backward_loop, own, ends=ends, counts=counts)
         if joins.size:
-            errors = np.abs(found[:, cuts.inner] - handed[:, cuts.inner - 1])
+            errors = np.abs(own["handed"][:, cuts.inner] - handed[:, cuts.inner - 1])
             self._redo(self.kept & ~(errors <= 10 * AGREEMENT * join_weights).all((1, 2)), "scaled")
-        return counts.sum(1) if n_counts > 1 else counts[:, 0]
+        values = (
+            own["sums"].sum(1) if self.design.features else self.pasts[:, : self.design.n_values]
+        )
+        return values, counts.sum(1) if n_counts > 1 else counts[:, 0]

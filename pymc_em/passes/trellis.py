@@ -5,7 +5,7 @@ A path takes one of K values at each step. Its log-weight adds up ``singles[run,
 fastest. Values before a sequence begins count as zero. A *run* is one set of tables, such as a start.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -30,6 +30,27 @@ class Trellis:
     @property
     def n_steps(self) -> int:
         return len(self.kinds)
+
+
+@dataclass(frozen=True)
+class PolynomialSingles:
+    """Singles that are worked out on the way, and never stored. Their use is that of `coefficients`."""
+
+    coefficients: np.ndarray
+    """(run, feature, value)"""
+    cells: np.ndarray
+    """(cell, step)"""
+    features: tuple[tuple[int, ...], ...]
+    """The cells that each feature is the product of."""
+
+    def __len__(self) -> int:
+        return len(self.coefficients)
+
+    def __getitem__(self, runs: np.ndarray) -> "PolynomialSingles":
+        return replace(self, coefficients=self.coefficients[runs])
+
+
+type Singles = np.ndarray | PolynomialSingles
 
 
 class Forward(Protocol):

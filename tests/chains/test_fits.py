@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pymc_em
 from pymc_em import MarkovChain, UnsupportedModelError
+from pymc_em.estep import chain_sum
+from pymc_em.estep.chain import ChainEStep
 from tests import reference
 from tests.chains.models import free_chain, normal_hmm, path, sticky
 from tests.plain import estimate, fit, scalar
@@ -151,3 +153,18 @@ def test_emissions_that_tie_distant_steps_are_refused(mean):
         pm.Normal("y", mean(pm.Normal("mu", shape=2)[free_chain(2, [150])]), observed=X)
         with pytest.raises(UnsupportedModelError, match="'state'.*'y'.*sampled"):
             pymc_em.EM()
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+def test_every_shortcut_on_a_long_sequence_gives_the_general_e_step(gaps, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.normal(3.0 * path(rng, sticky(3, 0.8), 17_000))
+    x[::7] = np.nan if gaps else x[::7]
+    analysis = pymc_em.EM(normal_hmm(x, 3), objective="mle").analysis
+    point, other = (analysis.read_point(START | {"mu": START["mu"] + d})[None] for d in (0, 0.3))
+    quick = analysis.e_step.expect(point)
+    monkeypatch.setattr(chain_sum, "LEAST_COMPILED", np.inf)
+    general = ChainEStep(analysis.problem, tuned=False).expect(point)
+    assert_allclose(quick.log_likelihood, general.log_likelihood, rtol=1e-12)
+    for found, wanted in zip(quick.q(other), general.q(other)):
+        assert_allclose(found, wanted, rtol=1e-9)

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp, softmax
 
-from pymc_em.passes import stepping
+from pymc_em.passes import cuts, stepping
 from pymc_em.passes.halving import Halving
 from pymc_em.passes.stepping import Stepping
-from pymc_em.passes.trellis import Trellis
+from pymc_em.passes.trellis import PolynomialSingles, Trellis
 from pymc_em.threads import using_threads
 
 pytestmark = pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
@@ -18,14 +18,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid
 
 @pytest.fixture
 def short_pieces(monkeypatch):
-    settings = {
-        "PIECE_STEPS": 400,
-        "LEAST_CUT_STEPS": 200,
-        "LEAST_LEAD": 100,
-        "LEAST_SHARED_WORK": 1,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(stepping, name, value)
+    for name, value in {"PIECE_STEPS": 400, "LEAST_CUT_STEPS": 200, "LEAST_LEAD": 100}.items():
+        monkeypatch.setattr(cuts, name, value)
+    monkeypatch.setattr(stepping, "LEAST_SHARED_WORK", 1)
 
 
 def random_trellis(seed, k, order, lengths, spread=1.0, zeros=0.0, varying=False):
@@ -130,3 +125,23 @@ def test_a_chain_that_does_not_forget_is_not_cut(telling, short_pieces):
     assert forward.cuts.inner.size
     assert forward.heights.item() == pytest.approx(np.log((1 + np.e**3) / 2) + 4e-6)
     assert_allclose(forward.backward(np.ones((1, 1)))[0][0, 0], 1 / (1 + np.e**-3), atol=1e-5)
+
+
+@pytest.mark.parametrize(("k", "order"), [(2, 2), (5, 1), (7, 1)])
+def test_a_polynomial_gives_what_its_table_does(k, order, short_pieces):
+    """The second run is so sharp, and so short of moves, that it falls back on logarithms."""
+    trellis, _, moves = random_trellis(0, k, order, [3500, 1, 200, 7, 100])
+    rng, weights = np.random.default_rng(0), np.array([[2, 1, 0, 1, 3], [0, 1, 1, 1, 0.5]])
+    cells, coefficients = rng.normal(size=(2, trellis.n_steps)), rng.normal(size=(2, 4, k))
+    coefficients[1] *= 300
+    moves[1, 1] = -np.inf
+    moves[1, 2 * k + 1 :: k] = -np.inf
+    features = np.array([np.ones(trellis.n_steps), *cells, cells[0] * cells[1]])
+    polynomial = PolynomialSingles(coefficients, cells, ((), (0,), (1,), (0, 1)))
+    found = Stepping(trellis).forward(polynomial, moves, False)
+    wanted = Halving(trellis).forward(coefficients.mT @ features, moves, False)
+    assert_array_equal(found.kept, [True, False])
+    assert_allclose(found.heights, wanted.heights, rtol=1e-11)
+    (sums, counts), (values, wanted_counts) = found.backward(weights), wanted.backward(weights)
+    assert_allclose(sums, features @ values.mT, atol=1e-7)
+    assert_allclose(counts, wanted_counts, atol=1e-7)

@@ -1,0 +1,34 @@
+"""Cut the steps of a chain into pieces, for lanes and threads. Sizes alone decide where."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_em.kernels.assembly import LANES
+
+PIECE_STEPS = 2**15
+"""The most steps in a piece, if it may be cut."""
+LEAST_CUT_STEPS = 2000
+LEAD_SHARE = 1 / 32
+"""The steps on which a guess is made, as a share of a piece."""
+LEAST_LEAD = 250
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """The first step of each piece and then the number of steps, and the pieces that need a guess."""
+
+    steps: np.ndarray
+    inner: np.ndarray
+    lead: int
+
+
+def cut(bounds: np.ndarray, anywhere: bool) -> Cuts:
+    """Cuts at even distances, each moved to the nearest start of a sequence if it must or can be."""
+    n_pieces = LANES * -(-bounds[-1] // (LANES * PIECE_STEPS))
+    even, size = np.arange(n_pieces + 1) * bounds[-1] // n_pieces, bounds[-1] // n_pieces
+    after, lead = np.searchsorted(bounds, even).clip(1), max(int(size * LEAD_SHARE), LEAST_LEAD)
+    nearest = bounds[after - (even - bounds[after - 1] < bounds[after] - even)]
+    inside = (np.abs(nearest - even) > lead) & anywhere & (size >= LEAST_CUT_STEPS)
+    steps = np.unique(np.where(inside, even, nearest))
+    return Cuts(steps, np.searchsorted(steps, even[inside]), lead)
