@@ -49,10 +49,10 @@ def plot_convergence(
     climbs.yaxis.set_major_formatter("{x:g}")
     seen = paths[np.isfinite(paths)]
     climbs.set_ylim(min(1.3 * seen.min(initial=0), -1), max(1.5 * seen.max(initial=0), 0.3))
-    climbs.set(xlabel="iteration", ylabel=f"objective less the result's ({best:,.2f})")
+    climbs.set(xlabel="iteration", ylabel="nats from the result")
     ranking.set(xlabel="start, ranked by where it ended")
     for ax in (climbs, ranking):
         ax.axhline(0, color=GREY, linewidth=0.6, linestyle=":", zorder=0)
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    legend(ranking, loc="lower left")
+    legend(ranking, f"objective {best:,.2f}", loc="lower left")
     return collection
