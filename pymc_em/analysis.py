@@ -27,9 +27,8 @@ class Analysis:
         self.problem = split_for_e_step(self.blueprint, target.freq_weights, target.e_step)
         self.whole = Landscape(self.blueprint, self.problem, make_e_step)
         self.space, self.layout = self.blueprint.space, self.blueprint.layout
-        counted = np.flatnonzero(self.problem.units.weights > 0)
-        all_count = len(counted) == len(self.problem.units)
-        self._counted = self.whole if all_count else self.whole.on_units(counted)
+        counts = self.problem.units.weights > 0
+        self._counted = self.whole if counts.all() else self.whole.on_units(np.flatnonzero(counts))
         _ = self._counted.e_step  # A model that no E-step can take is refused here and now.
 
     @property

@@ -37,6 +37,12 @@ def describe(landscape: Landscape, verdict: Verdict) -> str:
             f"The data support fewer than the {n_states} components of '{name}': {what}. Use "
             "fewer components; `pymc_em.select` compares their numbers."
         )
+    if verdict.fault == "collapsed":
+        return (
+            f"The latents fit some of the data exactly, so the likelihood has no bound along "
+            f"'{landscape.space.layout.label(verdict.position)}'. Look for repeated rows or "
+            f"collinear columns, use fewer latents, hold that scale with `fixed=`, or {BOUND}."
+        )
     if verdict.fault == "prior pole":
         return (
             f"The prior grows without bound as '{landscape.space.layout.label(verdict.position)}' "

@@ -120,7 +120,8 @@ class Explorer:
     def _seeds(self, size: int) -> list[Seed]:
         best = self.field.best
         if best is None:
-            return [self.seeder.fresh() for _ in range(size)]
+            fresh = [self.seeder.fresh() for _ in range(size)]
+            return [self.seeder.untied(seed) for seed in fresh] if self.field.runs else fresh
         if self.mover is None or best not in self.field.reached(self.moved_from or best):
             posterior = self.landscape.e_step.posterior(best.points[-1])
             self.mover, self.moved_from = Mover(self.seeder, best.u, posterior), best

@@ -9,6 +9,7 @@ import numpy as np
 from pymc_em.estep.contract import EStep, Expectation, is_possible
 from pymc_em.mstep.step import MStep
 from pymc_em.mstep.surrogate import Surrogate
+from pymc_em.search.pooling import pooled_fit
 from pymc_em.search.summary import summarise, summary_size
 from pymc_em.search.windows import summarise_chains
 from pymc_em.structure.blueprint import Blueprint
@@ -111,15 +112,9 @@ class Landscape:
         if self.guide:
             return self.guide._pooling
         triangles = find_triangles(self.blueprint)
-        typical = u = self._possible_point()
-        surrogate = self._seeded(u, {})
-        m_step = MStep(surrogate, u[0], triangles)
-        u = m_step.maximise(surrogate, u, 1e-3 * self.nat)
-        if (
-            not np.isfinite(surrogate(u).gradient).all()
-            or (np.abs(u[:, self.space.where[Scale.LOG]]) > 200).any()
-        ):
-            u = typical  # Data with no spread: the search will say so.
+        typical = self._possible_point()
+        surrogate = self._seeded(typical, {})
+        u = pooled_fit(MStep(surrogate, typical[0], triangles), surrogate, typical, self.nat)
         u = self.off_boundary(u)
         return MStep(self._seeded(u, {}), u[0], triangles), u[0]
 

@@ -1,10 +1,11 @@
 """Starts from the data: guess the labels, and let an M-step turn them into parameters."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pymc_em.mstep.newton import TARGET_NUDGE
 from pymc_em.search import effects, partitions
 from pymc_em.search.families import Family
 from pymc_em.search.stretches import Stretches
@@ -69,6 +70,13 @@ class Seeder:
             names.append(name)
         self.n_made += 1
         return Seed(names[0], shares, self.terrain.centre)
+
+    def untied(self, seed: Seed) -> Seed:
+        """The seed from a few standard errors away: equal values sit on the kink of a sort."""
+        if not (newton := self.landscape.m_step.newton):
+            return seed
+        errors = newton.has_units * newton.nudges / TARGET_NUDGE
+        return replace(seed, u=seed.u + 3 * errors * self.rng.normal(size=len(errors)))
 
     def softened(self, shares: np.ndarray, views: Views) -> np.ndarray:
         """Give each state a fraction of one more row, spread over all: none starts collapsed."""

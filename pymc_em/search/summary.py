@@ -5,6 +5,8 @@ cluster keeps enough rows to be found. They are drawn at even steps through an o
 neighbours together, which follows the data's shape far more closely than a random sample does.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from pymc_em.search.partitions import draw
@@ -16,6 +18,8 @@ LEAST_SAVING = 3
 MOST_FEATURES = 12
 CENTRES_PER_ROUND = 12
 BLOCK = 2**14
+SPAN = 2**16
+"""More units than two such spans are thinned a span at a time, which bounds the memory."""
 
 
 def summary_size(problem: Problem, n_parameters: int) -> int | None:
@@ -28,6 +32,31 @@ def summary_size(problem: Problem, n_parameters: int) -> int | None:
 
 def summarise(problem: Problem, size: int) -> tuple[np.ndarray, np.ndarray]:
     """About `size` units in rising order, and their new weights. The same data give the same."""
+    count, step = len(problem.units), max(SPAN, 8 * size)
+    if count <= 2 * step:
+        return _drawn(problem, size)
+    found, share = [], max(8 * size * step // count, size // 4)
+    for first in range(0, count, step):
+        span = np.arange(first, min(first + step, count))
+        if problem.units.weights[span].any():
+            units, weights = _drawn(_on_units(problem, span), share)
+            found.append((span[units], weights))
+    units, weights = map(np.concatenate, zip(*found))
+    kept, weights = summarise(_on_units(problem, units, weights), size)
+    return units[kept], weights
+
+
+def _on_units(problem: Problem, units: np.ndarray, weights: np.ndarray | None = None) -> Problem:
+    """The subset, which still knows the parts that every summary must keep."""
+    subset = problem.subset(units, weights)
+    parts = tuple(
+        replace(part, units=slice(*np.searchsorted(units, [part.units.start, part.units.stop])))
+        for part in problem.units.parts
+    )
+    return replace(subset, units=replace(subset.units, parts=parts))
+
+
+def _drawn(problem: Problem, size: int) -> tuple[np.ndarray, np.ndarray]:
     rng, weights = np.random.default_rng(0), problem.units.weights
     points = _describe_units(problem, rng)
     cells, squares = np.zeros(len(weights), np.int16), np.full(len(weights), np.inf, np.float32)

@@ -11,6 +11,7 @@ from pymc_em.search.climb import Run
 from pymc_em.search.collapse import Collapse, find_collapse
 from pymc_em.search.families import Family, nodes_in_state
 from pymc_em.search.landscape import Landscape
+from pymc_em.search.plateaus import sunk_scale
 from pymc_em.structure.space import Scale
 
 EMPTY = 1e-2
@@ -30,7 +31,7 @@ class Verdict:
     family: Family | None = None
     states: tuple[int, ...] = ()
     position: int = -1
-    """For a pole, where in `x` it lies."""
+    """For a pole or a sunken scale, where in `x` it lies."""
     vanished: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     """The coordinates of `u` that a sparse prior took to their bound."""
     unused: np.ndarray = field(default_factory=lambda: np.empty(0, int))
@@ -72,6 +73,8 @@ def judge(landscape: Landscape, families: Sequence[Family], run: Run) -> Verdict
     vanished = poles & ((space.scale == Scale.SIMPLEX) | (sticks & (space.scale == Scale.LOGIT)))
     if (poles & ~vanished).any():
         return Verdict("prior pole", position=space.places[poles & ~vanished][0])
+    if (position := sunk_scale(landscape, run)) is not None:
+        return Verdict("collapsed", position=position)
     if n_emptied:
         vanished |= sticks & (boundary.distance(space, run.u) < boundary.NEAR / landscape.work)
     return Verdict(

@@ -111,3 +111,25 @@ def test_a_mixture_of_one_component(explicit):
     idata = fit(model)
     assert_allclose([estimate(idata)["mu"], estimate(idata)["sigma"]], [[X.mean()], [X.std()]])
     assert scalar(idata, "n_params") == 2
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+@pytest.mark.parametrize("by_gap", [True, False])
+def test_one_mean_held_above_the_other(by_gap, scale):
+    with pm.Model() as model:
+        low = pm.Normal("low", 0, 10)
+        high = (
+            low + pm.HalfNormal("gap", 5) if by_gap else pm.TruncatedNormal("high", 0, 9, lower=low)
+        )
+        mu = pm.Deterministic("mu", pm.math.stack([low, high]))
+        w, sigma = pm.Dirichlet("w", np.ones(2)), pm.HalfNormal("sigma", 5, shape=2)
+        pm.NormalMixture("X", w, mu, sigma, observed=scale * X)
+    assert_allclose(estimate(fit(model, n_starts=6))["mu"] / scale, [-0.077, 4.934], atol=1e-3)
+
+
+def test_means_that_the_model_sorts():
+    with pm.Model() as model:
+        mu = pm.Deterministic("sorted", pm.math.sort(pm.Normal("mu", 0, 10, shape=2)))
+        w, sigma = pm.Dirichlet("w", np.ones(2)), pm.HalfNormal("sigma", 5, shape=2)
+        pm.NormalMixture("X", w, mu, sigma, observed=X)
+    assert_allclose(estimate(fit(model))["sorted"], [-0.077, 4.934], atol=1e-3)
