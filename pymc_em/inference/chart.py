@@ -22,7 +22,7 @@ class Chart:
     landscape: Landscape
     u: np.ndarray
     pinned: np.ndarray
-    """The positions in `x` that stay as they are: probabilities of 0 or 1, where priors may diverge."""
+    """The positions in `x` that do not move: probabilities of 0 or 1, where priors may diverge."""
 
     @property
     def space(self) -> Space:

@@ -169,8 +169,9 @@ def _information(chart: Chart, basis: np.ndarray) -> np.ndarray:
 
 
 def _inward(chart: Chart) -> np.ndarray:
-    distances = chart.space.unconstrained(chart.landscape.blueprint.typical) - chart.u
-    return np.where(np.isfinite(distances) & (np.abs(distances) > 0.1), distances, 0.5)
+    typical = chart.space.unconstrained(chart.landscape.blueprint.typical)
+    distances = np.where(np.isfinite(typical), typical, 0) - chart.u
+    return np.where(np.abs(distances) > 0.1, distances, 0.5)
 
 
 def _why_level(chart: Chart, coordinates: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from pymc_em.search.climb import Run
 from pymc_em.search.verdict import judge
 from pymc_em.settings import Effort
 
-ModelLike = pm.Model | EM | None
+type ModelLike = pm.Model | EM | None
 ORDER_BINDS = 1e-3
 """An ordered transform that keeps the fit this many nats short is part of the problem."""
 
@@ -43,7 +43,7 @@ class Fitted:
         """Refuse a model under which the estimate has another likelihood than the fit found."""
         result, found = self.idata["optimizer_result"], self.analysis.e_step.expect(self.x[None])
         then, now = float(result["log_likelihood"]), float(found.log_likelihood[0])
-        noise = np.hypot(found.error, float(result.get("log_likelihood_mcse", 0)))
+        noise = np.hypot(found.error, float(result.to_dataset().get("log_likelihood_mcse", 0)))
         if not np.isclose(now, then, rtol=1e-7, atol=5e-3 + 10 * noise):
             raise MismatchError(
                 f"The estimate has a log-likelihood of {now:.3f} under this model, but {then:.3f} "

@@ -11,11 +11,10 @@ from pymc_em.analysis import Analysis
 from pymc_em.em import EM
 from pymc_em.errors import DegenerateFitError, UncertaintyWarning
 from pymc_em.inference.draws import check_count, spawn_seeds, tracked
-from pymc_em.inference.refit import refit, require_in_memory
+from pymc_em.inference.refit import best_run, refit, require_in_memory
 from pymc_em.inference.replicas import Replica
 from pymc_em.inference.simulation import Simulator, observed_sources
 from pymc_em.search.climb import Run
-from pymc_em.search.outcome import search
 from pymc_em.settings import Effort
 from pymc_em.structure.variables import Source
 
@@ -76,11 +75,11 @@ def lr_test(
     with small.working():
         names = _matching_data(small.analysis, large.analysis)
         replicas = Replica.of(small.analysis), Replica.of(large.analysis)
-        base = _fit(small.analysis, effort, rng)
+        base = best_run(small.analysis.terrain, effort, rng)
         simulator = Simulator.of(small.analysis, base.points[-1])
         notes = []
         try:
-            statistic = _gain(base, _fit(large.analysis, effort, rng))
+            statistic = _gain(base, best_run(large.analysis.terrain, effort, rng))
         except DegenerateFitError as error:
             statistic = 0.0
             notes.append(f"The alternative gains nothing, as it cannot be fitted: {error}")
@@ -129,16 +128,10 @@ class _Replicate:
 def _as_em(model: pm.Model | EM, options: dict[str, Any]) -> EM:
     if not isinstance(model, pm.Model | EM):
         raise ValueError(f"lr_test takes two models or EMs, not a {type(model).__name__}.")
-    em = model if isinstance(model, EM) else EM(model, **{"objective": "mle"} | options)
+    settings: dict[str, Any] = {"objective": "mle", **options}
+    em = model if isinstance(model, EM) else EM(model, **settings)
     require_in_memory(em, "lr_test")
     return em
-
-
-def _fit(analysis: Analysis, effort: Effort, rng: np.random.Generator) -> Run:
-    outcome = search(analysis.terrain, effort, np.full(analysis.layout.size, np.nan), rng)
-    if outcome.message.startswith("Interrupted"):
-        raise KeyboardInterrupt
-    return outcome.winner
 
 
 def _gain(null: Run, alternative: Run) -> float:

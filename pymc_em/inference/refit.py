@@ -1,6 +1,7 @@
 """Fit again to other weights or other data, without building a result."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,22 +21,22 @@ def refit(
     landscape: Landscape, effort: Effort, rng: np.random.Generator, start: np.ndarray | None = None
 ) -> Run | None:
     """The best proper optimum, or None. If the climb from `start` finds none, a search follows."""
-    if start is not None:
-        if run := _proper(Terrain(landscape, landscape), effort, start, rng):
-            return run
-        effort = replace(effort, n_starts=None)
+    with suppress(DegenerateFitError):
+        if start is not None:
+            return best_run(Terrain(landscape, landscape), effort, rng, start)
     summary = landscape.summary()
-    whole = landscape if summary is landscape else landscape.guided(summary)
-    return _proper(Terrain(summary, whole), effort, np.full(whole.space.layout.size, np.nan), rng)
+    terrain = Terrain(summary, landscape if summary is landscape else landscape.guided(summary))
+    with suppress(DegenerateFitError):
+        return best_run(terrain, effort if start is None else replace(effort, n_starts=None), rng)
+    return None
 
 
-def _proper(
-    terrain: Terrain, effort: Effort, given: np.ndarray, rng: np.random.Generator
-) -> Run | None:
-    try:
-        outcome = search(terrain, effort, given, rng)
-    except DegenerateFitError:
-        return None
+def best_run(
+    terrain: Terrain, effort: Effort, rng: np.random.Generator, start: np.ndarray | None = None
+) -> Run:
+    """The winner of one search among many."""
+    given = np.full(terrain.landscape.space.layout.size, np.nan) if start is None else start
+    outcome = search(terrain, effort, given, rng)
     if outcome.message.startswith("Interrupted"):
         raise KeyboardInterrupt  # The search keeps its best point; a loop of searches must end.
     return outcome.winner

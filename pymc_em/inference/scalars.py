@@ -46,6 +46,11 @@ class Scalars:
     def _lengths(self) -> np.ndarray:
         return np.linalg.norm(self._along_axes, axis=0)
 
+    @property
+    def _constrained_jointly(self) -> np.ndarray | bool:
+        """Whether a scalar can slide along its boundary, as one of two tied values does."""
+        return False
+
     @cached_property
     def reasons(self) -> np.ndarray:
         """Why each scalar has no standard error, or ""."""
@@ -56,14 +61,17 @@ class Scalars:
         here, *there = self.values(np.stack([c.u, inside, elsewhere]))
         bounded, lost = ~np.isclose(there, here, rtol=1e-13, atol=0)
         if bounded.any():
-            bounded &= se <= SQUEEZED * np.linalg.norm(self.rates(inside, c.root), axis=0)
+            squeezed = se <= SQUEEZED * np.linalg.norm(self.rates(inside, c.root), axis=0)
+            bounded &= squeezed | self._constrained_jointly
         blind = np.zeros(len(se), bool)
         if len(c.blind):
             given_latents = np.linalg.norm(self.rates(c.u, np.diag(c.spreads)), axis=0)
             most = (MOVED_IF_SAMPLED if c.sampled else MOVED) * given_latents
             blind = np.linalg.norm(self.rates(c.u, c.blind), axis=0) > most
-        cases = [bounded, blind & c.sampled, lost | blind | ~np.isfinite(se)]
-        return np.select(cases, [BOUNDARY, NOISE, UNIDENTIFIED], "").astype(object)
+        reasons = np.where(lost | ~np.isfinite(se), UNIDENTIFIED, "").astype(object)
+        reasons[blind] = NOISE if c.sampled else UNIDENTIFIED
+        reasons[bounded] = BOUNDARY
+        return reasons
 
     @property
     def se(self) -> np.ndarray:
@@ -94,6 +102,10 @@ class Parameters(Scalars):
         space = self.curvature.space
         at = np.broadcast_to(u, (space.layout.size, len(u)))
         return moves @ space.gradient(at, space.natural(at), np.eye(space.layout.size)).T
+
+    @property
+    def _constrained_jointly(self) -> np.ndarray:
+        return _supports(self.curvature.space)[0] == Scale.OTHER
 
     def interval_around(self, x: np.ndarray, probability: float) -> np.ndarray:
         """(end, scalar): symmetric in the value, its logarithm or its log-odds, by its support."""

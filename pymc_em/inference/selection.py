@@ -110,17 +110,17 @@ def select(
     models = {candidate: _built(build, candidate) for candidate in dict.fromkeys(candidates)}
     if not models:
         raise ValueError("candidates is empty, so there is nothing to select from.")
-    if not isinstance(random_seed, int | np.integer):
-        (random_seed,) = spawn_seeds(np.random.default_rng(random_seed), 1)
+    (seed,) = spawn_seeds(np.random.default_rng(random_seed), 1)
+    seed = int(random_seed) if isinstance(random_seed, int | np.integer) else seed
     what, how = split_options(fit_kwargs)
-    job = _Trial(what, how, int(random_seed), folds if criterion == "cv" else 0)
+    if how.get("checkpoint") is not None:
+        raise ValueError("A checkpoint holds one fit. Fit each candidate yourself, and `compare`.")
     executor = Executor.of(what.get("executor"))
     if what.get("data") is not None or how.get("callback"):
-        results = map(job, models.values())  # Each fit goes to the data, and calls back from here.
-    else:
-        if executor.client is not None:
-            what["executor"] = 1
-        results = executor.map(job, models.values())
+        executor = Executor(threads=1)  # Each fit goes to the data, and calls back from here.
+    elif executor.client is not None:
+        what["executor"] = 1
+    results = executor.map(_Trial(what, how, seed, folds * (criterion == "cv")), models.values())
     trials = dict(zip(models, tracked(results, len(models), "Candidates", progressbar)))
     return _selection(trials, criterion)
 
@@ -224,7 +224,7 @@ def _warn_of_other_data(fits: Mapping[Any, xr.DataTree], stacklevel: int = 3) ->
     for name, idata in fits.items():
         weights = idata["fit_settings"].get("freq_weights")
         if "observed_data" in idata.children and weights is None:
-            arrays = [array.values.ravel() for array in idata["observed_data"].values()]
+            arrays = [array.values.ravel() for array in idata["observed_data"].data_vars.values()]
             values = np.concatenate(arrays, dtype=float)
             moments[name] = [np.isfinite(values).sum(), np.nansum(np.abs(values))]
     first, *others = [*moments] or [None]

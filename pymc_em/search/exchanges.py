@@ -16,7 +16,7 @@ from pymc_em.search.families import Family, probe_point
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
 
-Matrix = scipy.sparse.csr_array
+type Matrix = scipy.sparse.csr_array
 MOST_SEEDS = 200
 
 

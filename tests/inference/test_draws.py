@@ -61,6 +61,7 @@ def test_draws_feed_the_posterior_predictive(mixture):
     assert_allclose(new.mean(), hard_inputs.base()["X"].mean(), atol=0.1)
 
 
+@pytest.mark.slow
 def test_bootstrap_agrees_with_the_errors_in_the_fits_label_order(mixture):
     em, idata = mixture
     draws = pymc_em.bootstrap(idata, 80, em, **QUIET)
@@ -124,6 +125,7 @@ def test_the_parametric_bootstrap_keeps_gaps_and_leaves_the_model_alone():
     assert before == (model.rvs_to_values, generator.get_value().bit_generator.state)
 
 
+@pytest.mark.slow
 def test_one_sequence_is_simulated():
     em = reference.em("fedfunds_switching")
     idata = em.fit(initvals=reference.optimum("fedfunds_switching"), progressbar=False)

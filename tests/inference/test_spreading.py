@@ -11,7 +11,7 @@ from joblib.externals.loky import get_reusable_executor
 from numpy.testing import assert_allclose
 
 import pymc_em
-from pymc_em.scale import executor
+from pymc_em.scale import blocked, executor
 from tests import plain
 from tests.reference import hard_inputs
 
@@ -63,19 +63,27 @@ def test_in_processes(here, monkeypatch):
         get_reusable_executor().shutdown()
 
 
-def test_data_in_blocks_have_errors_but_no_bootstrap():
-    def model(rows):
-        with pm.Model() as model:
-            x = pm.Data("x", rows)
-            mu = pm.Deterministic("mu", pm.Flat("slope") * x)
-            pm.Normal("y", mu, 1, observed=pm.Data("observed", rows), shape=x.shape)
-        return model
+def given_as_data():
+    x = np.random.default_rng(0).normal(size=2000)
+    with pm.Model() as model:
+        rows = pm.Data("x", x[:10])
+        mu = pm.Deterministic("mu", pm.Flat("slope") * rows)
+        pm.Normal("y", mu, 1, observed=pm.Data("observed", x[:10]), shape=rows.shape)
+    em = pymc_em.EM(model, data={"x": x, "observed": 2 * x})
+    return em, em.fit(**QUIET), (x @ x) ** -0.5
 
-    x = np.random.default_rng(0).normal(size=5000)
-    em = pymc_em.EM(model(x[:10]), data={"x": x, "observed": 2 * x})
-    idata = em.fit(**QUIET)
-    assert_allclose(pymc_em.summary(idata, em).se["slope"], (x @ x) ** -0.5, rtol=1e-4)
-    assert pymc_em.compute_latents(idata, em).log_likelihood.shape == (5000,)
-    assert pymc_em.laplace(idata, 5, em).posterior.slope.shape == (1, 5)
+
+def test_data_in_blocks_have_errors_but_no_bootstrap(monkeypatch):
+    monkeypatch.setattr(blocked, "BLOCK_CELLS", 10_000)
+    em, idata, error = given_as_data()
+    assert_allclose(pymc_em.summary(idata, em).se["slope"], error, rtol=1e-4)
+    assert pymc_em.compute_latents(idata, em).log_likelihood.shape == (2000,)
+    assert_allclose(pymc_em.laplace(idata, 500, em, **QUIET).posterior.slope.std(), error, rtol=0.1)
     with pytest.raises(ValueError, match="data="):
         pymc_em.bootstrap(idata, 5, em)
+
+
+def test_data_that_fit_in_one_block_are_simulated_in_full():
+    em, idata, error = given_as_data()
+    draws = pymc_em.bootstrap(idata, 8, em, method="parametric", **QUIET)
+    assert_allclose(draws.posterior.slope.std(), error, rtol=0.7)
