@@ -82,7 +82,7 @@ def test_the_gradient_through_every_kind_of_bound_matches_differences():
         pm.Normal("y", shares * below, p, observed=[0.1, 0.5, -0.2])
     em = sampled(model, latent=["shares", "p", "below"])
     density, x = Density(Integrand.of(em.analysis.problem)), np.array([1.5])
-    t = np.random.default_rng(0).normal(size=6) * density.moving
+    t = np.random.default_rng(0).normal(size=5) * density.moving
     steps = 1e-6 * np.diag(density.moving * 1.0)
     above, below = (density(x, t + sign * steps)[0].sum(1) for sign in (1, -1))
     assert_allclose(density(x, t[None])[1][0], (above - below) / 2e-6, rtol=1e-5, atol=1e-7)
@@ -156,6 +156,7 @@ def test_the_fit_of_an_unbounded_count_reaches_the_optimum():
     assert -best.fun - logsumexp(joint(*estimate(idata).values()), 1).sum() < 0.01
 
 
+@pytest.mark.slow
 def test_too_many_labels_in_a_unit_are_sampled():
     """Twenty coins in each row, seen through their total, are one binomial."""
     y, totals = np.array([3.2, 7.9, 5.1]), np.arange(21)

@@ -26,7 +26,7 @@ def estimate_likelihood(chains: Chains, t: np.ndarray, goal: float) -> tuple[np.
     estimates, errors, spreads = _summarised(_anneal(chains, reference, PILOT_STEPS))
     variance = weights**2 @ np.minimum(spreads, 1e9) / chains.count
     wanted = PILOT_STEPS * max(variance / goal**2, 2 * spreads[weights > 0].max())
-    if wanted > PILOT_STEPS and np.isfinite(chains.state.heights[:, weights > 0]).any(0).all():
+    if wanted > PILOT_STEPS and chains.is_possible:
         allowed = np.clip(BUDGET / chains.cost, LEAST_STEPS, MOST_STEPS)
         estimates, errors, _ = _summarised(
             _anneal(chains, reference, int(min(wanted, allowed)) + 1)

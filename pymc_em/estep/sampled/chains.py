@@ -12,7 +12,7 @@ WORK_PER_CALL = 24_000
 """Below this many numbers, a call costs little more than Python's overhead, so add chains."""
 WARM_UP = (1.0,) * 12 + (0.6,) * 12 + (0.25,) * 12
 """How fast each sweep of a cold start may change the moves' settings."""
-MOST_SETTLING = 30
+MOST_MENDING, MOST_SETTLING = 10, 30
 WIDEST_SEARCH = 24
 
 
@@ -29,9 +29,22 @@ class Chains:
         self.hamiltonian = Hamiltonian(density) if density.moving.any() else None
         self.metropolis = Metropolis(density, colours) if colours else None
         self.state = self._somewhere()
-        for rate in WARM_UP:
-            self.sweep(rate)
-        self.settle(WARM_UP[-1])
+        for _ in range(MOST_MENDING):
+            if self.metropolis and not self.is_possible:
+                self.state = self.metropolis(self.target, self.state, rng, 0.5)
+
+    @property
+    def is_possible(self) -> bool:
+        """Whether in each unit that counts, some chain stands where the data can arise."""
+        counted = self.density.integrand.problem.units.weights > 0
+        return bool((self.state.heights[:, counted] > -np.inf).any(0).all())
+
+    def warm_up(self) -> None:
+        """Tune the moves, and bring the chains from their random start to the posterior."""
+        if self.is_possible:
+            for rate in WARM_UP:
+                self.sweep(rate)
+            self.settle(WARM_UP[-1])
 
     @property
     def cost(self) -> float:

@@ -48,6 +48,8 @@ class Hamiltonian:
         chance = np.exp(np.minimum(np.nan_to_num(after - before, nan=-np.inf), 0))
         new = target.choose(rng.random(chance.shape) < chance, new, state)
         if tune:
+            # No step size helps a unit whose data are impossible.
+            chance[:, (state.heights == -np.inf).all(0)] = ACCEPTANCE
             self.step = np.minimum(
                 self.step * np.exp(tune * 1.5 * (chance.mean(0) - ACCEPTANCE)), 1.2
             )

@@ -83,7 +83,9 @@ class SampledEStep:
 
     def chains(self, x: np.ndarray, rng: np.random.Generator) -> Chains:
         """New chains, warmed up at `x` (P,)."""
-        return Chains(self.density, self.colours, x, rng)
+        chains = Chains(self.density, self.colours, x, rng)
+        chains.warm_up()
+        return chains
 
     def anchor(self, chains: Chains) -> Anchor:
         """Run the chains at length where they stand, and answer from that run from now on."""
@@ -134,7 +136,7 @@ class SampledEStep:
 
     def is_possible(self, x: np.ndarray) -> bool:
         """Whether the chains find latents under which the data can arise, at `x` (P,)."""
-        return bool(self.rough_nodes(x).weights[0].any(0)[self.problem.units.weights > 0].all())
+        return Chains(self.density, self.colours, x, np.random.default_rng(0)).is_possible
 
     def seeded(self, x: np.ndarray, probabilities: Mapping[str, np.ndarray]) -> Expectation:
         parts = []
