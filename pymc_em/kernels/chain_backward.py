@@ -34,15 +34,20 @@ class _Backward(ChainCode):
     def write(self) -> Loop:
         a, self.keeps = self.a, self.given.counts.differs(0)
         self.later, self.earlier = self.room_for_pasts(), self.room(self.n_pasts)
-        self.used = self.room(self.n_windows)
+        self.used, self.ratios = (
+            self.room(self.n_windows),
+            self.room(self.block_size * self.n_pasts),
+        )
         for group, first, size in self.blocks():
             for lane, piece, count in self.lanes(group, first):
                 self._read(lane, piece, piece[END] - 1 - first, count)
                 self.mark(lane, first, count, piece[END] - 1 - first, -1)
+            self.counted = Variable(a.index(0))
             for position in a.range(0, size):
-                for lane in self.marked_lanes(position):
+                for lane in self.marked_lanes(position, self._catch_up):
                     self._attend(lane, group + lane, first + position, self.row(position))
-                self._step(self.row(position), self.values_at(position))
+                self._step(position)
+            self._catch_up(size)
             with a.when(self.keeps):
                 if self.features:
                     self._sum_features(group, first, size)
@@ -119,36 +124,53 @@ class _Backward(ChainCode):
                 counts.add(window * stride + piece[KIND], count)
             used[window] = self.number(0, 1)
 
-    def _step(self, before: Vectors, weights: Vectors) -> None:
+    def _step(self, position: Value) -> None:
         """Note the weights of this step's values, and move those of the pasts one step back."""
+        weights = self.values_at(position)
         for value in self.each(self.n_values):
             weights[value] = self.later[value]
             for middle in self.each(self.n_middles - 1) if self.order > 1 else ():
                 weights[value] += self.later[(middle + 1) * self.n_values + value]
-        (self._hand_scaled if self.scaled else self._hand_shares)(before)
+        (self._hand_scaled if self.scaled else self._hand_shares)(position)
 
-    def _hand_scaled(self, before: Any) -> None:
-        """`used` leaves out the matrix's own factor until it is counted."""
-        n_values = self.n_values
-        ratios: Any = self.shares
+    def _hand_scaled(self, position: Value) -> None:
+        n_values, kept = self.n_values, self.ratios + position * self.n_pasts
+        before: Any = self.row(position)
+        ratios: Any = kept
         if self.unrolled:
             before, ratios = [before[past] for past in range(self.n_pasts)], {}
         for middle, value in self.next_pasts():
             reach = self.total(partial(self.way_in, before, middle=middle, value=value))
             past = middle * n_values + value
-            ratios[past] = self.later[past] / reach.at_least(1e-300)
+            kept[past] = ratios[past] = self.later[past] / reach.at_least(1e-300)
 
-        def hand(past: Operand, reached: Value, middle: Operand, value: Operand) -> Value:
-            ratio = ratios[middle * n_values + value]
-            self.used[past * n_values + value] += reached * ratio
-            return self.matrix[past * n_values + value] * ratio
+        def way_out(past: Operand, middle: Operand, value: Operand) -> Value:
+            return self.matrix[past * n_values + value] * ratios[middle * n_values + value]
 
         for middle, oldest in self.next_pasts():
-            reached = before[past := oldest * self.n_middles + middle]
-            self.later[past] = reached * self.total(partial(hand, past, reached, middle))
+            past = oldest * self.n_middles + middle
+            self.later[past] = before[past] * self.total(partial(way_out, past, middle))
 
-    def _hand_shares(self, before: Vectors) -> None:
+    def _catch_up(self, position: Value) -> None:
+        """Add the scaled steps before `position` to `used`, but for the matrix's own factor."""
         a, n_values = self.a, self.n_values
+        for middle in self.each(self.n_middles) if self.scaled else ():
+            for oldest, height in a.tiles(n_values, 2):
+                for value, width in a.tiles(n_values, 4):
+                    pasts = [(oldest + i) * self.n_middles + middle for i in range(height)]
+                    places = list(product(range(height), range(width)))
+                    used = [self.used + (pasts[i] * n_values + value + j) for i, j in places]
+                    totals = [Variable(place[0]) for place in used]
+                    for at in a.range(self.counted.value, position):
+                        ratios = self.ratios + (at * self.n_pasts + middle * n_values + value)
+                        for (i, j), total in zip(places, totals):
+                            total.value += self.row(at)[pasts[i]] * ratios[j]
+                    for place, total in zip(used, totals):
+                        place[0] = total.value
+        self.counted.value = position
+
+    def _hand_shares(self, position: Value) -> None:
+        a, n_values, before = self.a, self.n_values, self.row(position)
         for past in self.each(self.n_pasts):
             self.earlier[past] = self.number(0)
         for middle in a.range(0, self.n_middles):

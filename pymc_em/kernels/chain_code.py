@@ -235,11 +235,13 @@ class ChainCode:
         with a.when(first.equals(0)):
             self.block.lane(lane)[0] = one
 
-    def marked_lanes(self, position: Value) -> Iterator[Value]:
+    def marked_lanes(self, position: Value, prepare: Callable = lambda _: None) -> Iterator[Value]:
+        """The lanes that need attention, after a call to `prepare` if there are any."""
         marks = self.row(position) + -1
         with self.a.when(marks[0].total() > 0):
             for registers in self._registers:
                 registers.store()
+            prepare(position)
             for lane in self.a.range(0, LANES):
                 with self.a.when(marks.lane(lane)[0] > 0):
                     yield lane
