@@ -164,7 +164,7 @@ class Freezer:
         except (AttributeError, NotImplementedError, ShapeError, TypeError):
             return [v.type.shape if _is_tensor(v) else None for v in node.outputs]
         values = [shape and [self.value(length) for length in shape] for shape in shapes]
-        return [v and tuple(None if n is None else int(n) for n in v) for v in values]
+        return [tuple(None if n is None else int(n) for n in v or ()) for v in values]
 
 
 def _check_broadcast(shapes: list[tuple]) -> None:

@@ -271,7 +271,7 @@ def _eye(op: basic.Eye, node: Apply) -> Implementation:
 
 @implement.register
 def _nonzero(op: basic.Nonzero, node: Apply) -> Implementation:
-    return _looped(node, np.flatnonzero if len(node.outputs) == 1 else np.nonzero)
+    return _looped(node, lambda x: np.flatnonzero(x) if len(node.outputs) == 1 else np.nonzero(x))
 
 
 @implement.register

@@ -81,7 +81,8 @@ def _argmax(op: Argmax, inputs: list[Variable]) -> list[Variable]:
 @spelled_out.register(sparse.StructuredDot)
 def _sparse_dot(op: Op, inputs: list[Variable]) -> list[Variable] | None:
     """A constant sparse matrix picks a few entries for each row, and weighs them."""
-    for design, dense, flip in ((*inputs, False), (*inputs[::-1], True)):
+    left, right = inputs
+    for design, dense, flip in ((left, right, False), (right, left, True)):
         if isinstance(design, Constant) and hasattr(design.data, "tocsr"):
             matrix = (design.data.T if flip else design.data).tocsr()
             counts = np.diff(matrix.indptr)[:, None]
@@ -141,7 +142,7 @@ def _places(index: tuple, shape: tuple[int, ...]) -> Variable | None:
                 for end, default in ((entry.start, 0), (entry.stop, length))
             )
             flags = pt.ge(steps, start) & pt.lt(steps, stop)
-        elif isinstance(entry, slice) or (getattr(entry, "ndim", 0) and entry.dtype != "bool"):
+        elif isinstance(entry, slice) or (getattr(entry, "ndim", 0) > 0 and entry.dtype != "bool"):
             return None
         else:
             flags = entry if entry.dtype == "bool" else pt.eq(steps, pt.mod(entry, length))

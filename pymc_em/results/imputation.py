@@ -27,14 +27,15 @@ def imputed(
     analysis: Analysis, posterior: Posterior, x: np.ndarray, source: Source
 ) -> dict[str, np.ndarray]:
     """The "mean" and "sd" of an incomplete variable, in its full shape."""
-    assert source.data is not None
+    assert source.data is not None and source.missing is not None
     name, missing = source.name, source.missing
     mean, sd = source.data.astype(float), np.zeros(source.shape)
     latents = {latent.name: latent for latent in analysis.problem.latents}
     if name in latents and not latents[name].is_label:
         found = tuple(posterior.summaries[name][key][missing.ravel()] for key in ("mean", "sd"))
     elif name in latents:
-        values, probabilities = latents[name].states, posterior.probabilities[name]
+        probabilities = posterior.probabilities[name]
+        values = latents[name].listed(probabilities.shape[1])
         if latents[name].one_hot:
             probabilities, values = probabilities.reshape(-1, 1), np.ones(1)
         expected = probabilities @ values
@@ -57,6 +58,7 @@ class _Gaps:
         assert factor.missing is not None and factor.response is not None
         self.analysis, self.factor, self.fit, self.x = analysis, factor, fit, x
         self.data, self.batch = factor.response, factor.logp.type.shape
+        self.seen = ~factor.missing
         self.missing = factor.missing.reshape(int(np.prod(self.batch)), -1)
         self.rows = np.flatnonzero(self.missing.any(1))
         places, term = np.unravel_index(self.rows, self.batch or 1), fit.term
@@ -69,7 +71,7 @@ class _Gaps:
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the standard deviation of each missing cell, in flat order."""
-        observation = Observation(constant(self.data), constant(~self.factor.missing))
+        observation = Observation(constant(self.data), constant(self.seen))
         known, unknown = self._lowered(facts, observation), None
         mean, variance = np.empty((2, self.missing.shape[1], len(self.rows)))
         for rows, draws, weights in self._blocks():
@@ -93,6 +95,7 @@ class _Gaps:
         while start < len(self.rows):
             parents = self.parents[start : start + step]
             if fit.term.effects:
+                assert fit.nodes is not None
                 draws, weights = fit.nodes(parents)
                 draws = draws if draws.ndim == 4 else draws[:, :, None]
             else:
@@ -100,7 +103,10 @@ class _Gaps:
             draws = np.broadcast_to(draws, (*draws.shape[:2], n_nodes, len(parents)))
             weights = np.broadcast_to(weights, draws.shape[:1] + draws.shape[2:])
             yield slice(start, start + step), draws, weights / weights.sum((0, 1))
-            start, step = start + step, max(BLOCK_ELEMENTS // (len(draws) * n_nodes * self.width), 1)
+            start, step = (
+                start + step,
+                max(BLOCK_ELEMENTS // (len(draws) * n_nodes * self.width), 1),
+            )
 
     def _lowered(self, describe: Describe, observation: Observation, *own: Slot) -> Term:
         assert self.factor.draw is not None

@@ -17,8 +17,8 @@ def latent_dataset(
     Given the posterior's point `x`, an incomplete `y` has `y_mean` and `y_sd` in its full shape.
     """
     model, arrays = analysis.model, {}
-    incomplete = [s for s in analysis.blueprint.sources if s.missing is not None and x is not None]
-    holes = {f"{source.name}_unobserved" for source in incomplete}
+    incomplete = [source for source in analysis.blueprint.sources if source.missing is not None]
+    holes = set() if x is None else {f"{source.name}_unobserved" for source in incomplete}
     for latent in analysis.problem.latents:
         if latent.name in holes:
             continue
@@ -32,6 +32,8 @@ def latent_dataset(
             array = labelled(model, name, values.reshape(latent.shape + values.shape[1:]), dims)
             states = {dims[-1]: latent.listed(values.shape[1])} if values.ndim > 1 else {}
             arrays[f"{name}_{suffix}"] = array.assign_coords(states)
+    if x is None:
+        return xr.Dataset(arrays)
     for source in incomplete:
         for suffix, values in imputed(analysis, posterior, x, source).items():
             arrays[f"{source.name}_{suffix}"] = labelled(model, source.name, values, source.dims)

@@ -45,7 +45,8 @@ def read_domain(
         case kinds.IntervalTransform():
             low, high = map(freezer.value, transform.get_a_and_b(rv.owner.inputs)[:2])
             if low is not None and high is not None:
-                return Domain(*(np.broadcast_to(b, shape).ravel() for b in (low, high)))
+                lows, highs = (np.broadcast_to(bound, shape).ravel() for bound in (low, high))
+                return Domain(lows, highs)
             return Domain(
                 obstacle="its bounds depend on other variables. Give it constant bounds, and "
                 "shift or scale it afterwards, as in `upper * pm.Uniform(name, 0, 1)`"

@@ -16,6 +16,7 @@ from pytensor.tensor.math import Dot, Sum
 
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer, ShapeMismatchError, constant
+from pymc_em.graphs.numpy_ops import rank
 from pymc_em.graphs.stable import operands
 from pymc_em.structure.chains import read_chain
 from pymc_em.structure.gaps import splits_draws
@@ -86,8 +87,9 @@ class FactorReader:
 
     def _observation(self, source: Source) -> Observation:
         gaps = self.roles.gaps.get(source.name)
-        partly = gaps is not None and splits_draws(gaps, support_ndim(source.rv))
-        return Observation(self.roles.values[source.name], constant(~gaps) if partly else None)
+        if gaps is not None and splits_draws(gaps, support_ndim(source.rv)):
+            return Observation(self.roles.values[source.name], constant(~gaps))
+        return Observation(self.roles.values[source.name])
 
     def _density(self, source: Source) -> Variable:
         try:
@@ -171,9 +173,7 @@ class FactorReader:
         for variable in inputs:
             if variable in observed:
                 return "data"
-            if isinstance(variable, Constant | SharedVariable) and getattr(
-                variable.type, "ndim", 0
-            ):
+            if isinstance(variable, Constant | SharedVariable) and rank(variable) > 0:
                 longest = 1 if isinstance(variable, SharedVariable) else max(sizes, default=1)
                 if max(self.freezer.shape(variable)) > longest:
                     return "data"

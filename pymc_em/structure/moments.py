@@ -48,8 +48,9 @@ def facts(rv: Variable, observation: Observation) -> Variable:
 
 
 def _closed_form(rv: Variable) -> tuple[Variable, Variable] | None:
-    op, (first, second, *_) = rv.owner.op, [*rv.owner.inputs[2:], None, None]
-    match op:
+    parameters: list[Variable] = [*rv.owner.inputs[2:], None, None]
+    first, second = parameters[:2]
+    match rv.owner.op:
         case pm.Normal():
             return first, second**2
         case pm.StudentT():

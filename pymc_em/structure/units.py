@@ -81,7 +81,8 @@ def find_units(
     terms: Sequence[Term], latents: Sequence[Latent], dims: dict[str, Any], freq_weights: Any
 ) -> Units:
     """Find the units. `dims` holds each observed variable's dims, to label the parts."""
-    names = {name: i for i, name in enumerate({v.name: 0 for v in (*terms, *latents)})}
+    listed = [term.name for term in terms] + [latent.name for latent in latents]
+    names = {name: i for i, name in enumerate(dict.fromkeys(listed))}
     links = [(names[term.name], names[slot.latent.name]) for term in terms for slot in term.slots]
     groups = components(len(names), [tuple(np.array(links).T)] if links else [])  # type: ignore[list-item]
     of_rows: dict[Term, np.ndarray] = {}
@@ -134,7 +135,7 @@ def _split(terms: list[Term], latents: list[Latent]) -> tuple[dict, dict, int]:
 def _part(terms: list[Term], latents: list[Latent], dims: dict[str, Any], units: slice) -> Part:
     count = units.stop - units.start
     data = [term for term in terms if term.kind == "data"]
-    names = [term.name for term in data] or [(terms or latents)[0].name]
+    names = [term.name for term in data] or [terms[0].name if terms else latents[0].name]
     name = names[0] if len(set(names)) == 1 else "joint"
     counted = bool(data) and (count > 1 or bool(latents) or data[0].response is not None)
     for latent in latents:

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pymc as pm
@@ -176,8 +175,7 @@ def _observed(source: Source, data: np.ndarray) -> Source:
         )
         data = np.where(missing, np.nan_to_num(in_column), data)
     data = data.astype(wide_dtype(source.rv.dtype), copy=False)
-    fields: dict[str, Any] = vars(source) | {"data": data}
-    return Source(**fields | {"missing": missing if missing.any() else None})
+    return replace(source, data=data, missing=missing if missing.any() else None)
 
 
 @dataclass(frozen=True)
@@ -251,11 +249,11 @@ def _as_label(source: Source, freezer: Freezer) -> Latent | None:
         return Latent(name, value, dims and dims[:-1], np.arange(width), one_hot=True)
     if (states := finite_states(source.rv, freezer)) is None:
         return None
-    if source.data is not None:
+    if source.data is not None and source.missing is not None:
         if (unknown := ~np.isin(source.data, states) & ~source.missing).any():
             raise ValueError(
                 f"'{name}' is {source.data[unknown][0]} at {first_row(unknown)}, but its values "
                 f"run from {states[0]} to {states[-1]}. Mask the labels that are not known."
             )
     chain = read_chain(source.rv, freezer)
-    return Latent(name, source.placeholder(), dims, states, chain and chain.times)
+    return Latent(name, source.placeholder(), dims, states, chain.times if chain else None)

@@ -126,14 +126,16 @@ class Puller:
         for latent in latents:
             for site in np.ndindex(latent.shape):
                 value = self._read(latent, Request(tuple(ZERO + i for i in site)))
-                code = code * latent.n_states + np.searchsorted(latent.states, value)
+                code = code * latent.n_states + (value - latent.listed(1)[0])
                 sizes.append(latent.n_states)
         if self.tracing:
             return ZERO
         ends, options = np.cumsum([latent.size for latent in latents]), []
         for states in joint_states(sizes).T:
             parts = zip(latents, np.split(states, ends))
-            given = {v.value: constant(v.states[part].reshape(v.shape)) for v, part in parts}
+            given = {
+                v.value: constant(v.listed(v.n_states)[part].reshape(v.shape)) for v, part in parts
+            }
             options.append(Freezer(given)(variable))
         table = Freezer()(pt.stack(options))
         if isinstance(table, Constant):

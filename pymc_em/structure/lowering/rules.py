@@ -121,7 +121,7 @@ def _reshape(op: Reshape, node: Apply, out: Variable, request: Request, puller: 
     if old:
         flat = np.ravel_multi_index(*zip(*new))
         for (axis, _), part in zip(old, np.unravel_index(flat, [n for _, n in old])):
-            index[axis] = narrowed(part)
+            index[axis] = narrowed(np.asarray(part))
     return puller.pull(source, request.at(index))
 
 
@@ -144,10 +144,11 @@ def _known(entry: Variable | None) -> np.ndarray | None:
 @lower.register(READS[0])
 @lower.register(READS[1])
 def _read(op: Op, node: Apply, out: Variable, request: Request, puller: Puller) -> Value:
-    source, entries = node.inputs[0], []
+    source = node.inputs[0]
+    entries: list[Variable | slice] = []
     for entry in numpy_index(op, node.inputs[1:]):
         is_mask = not isinstance(entry, slice) and entry.dtype == "bool"
-        entries += map(constant, np.nonzero(_known(entry))) if is_mask else [entry]
+        entries += map(constant, np.asarray(_known(entry)).nonzero()) if is_mask else [entry]
     entries += [slice(None)] * (source.ndim - len(entries))
     picked = [axis for axis, entry in enumerate(entries) if not isinstance(entry, slice)]
     width = out.ndim - (len(entries) - len(picked))
@@ -331,19 +332,11 @@ def _conditions(tests: list[Variable]) -> list[Variable]:
 
 @lower.register(Dot)
 def _dot(op: Dot, node: Apply, out: Variable, request: Request, puller: Puller) -> Value:
+    return _product(node.inputs[0], node.inputs[1], request, puller)
+
+
+def _product(a: Variable, b: Variable, request: Request, puller: Puller) -> Value:
     *batch, i, j = request.index
-    return _product(*node.inputs, batch, i, j, request, puller)
-
-
-def _product(
-    a: Variable,
-    b: Variable,
-    batch: list[np.ndarray],
-    i: np.ndarray,
-    j: np.ndarray,
-    request: Request,
-    puller: Puller,
-) -> Value:
     length = a.type.shape[-1]
     (along,) = new_axes((length,), request.depth)
     inner = request
@@ -372,7 +365,7 @@ def _blockwise(
     core, n_batch = op.core_op, op.batch_ndim(node)
     batch, wanted = list(request.index[:n_batch]), request.index[n_batch:]
     if isinstance(core, Dot):
-        return _product(*node.inputs, batch, *wanted, request, puller)
+        return _product(node.inputs[0], node.inputs[1], request, puller)
     if type(core).__name__ == "SolveTriangular":
         # One inverse serves every row, and leaves the result plainly linear in the data.
         matrix, right = node.inputs
@@ -381,8 +374,10 @@ def _blockwise(
         if not isinstance(right, Constant) or right.ndim - n_batch == 1:
             inverse = Freezer()(solve(matrix, np.eye(matrix.type.shape[-1]), **options))
             if core.b_ndim == 1:
-                return _product(inverse, right[..., None], batch, *wanted, ZERO, request, puller)
-            return _product(inverse, right, batch, *wanted, request, puller)
+                return _product(
+                    inverse, right[..., None], request.at([*request.index, ZERO]), puller
+                )
+            return _product(inverse, right, request, puller)
     shapes = [variable.type.shape[n_batch:] for variable in node.inputs]
     if not puller.latent_in(out) and any(puller.row_lengths & set(shape) for shape in shapes):
         raise NoRule
