@@ -7,7 +7,8 @@ import pytensor.scalar as ps
 from pytensor.compile import ViewOp
 from pytensor.graph import Apply, Variable
 from pytensor.graph.traversal import toposort
-from pytensor.tensor.basic import Alloc, ExtractDiag, Join
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.basic import Alloc, ExtractDiag, Join, Split
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import Dot, Sum
@@ -19,7 +20,7 @@ from pymc_em.structure.terms import TermGraph
 Degrees = dict[int, frozenset[Variable]]
 """For each power of the latents that may occur, the inputs that enter its coefficient."""
 
-_MOVES = (DimShuffle, Sum, Alloc, Reshape, SpecifyShape, ExtractDiag, ViewOp, *READS)
+_MOVES = (DimShuffle, Sum, Alloc, Split, Reshape, SpecifyShape, ExtractDiag, ViewOp, CheckAndRaise)
 
 
 def linear_groups(node: Apply) -> list[list[Variable]]:
@@ -47,7 +48,7 @@ def linear_groups(node: Apply) -> list[list[Variable]]:
         return [inputs[:2]]
     if type(op).__name__ in ("Solve", "SolveTriangular", "CholeskySolve"):
         return [inputs[1:]]
-    return [inputs[:1]] if isinstance(op, _MOVES) else []
+    return [inputs[:1]] if isinstance(op, _MOVES + READS) else []
 
 
 def other_inputs(node: Apply, groups: Sequence[Sequence[Variable]]) -> list[Variable]:

@@ -12,6 +12,14 @@ from tests.gaussian import linear_models as models
 QUIET = {"random_seed": 0, "progressbar": False}
 
 
+def intercepts():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=(30, 1)) + rng.normal(size=(30, 6))
+    b = pm.Normal("b", pm.Normal("mu"), pm.HalfNormal("tau"), shape=(30, 1))
+    pm.Normal("y", b, pm.HalfNormal("sigma"), observed=y)
+    return models.Case(y, None, {"mu": 1, "tau": 2, "sigma": 2})
+
+
 def one_factor():
     y = models.WIDE[:, :4]
     mean = pm.Normal("b", shape=(len(y), 1)) * pm.Normal("W", shape=4)
@@ -19,7 +27,7 @@ def one_factor():
     return models.Case(y, None, {"W": np.ones(4), "sigma": 1})
 
 
-@pytest.fixture(scope="module", params=[models.centred, one_factor, models.local_level])
+@pytest.fixture(scope="module", params=[intercepts, one_factor, models.local_level])
 def case(request):
     case = models.build(request.param)
     case.em = pymc_em.EM(case.model, objective="mle")
@@ -44,7 +52,7 @@ def test_the_units_add_up_to_the_likelihood(case):
 def test_bic_counts_groups_rows_or_steps(case):
     result = case.idata.optimizer_result
     size = np.exp((result.bic + 2 * result.log_likelihood) / result.n_params)
-    assert abs(size - len(case.idata.latent_posterior.b_mean)) <= 1.001  # One group has no rows.
+    assert_allclose(size, len(case.idata.latent_posterior.b_mean))
 
 
 def test_each_step_raises_the_bound(case):

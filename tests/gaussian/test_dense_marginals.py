@@ -13,6 +13,7 @@ from tests.gaussian.linear_models import BUILDERS, build
 def case(request):
     case = build(request.param)
     case.em = pymc_em.EM(case.model, objective="mle")
+    assert case.em.analysis.e_step.description.startswith("exact Gaussian")
     return case
 
 
@@ -32,7 +33,6 @@ def any_direction(point):
 def test_likelihood_and_latents(case):
     height, mean, sd = case.dense(**case.point).given(case.y)
     e = case.em.e_step(case.point)
-    assert case.em.analysis.e_step.description.startswith("exact Gaussian")
     assert_allclose(e.log_likelihood, height, rtol=1e-10)
     for suffix, expected in (("mean", mean), ("sd", sd)):
         names = [name for v in "ab" if (name := f"{v}_{suffix}") in e.latents]
