@@ -168,3 +168,9 @@ def test_every_shortcut_on_a_long_sequence_gives_the_general_e_step(gaps, monkey
     assert_allclose(quick.log_likelihood, general.log_likelihood, rtol=1e-12)
     for found, wanted in zip(quick.q(other), general.q(other)):
         assert_allclose(found, wanted, rtol=1e-9)
+
+
+def test_the_default_objective_puts_a_free_start_on_one_state():
+    idata = fit(normal_hmm(X, 3, concentration=2), objective="map", n_starts=2)
+    assert scalar(idata, "success")
+    assert_array_equal(estimate(idata)["init"], np.eye(3)[STATES[0]])
