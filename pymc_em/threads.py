@@ -7,11 +7,17 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache
 
-from joblib import cpu_count
 from threadpoolctl import ThreadpoolController
 
-_n_threads = ContextVar("n_threads", default=1)
+_n_threads: ContextVar[int | None] = ContextVar("n_threads", default=1)
 _blas = cache(ThreadpoolController)
+
+
+@cache
+def _n_cores() -> int:
+    from joblib import cpu_count  # Slow to import, and a small fit never asks.
+
+    return cpu_count()
 
 
 @cache
@@ -23,7 +29,7 @@ def _pool(n_threads: int, process: int) -> ThreadPoolExecutor:
 @contextmanager
 def using_threads(count: int | None) -> Iterator[None]:
     """Let `in_threads` use this many threads, by default one for each core, and BLAS one."""
-    token = _n_threads.set(count or cpu_count())
+    token = _n_threads.set(count)
     try:
         with _blas().limit(limits=1):
             yield
@@ -33,13 +39,13 @@ def using_threads(count: int | None) -> Iterator[None]:
 
 def thread_count() -> int:
     """How many threads `in_threads` would use here."""
-    return _n_threads.get()
+    return _n_threads.get() or _n_cores()
 
 
 def in_threads[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`function` of each item, in order. Cut the items by size alone, so results never vary."""
-    items, count = list(items), _n_threads.get()
-    if count == 1 or len(items) < 2:
+    items = list(items)
+    if len(items) < 2 or (count := thread_count()) == 1:
         return [function(item) for item in items]
     context = copy_context()
     context.run(_n_threads.set, 1)

@@ -105,7 +105,7 @@ class EnumeratedEStep:
             found = replace(found, fits=_LazyFits(partial(self._full_posterior, x.copy(), hard)))
         found = found or self._full_posterior(x, hard)
         modes = {
-            label.name: {"mode": np.take(label.states, found.probabilities[label.name].argmax(1))}  # type: ignore[arg-type]
+            label.name: {"mode": _likeliest(label.states, found.probabilities[label.name])}
             for label in self.problem.labels
         }
         return replace(found, summaries=modes)
@@ -141,6 +141,14 @@ class EnumeratedEStep:
                     (elements,) = term.graph.by_element(*values, *term.columns)
                 fits.append(TermFit(term, summed.weights[number][0], elements))
         return Posterior(np.asarray(by_unit), probabilities, {}, fits, max(entropy, 0.0))
+
+
+def _likeliest(states: Any, probabilities: np.ndarray) -> np.ndarray:
+    """A part at a time, because `argmax` copies a table whose states are not adjacent."""
+    modes, step = np.empty(len(probabilities), states.dtype), 2**17 // len(states) + 1
+    for first in range(0, len(modes), step):
+        modes[first : first + step] = states[probabilities[first : first + step].argmax(1)]
+    return modes
 
 
 def _count_repeats(problem: Problem, bundle: Bundle) -> tuple[EnumeratedEStep, np.ndarray] | None:

@@ -107,8 +107,25 @@ class _Program:
         if isinstance(op, DimShuffle):
             return self._shuffle(node, arguments[0])
         if isinstance(op, Elemwise):
+            if (unchanged := self._passed_on(node, arguments)) is not None:
+                return [unchanged]
             arguments = self._without_fills(node, arguments)
+            if isinstance(op.scalar_op, ps.Second) and None not in node.outputs[0].type.shape:
+                model = self._constant(np.broadcast_to(False, node.outputs[0].type.shape))
+                arguments = [model, arguments[1]]
         return self._record(node, arguments)
+
+    def _passed_on(self, node: Apply, arguments: list[str]) -> str | None:
+        """The input that is the result. Gradients are full of idle fills, zeros and ones."""
+        op, kind = node.op.scalar_op, node.outputs[0].type
+        if isinstance(op, ps.Second) and None not in kind.shape and node.inputs[1].type == kind:
+            return arguments[1]
+        if isinstance(op, ps.Add | ps.Mul) and len(arguments) == 2:
+            for variable, own, other in zip(node.inputs, arguments, arguments[::-1]):
+                value = self.constants.get(other, np.nan)
+                if variable.type == kind and np.size(value) <= 64 and np.all(value == op.identity):
+                    return own
+        return None
 
     def _shuffle(self, node: Apply, argument: str) -> list[str]:
         """A run of changes to the axes is one change, or none."""

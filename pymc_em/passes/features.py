@@ -123,8 +123,10 @@ def _extent(cell: np.ndarray) -> tuple[float, float]:
     if cell.dtype == bool:
         return 0.0, 1.0
     centre = cell.mean(dtype=float)
-    offsets = cell - centre
-    spread = max(np.sqrt(offsets @ offsets / len(cell)), 4 * np.spacing(abs(centre)))
+    offsets = (part - centre for part in np.array_split(cell, len(cell) // 2**16 + 1))
+    spread = max(
+        np.sqrt(sum(part @ part for part in offsets) / len(cell)), 4 * np.spacing(abs(centre))
+    )
     if not 1e-150 < spread < np.inf:
         return np.nan, 1.0
     step = np.ldexp(1.0, np.frexp(spread)[1] - 1)
