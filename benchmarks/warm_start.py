@@ -78,7 +78,7 @@ def main():
         for sampler, (run, passes) in runs.items():
             seconds, mcmc = timed(partial(run, **settings), repeats=1)
             rate, *checks = judged(idata, mcmc, em, passes)
-            gain = f"{rate / rates[0]:.3g}x" if rates else ""
+            gain = f"{float(f'{rate / rates[0]:.2g}'):,g}x" if rates else ""
             row(name, f"`{sampler}`", f"{rate:.3g}", *checks, duration(seconds), gain)
             rates.append(rate)
 

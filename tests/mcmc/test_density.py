@@ -56,7 +56,12 @@ def check_graph(target):
             assert_allclose(mine, theirs, rtol=1e-8, atol=1e-8)
 
 
-@pytest.mark.parametrize("name", CASES)
+SLOW = ("covariance", "bounded", "positive_effects")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CASES]
+)
 def test_density_is_that_of_pymc(name):
     target = whitened(getattr(small, name)(True), **CASES[name])
     twin = getattr(small, name)(False)

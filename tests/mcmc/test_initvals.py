@@ -68,6 +68,7 @@ def test_continuous_latents_and_missing_values_are_included():
     assert np.isfinite(logp_at(model, start))
 
 
+@pytest.mark.slow
 def test_pm_sample_takes_the_starts():
     with small.ordered(True) as model, small.uncompiled():
         starts = pymc_em.make_initvals(small.fit(model), 2, random_seed=0)

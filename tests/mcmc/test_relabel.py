@@ -64,6 +64,7 @@ def check_restored(model, swap, tmp_path):
         assert_allclose(result.posterior[name], value, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_transition_matrix_moves_on_both_axes(tmp_path):
     def swap(v):
         return {"P": v["P"][..., ::-1, ::-1], "lam": v["lam"][..., ::-1], "z": 1 - v["z"]}
@@ -106,7 +107,7 @@ def test_the_table_describes_the_relabelled_draws(three):
     assert table.attrs["worse_chains"] == {}
 
 
-@pytest.mark.parametrize("draws", [10, 60])
+@pytest.mark.parametrize("draws", [10, pytest.param(60, marks=pytest.mark.slow)])
 def test_chains_in_a_worse_mode_are_named_although_they_agree(draws):
     model = small.normal_mixture(False, np.r_[small.THREE, small.THREE[:14]])
     idata = small.fit(model, n_starts=12)

@@ -10,6 +10,7 @@ from tests import reference
 from tests.mcmc import small_models as small
 
 
+@pytest.mark.slow
 def test_priors_count_after_maximum_likelihood(tmp_path):
     """The labels are known from the data, so the posterior is conjugate, and far from the fit."""
     y = np.r_[np.full(3, -20.0), np.full(9, 20.0)]
@@ -51,6 +52,16 @@ def test_chains_are_summed_out_and_continuous_latents_are_drawn():
     assert (b.std(0) > 0.1).all()
 
 
+@pytest.mark.slow
+def test_latents_with_no_exact_sum_are_left_to_pymc():
+    with pm.Model() as model, small.uncompiled():
+        n = pm.Poisson("n", pm.Gamma("lam", 4, 1), shape=9)
+        pm.Normal("y", n, 1, observed=small.COUNTS)
+        idata = small.fit(model, e_step="sampled", n_starts=1)
+        mcmc = pymc_em.sample(idata, random_seed=0, **small.SHORT | {"draws": 8, "tune": 8})
+    assert_allclose(mcmc.posterior["n"].mean(("chain", "draw")), small.COUNTS, atol=3.5)
+
+
 def two_peaks(prior_mean):
     """Either of two far clusters can be the one that the free component explains."""
     y = np.r_[np.linspace(-11, -9, 12), np.linspace(9, 11, 12)]
@@ -69,6 +80,7 @@ def test_a_missed_optimum_of_comparable_mass_is_reported():
         assert (pymc_em.sample(small.fit(model, n_starts=12), **options).posterior["mu"] > 8).all()
 
 
+@pytest.mark.slow
 def test_a_maximum_likelihood_fit_takes_the_order_of_the_priors():
     with small.normal_mixture(True, means=np.array([9.0, -9.0])) as model:
         idata = small.fit(model, objective="mle")

@@ -46,6 +46,7 @@ def test_densities_are_the_weighted_components(case):
     assert_allclose([line.get_ydata() for line in ax.lines], [*curves.T, curves.sum(1)], 1e-4)
 
 
+@pytest.mark.slow
 def test_many_rows_give_the_same_density():
     rng = np.random.default_rng(0)
     with plain.normal_mixture(rng.normal(rng.choice([-3, 3], 20_000)), 2) as model:
@@ -55,6 +56,7 @@ def test_many_rows_give_the_same_density():
     assert_allclose(line.get_ydata(), w * stats.norm.pdf(line.get_xdata(), mu, sigma), 1e-4)
 
 
+@pytest.mark.slow
 def test_ellipses_hold_their_share_of_each_component(case):
     idata, em, fit = case("wine_diagonal")
     (ax,) = axes(pymc_em.plot_mixture(idata, em, columns=["proline", 0]))
@@ -93,6 +95,7 @@ def test_class_profiles(case):
     assert [tick.get_text() for tick in ax.get_xticklabels()] == list("abcdefg")
 
 
+@pytest.mark.slow
 def test_answers_in_long_form(case):
     idata, em, fit = case("election_lca")
     drawn = [
