@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -63,16 +64,17 @@ class Fitted:
         self.check_soft()
         self.check_data()
         landscape, ordered = self.analysis.landscape, self.analysis.blueprint.ordered_space
-        found = find_curvature(landscape, self.x, self._emptied())
+        found = find_curvature(landscape, self.x, self.emptied)
         if ordered is not None and (found.saddle or found.gain > ORDER_BINDS):
             return find_curvature(landscape.in_space(ordered), self.x)
         return found
 
-    def _emptied(self) -> np.ndarray | None:
+    @cached_property
+    def emptied(self) -> np.ndarray:
         """The coordinates of components that a sparse prior emptied."""
         terrain, u = self.analysis.terrain, self.analysis.space.unconstrained(self.x)
         if not terrain.has_sparse_prior:
-            return None
+            return np.empty(0, int)
         x = self.analysis.space.natural(u)
         run = Run("fit", [x], u=u, slope=np.zeros_like(u), state="converged")
         return judge(terrain.landscape, terrain.families, run).unused

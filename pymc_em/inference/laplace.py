@@ -58,10 +58,9 @@ def laplace(
         space = gaussian.space
         noise = np.random.default_rng(random_seed).standard_normal((draws, len(gaussian.root)))
         x = space.natural(space.bounded(gaussian.u + noise @ gaussian.root))
-        if fitted.analysis.target.objective == "mle":
-            held = space.places[(gaussian.held == BOUNDARY) & (space.scale != Scale.OTHER)]
-            exact = held[np.isin(fitted.x[held], (0, 1))]
-            x[:, exact] = fitted.x[exact]
+        held = space.places[(gaussian.held == BOUNDARY) & (space.scale != Scale.OTHER)]
+        exact = held[np.isin(fitted.x[held], (0, 1))]
+        x[:, exact] = fitted.x[exact]
         note = explain(fitted, Parameters(gaussian).reasons)
         tree = draws_tree(fitted, x, method="laplace", note=note)
     if note:
@@ -71,12 +70,13 @@ def laplace(
 
 
 def _gaussian(fitted: Fitted) -> Curvature:
-    analysis = fitted.analysis
-    ordered = analysis.blueprint.ordered_space
-    if analysis.target.objective == "mle" and ordered is None:
-        return fitted.curvature()
     fitted.check_soft()
     fitted.check_data()
-    if analysis.target.objective == "mle" and ordered is not None:
-        return find_curvature(analysis.landscape.in_space(ordered), fitted.x)
-    return posterior_mode(fitted)
+    analysis = fitted.analysis
+    ordered = analysis.blueprint.ordered_space
+    if fitted.emptied.size:
+        # The Jacobian would revive them, with log-weights that are nothing like Gaussian.
+        return fitted.curvature()
+    if analysis.target.objective == "map":
+        return posterior_mode(fitted)
+    return find_curvature(analysis.landscape.in_space(ordered or analysis.space), fitted.x)

@@ -161,6 +161,9 @@ def test_emptied_components_have_no_errors():
     assert emptied.sum() == 2
     for name in errors:
         assert (np.isnan(errors[name]) == emptied).all()
+    with pytest.warns(pymc_em.UncertaintyWarning):
+        weights = pymc_em.laplace(idata, 500, model, random_seed=0).posterior.w[0]
+    assert_allclose(weights.std("draw"), errors.w.fillna(0), rtol=0.15)
 
 
 def test_an_order_that_binds_pools_the_tied_values():
