@@ -4,12 +4,11 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from numpy.testing import assert_allclose
 
 import pymc_em
 from pymc_em import MarkovChain
 from tests.chains.models import free_chain, normal_hmm, path, sticky
-from tests.plain import estimate, scalar
+from tests.plain import scalar
 
 
 def faint_lasting_states(rng):
