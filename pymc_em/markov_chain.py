@@ -69,7 +69,7 @@ def _follow(successors: Variable) -> Variable:
 
 
 def rows_of(table: Variable, steps: Any, previous: Variable | None = None) -> Variable:
-    """The rows of `table` (..., step, [previous state,] state) at `steps`, as (..., step, state)."""
+    """The rows of `table` (..., step, [previous,] state) at `steps`, as (..., step, state)."""
     n_batch = table.ndim - (2 if previous is None else 3)
     index = [
         0 if table.type.shape[axis] == 1 else pt.arange(table.shape[axis])

@@ -16,7 +16,7 @@ LEAST_LEAD = 250
 
 @dataclass(frozen=True)
 class Cuts:
-    """The first step of each piece and then the number of steps, and the pieces that need a guess."""
+    """Each piece's first step, then the number of steps; and the pieces that need a guess."""
 
     steps: np.ndarray
     inner: np.ndarray
@@ -24,7 +24,7 @@ class Cuts:
 
 
 def cut(bounds: np.ndarray, anywhere: bool) -> Cuts:
-    """Cuts at even distances, each moved to the nearest start of a sequence if it must or can be."""
+    """Cuts at even distances, moved to the start of a sequence if one is near or they must be."""
     n_pieces = LANES * -(-bounds[-1] // (LANES * PIECE_STEPS))
     even, size = np.arange(n_pieces + 1) * bounds[-1] // n_pieces, bounds[-1] // n_pieces
     after, lead = np.searchsorted(bounds, even).clip(1), max(int(size * LEAD_SHARE), LEAST_LEAD)

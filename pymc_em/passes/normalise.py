@@ -9,7 +9,7 @@ TIE = 1e-13
 def normalise(table: np.ndarray, axis: int, hard: bool = False) -> np.ndarray:
     """Make `table` into shares along `axis`, in place, and return the logarithm of each total.
 
-    With `hard`, the largest takes all and stands for the total. Where all are -inf, none has a share.
+    With `hard`, the largest takes all and stands for the total. A total of zero gives no shares.
     """
     top = table.max(axis, keepdims=True)
     if hard:

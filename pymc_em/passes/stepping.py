@@ -35,7 +35,7 @@ LEAST_SHARED_WORK = 200_000
 
 
 def _listed(marked: np.ndarray) -> dict[str, np.ndarray]:
-    ranks = np.cumulative_sum(marked, dtype="int32", include_initial=True)
+    ranks = np.pad(marked, (1, 0)).cumsum(dtype="int32")
     return {"marks": np.flatnonzero(marked).astype("int32"), "ranks": ranks}
 
 

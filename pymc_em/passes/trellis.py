@@ -2,7 +2,7 @@
 
 A path takes one of K values at each step. Its log-weight adds up ``singles[run, value, step]`` and
 ``moves[run, window, kinds[step]]``, where a window numbers the last `order` + 1 values, the latest
-fastest. Values before a sequence begins count as zero. A *run* is one set of tables, such as a start.
+fastest. Values before a sequence begins count as zero. A *run* is one set of tables.
 """
 
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ class Trellis:
 
 @dataclass(frozen=True)
 class PolynomialSingles:
-    """Singles that are worked out on the way, and never stored. Their use is that of `coefficients`."""
+    """Singles that are never stored. Going backward gives a weight for each coefficient instead."""
 
     coefficients: np.ndarray
     """(run, feature, value)"""

@@ -1,7 +1,6 @@
 """Seeds for a Markov chain's states, which use what a mixture's cannot: the order of the steps."""
 
 import numpy as np
-from scipy.ndimage import uniform_filter1d
 from scipy.optimize import linear_sum_assignment
 
 from pymc_em.estep.contract import Posterior
@@ -47,13 +46,13 @@ class Stretches:
         return self.features[0 if plain else int(rng.integers(len(self.features)))]
 
     def _spells(self, rng: np.random.Generator, turn: int, k: int) -> np.ndarray:
-        """Cluster moving averages, which show lasting states that single steps are too noisy for."""
+        """Cluster moving averages, which show lasting states that the noise of one step hides."""
         longest = max(min(self.lengths.mean(), len(self.order) / (4 * k)), 3)
         width = int(3 * (longest / 3) ** ((0.4 + GOLDEN * turn + rng.uniform(0, 0.1)) % 1))
-        averages = uniform_filter1d(self._feature(rng, turn), width, axis=0)
+        averages = _moving_average(self._feature(rng, turn), width)
         partition = partitions.k_means if rng.random() < 0.7 else partitions.slices
         shares = partition(rng, averages, self.weights, k)
-        return np.eye(k)[uniform_filter1d(shares, width // 2, axis=0).argmax(1)]
+        return np.eye(k)[_moving_average(shares, width // 2).argmax(1)]
 
     def _cut(self, rng: np.random.Generator, turn: int, k: int) -> np.ndarray:
         """Each state takes one stretch of every sequence, in turn, as in a left-to-right chain."""
@@ -67,6 +66,12 @@ class Stretches:
         """The shares in the order that agrees best with known states and forbidden moves."""
         agreement = self.expected[:, : shares.shape[1]].T @ shares
         return shares[:, linear_sum_assignment(agreement, maximize=True)[1]]
+
+
+def _moving_average(values: np.ndarray, width: int) -> np.ndarray:
+    padding = width // 2 + 1, (width - 1) // 2
+    totals = np.pad(values, (padding, (0, 0)), "symmetric").cumsum(0)
+    return (totals[width:] - totals[:-width]) / width
 
 
 def _change_points(progress: np.ndarray, features: np.ndarray, k: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Some weighted windows of long sequences, which stand in for them during the search.
 
-A window starts from no particular state, so it tells of the emissions and moves as a sequence of its
-own would. Windows with remote values are drawn more often, and weighted back.
+A window starts from no particular state, so it tells of the emissions and moves as a whole
+sequence would. Windows with remote values are drawn more often, and weighted back.
 """
 
 from dataclasses import replace
@@ -22,7 +22,7 @@ SHARES = 0.55, 0.3, 0.15
 
 
 def summarise_chains(problem: Problem, x: np.ndarray) -> Problem | None:
-    """The problem on a few windows; None if they would save little, or mislead. `x` is any point."""
+    """The problem on a few windows; None if they save little, or mislead. `x` is any point."""
     times = [label.times for label in problem.labels if label.times is not None]
     n_steps = sum(map(len, times))
     size = max(LEAST_STEPS, STEPS_PER_PARAMETER * len(x), 40 * n_steps**0.5)

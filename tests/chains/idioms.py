@@ -1,7 +1,7 @@
 """Ways to write a hidden Markov model, each beside its log-probability in plain NumPy.
 
-An idiom builds its model on the context stack, and returns `terms(point, **labels)`. The labels have
-a leading axis over all their joint values, and `terms` gives what each element of `state` adds.
+An idiom builds its model on the context stack, and returns `terms(point, **labels)`. The labels
+lead with an axis over all their joint values, and `terms` gives what each element of `state` adds.
 """
 
 import numpy as np

@@ -69,6 +69,7 @@ def test_gaps_are_integrated_out_and_not_closed_up():
     assert_allclose(latents["X_mean"][gaps], latents["state_probs"].values[gaps] @ point["mu"])
 
 
+@pytest.mark.slow
 def test_a_state_that_is_never_entered_keeps_a_valid_row():
     case = hard.hmm_small_units()
     P, init = np.array([[np.nan, np.nan, 0]] * 2 + [[np.nan] * 3]), [np.nan, np.nan, 0]

@@ -16,6 +16,10 @@ from pymc_em.threads import using_threads
 pytestmark = pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
 
 
+def slow(*cases):
+    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
+
+
 @pytest.fixture
 def short_pieces(monkeypatch):
     for name, value in {"PIECE_STEPS": 400, "LEAST_CUT_STEPS": 200, "LEAST_LEAD": 100}.items():
@@ -54,7 +58,7 @@ def by_enumeration(trellis, singles, moves, weights, hard):
 
 
 @pytest.mark.parametrize("way", [Halving, Stepping])
-@pytest.mark.parametrize(("k", "order"), [(1, 1), (2, 1), (3, 1), (2, 2), (17, 1), (3, 3)])
+@pytest.mark.parametrize(("k", "order"), [(2, 1), (2, 2), *slow((1, 1), (3, 1), (17, 1), (3, 3))])
 @given(
     seed=st.integers(0, 1000),
     lengths=st.lists(st.integers(1, 5), min_size=1, max_size=3),
@@ -127,7 +131,7 @@ def test_a_chain_that_does_not_forget_is_not_cut(telling, short_pieces):
     assert_allclose(forward.backward(np.ones((1, 1)))[0][0, 0], 1 / (1 + np.e**-3), atol=1e-5)
 
 
-@pytest.mark.parametrize(("k", "order"), [(2, 2), (5, 1), (7, 1)])
+@pytest.mark.parametrize(("k", "order"), [(2, 2), *slow((5, 1), (7, 1))])
 def test_a_polynomial_gives_what_its_table_does(k, order, short_pieces):
     """The second run is so sharp, and so short of moves, that it falls back on logarithms."""
     trellis, _, moves = random_trellis(0, k, order, [3500, 1, 200, 7, 100])
