@@ -9,7 +9,6 @@ from numbers import Integral
 from typing import Any
 
 import cloudpickle
-import joblib
 import numpy as np
 
 from pymc_em.threads import using_threads
@@ -61,6 +60,8 @@ class Executor:
 
     def _map_here[T, R](self, function: Callable[[T], R], items: list[T]) -> Iterator[R]:
         """Small fits hold the interpreter's lock, so a long run of them moves to processes."""
+        import joblib  # A tenth of a second that a plain fit need not wait for.
+
         spent, cores = 0.0, self.threads or joblib.cpu_count()
         for done, item in enumerate(items, 1):
             began = time.thread_time()

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 
 import numpy as np
 import pymc as pm
+import pytest
 import xarray as xr
 
 import pymc_em
@@ -116,6 +117,7 @@ def case(name):
 
 
 KINDS = ["mixture", "grouped", "chains", "ragged", "glmm"]
+SOME_SLOW = [KINDS[0], *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS[1:])]
 BY_ROW = ["posterior", "latent_posterior", "log_likelihood", "observed_data", "constant_data"]
 
 

@@ -9,7 +9,7 @@ from pytensor.compile import Mode
 import pymc_em
 from pymc_em.scale.device import step
 from tests import reference
-from tests.scale.cases import KINDS, QUIET, START, STEPS, assert_same, case, mixture
+from tests.scale.cases import QUIET, SOME_SLOW, START, STEPS, assert_same, case, mixture
 
 slow = pytest.mark.slow
 
@@ -31,7 +31,7 @@ class _NoExpect:
         self.seeded, self.posterior = host.seeded, host.posterior
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", SOME_SLOW)
 def test_plain_steps_on_jax(kind, device_only):
     own = case(kind)
     em = device_only(own.em.with_settings(backend="jax"))

@@ -7,10 +7,9 @@ from distributed import Client, LocalCluster, get_task_stream
 
 import pymc_em
 from pymc_em.scale.executor import Executor
-from tests.scale.cases import KINDS, QUIET, START, STEPS, assert_same, case, mixture
+from tests.scale.cases import KINDS, QUIET, SOME_SLOW, START, STEPS, assert_same, case, mixture
 
 slow = pytest.mark.slow
-SOME_SLOW = [KINDS[0], *(pytest.param(kind, marks=slow) for kind in KINDS[1:])]
 pytestmark = pytest.mark.xdist_group("cluster")
 
 
@@ -75,6 +74,7 @@ def test_blocks_stay_on_the_workers(kind, client, small_blocks):
     assert len({worker for (worker,) in before.values()}) == 2
 
 
+@slow
 def test_starts_spread_over_the_workers(client):
     model = mixture(case("mixture").data["y"][:500])
     seen = {None: [], client: []}

@@ -14,8 +14,8 @@ import xarray as xr
 import pymc_em
 from pymc_em.scale import blocked, shards
 from tests.scale.cases import (
-    KINDS,
     QUIET,
+    SOME_SLOW,
     START,
     STEPS,
     assert_same,
@@ -28,7 +28,7 @@ from tests.scale.cases import (
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", SOME_SLOW)
 def test_plain_steps_match_those_in_memory(kind):
     own = case(kind)
     misaligned = {
@@ -42,9 +42,7 @@ def test_plain_steps_match_those_in_memory(kind):
     assert_same(idata, own.stepped)
 
 
-@pytest.mark.parametrize(
-    "kind", ["mixture", *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS[1:])]
-)
+@pytest.mark.parametrize("kind", SOME_SLOW)
 def test_default_search_reaches_the_same_optimum(kind):
     own = case(kind)
     idata = own.in_blocks().fit(**QUIET)
