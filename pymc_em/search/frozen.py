@@ -10,6 +10,7 @@ import numpy as np
 
 from pymc_em.estep.contract import Expectation
 from pymc_em.mstep.newton import TARGET_NUDGE, Newton
+from pymc_em.mstep.surrogate import Surrogate
 from pymc_em.search.landscape import Landscape
 
 MOST_COORDINATES = 40
@@ -36,6 +37,11 @@ class _Likelihood:
             slope[at] += expectation.q(points[batch])[1]
 
 
+def likelihood_surrogate(landscape: Landscape) -> Surrogate:
+    """The objective itself, in the form that the M-step's Newton update takes."""
+    return landscape.surrogate(Expectation(np.zeros(1), [_Likelihood(landscape)]))
+
+
 def complete_errors(landscape: Landscape, u: np.ndarray) -> np.ndarray:
     """At each `u`, the standard errors given the latents; NaN for a coordinate without units."""
     newton, errors = landscape.m_step.newton, np.full(u.shape, np.nan)
@@ -56,7 +62,7 @@ def thawed(landscape: Landscape, u: np.ndarray, inside: np.ndarray, tol: float) 
     ranked = np.argsort(here / there)[:MOST_COORDINATES]
     moving = ranked[np.isfinite(here[ranked])]
     newton = Newton((moving[None],), np.isfinite(here), np.nan_to_num(there, nan=1))
-    likelihood = landscape.surrogate(Expectation(np.zeros(1), [_Likelihood(landscape)]))
+    likelihood = likelihood_surrogate(landscape)
     for _ in range(MOST_STEPS):
         height = likelihood(u[None])
         points = u + LENGTHS[:, None] * newton.step(likelihood, u[None], height)

@@ -197,3 +197,15 @@ def test_a_repeated_column_has_no_factor_analysis():
         mean = N("mu", shape=4) + N("f", shape=(len(y), 1)) * N("W", shape=4)
         N("y", mean, H("sigma", shape=4), observed=y)
         fit(n_starts=2)
+
+
+def test_a_heywood_case_converges_in_few_iterations():
+    rng = np.random.default_rng(4)
+    y = rng.normal(size=(100, 3)) @ rng.normal(size=(3, 7)) + 0.6 * rng.normal(size=(100, 7))
+    y[:, 0] = y[:, 1:3].sum(1) + 0.3 * rng.normal(size=100)
+    with pm.Model():
+        mean = N("mu", shape=7) + N("f", shape=(100, 2)) @ N("W", shape=(2, 7))
+        N("y", mean, H("sigma", shape=7), observed=y)
+        result = fit(n_starts=2).optimizer_result
+    assert "is on the boundary" in result.message.item()
+    assert result.n_iter < 100

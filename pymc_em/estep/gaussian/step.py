@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from pymc_em.estep.chain import RULED_OUT
+from pymc_em.estep.chain_paths import paths_at_means
 from pymc_em.estep.contract import Expectation, Posterior, Share, TermFit
 from pymc_em.estep.enumerated import UNSEEDED
 from pymc_em.estep.gaussian.pattern import TooDenseError
@@ -147,6 +148,10 @@ class GaussianEStep:
                 values = [problem.layout.value(x, p.name) for p in term.graph.parameters]
                 (elements,) = term.graph.by_element(*values, *term.columns)
                 fits.append(TermFit(term, summed.weights[number][0], elements))
+        if any(len(term.labels) > 1 for term in problem.terms[: len(given)]):
+            # An effect has merged the data of several steps, so no table holds the past alone.
+            for name, path in paths_at_means(self.problem, x, summaries).items():
+                summaries[name]["filtered"] = path["filtered"]
         entropy = self._label_entropy(by_unit, tables, soft) if problem.labels else 0.0
         return Posterior(by_unit, probabilities, summaries, fits, entropy)
 
