@@ -98,6 +98,7 @@ def test_a_sampled_e_step_gives_nearly_the_closed_form():
         assert_allclose([errors[name], draws[name].std()], expected, rtol=0.12)
 
 
+@pytest.mark.slow
 def test_a_singular_covariance_of_random_effects_is_on_a_boundary():
     rng, time = np.random.default_rng(3), np.linspace(-1, 1, 5)
     noise = rng.normal(size=(25, 5))

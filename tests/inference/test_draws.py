@@ -70,6 +70,7 @@ def test_bootstrap_agrees_with_the_errors_in_the_fits_label_order(mixture):
         assert_allclose(draws.posterior[name].std(("chain", "draw")), error, rtol=0.25)
 
 
+@pytest.mark.slow
 def test_replicates_found_by_a_search_are_aligned(mixture):
     em, idata = mixture
     assert (np.diff(pymc_em.bootstrap(idata, 6, em, n_starts=4, **QUIET).posterior.mu) < 0).all()

@@ -98,6 +98,7 @@ def shifted(y, free, name="y"):
     return model
 
 
+@pytest.mark.slow
 def test_a_regular_test_is_the_t_test():
     y = np.random.default_rng(1).normal(0.2, 1, 30)
     models = shifted(y, False), shifted(y, True, "other")

@@ -84,6 +84,7 @@ def test_a_transform_without_a_shortcut():
     assert_allclose(errors_of(model).effect, np.sqrt(2 / 3 / 50), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_weights_count_as_copies():
     x, weights = hard_inputs.base()["X"][:90], np.arange(90) % 4
     weighted = errors_of(plain.normal_mixture(x, 2), freq_weights=weights)
@@ -152,6 +153,7 @@ def test_separated_data_have_no_finite_error():
         assert np.isnan(errors_of(model).slope)
 
 
+@pytest.mark.slow
 def test_emptied_components_have_no_errors():
     model = plain.normal_mixture(hard_inputs.base()["X"], 4, concentration=0.1)
     idata = plain.fit(model, objective="map", n_starts=8)
