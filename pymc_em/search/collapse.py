@@ -68,13 +68,17 @@ def _collapses(
     mass = weights.sum(-1)
     log_spread = -np.where(weights > 0, weights * elements, 0).sum(-1) / mass
     settled = _is_settled(landscape, run)
+    filled = np.flatnonzero(mass[0]) if term.draw_size > 1 else ()
+    covariances = {node: scatter(draws[0], weights[0, node])[1] for node in filled}
     for node in np.flatnonzero((mass > 0.5).any(0)):
         rows = np.flatnonzero(fit.weights[node] > 0.1 * fit.weights[node].max())
         for draw, values in enumerate(draws):
             if not settled and _runs_away(values, weights[draw, node], log_spread[draw, node]):
                 yield Collapse(fit, node, rows, True)
         if term.n_nodes > 1 and not term.effects:
-            if _is_spurious(landscape, families, run, fit, node, draws, weights, log_spread):
+            if _is_spurious(
+                landscape, families, run, fit, node, draws, weights, log_spread, covariances
+            ):
                 yield Collapse(fit, node, rows, False)
 
 
@@ -115,12 +119,19 @@ def _is_spurious(
     draws: np.ndarray,
     weights: np.ndarray,
     log_spread: np.ndarray,
+    covariances: dict[int, np.ndarray],
 ) -> bool:
     """Whether the node is a narrow peak on so few rows that chance would put them this close."""
     term, space = fit.term, landscape.space
     rows = np.flatnonzero(fit.weights[node] > 0.2 * fit.weights[node].max())
     cells = draws.reshape(-1, term.n_rows)
     if len(rows) > 50 * len(cells) + 200:
+        return False
+    others = weights.sum(-1) * (np.arange(term.n_nodes) != node)
+    usual = np.nansum(others * log_spread, 1) / others.sum(1)
+    narrowness = np.nanmin(log_spread[:, node] - usual, initial=0) / term.draw_size
+    flatness = _narrowest_direction(covariances, weights[0], node) if term.draw_size > 1 else 0
+    if min(narrowness, flatness) > np.log(THIN):
         return False
     own = np.any([family.own.any(0) for family in families], 0)
     own &= read_by(landscape, term.take(rows[:3]), np.eye(term.n_nodes)[[node]])[0]
@@ -134,11 +145,8 @@ def _is_spurious(
     if distinct > 2 * needed:
         return False
 
-    others = weights.sum(-1) * (np.arange(term.n_nodes) != node)
-    usual = np.nansum(others * log_spread, 1) / others.sum(1)
-    narrowness = np.nanmin(log_spread[:, node] - usual, initial=0) / term.draw_size
     if full_covariance:
-        narrowness = min(narrowness, _narrowest_direction(draws[0], weights[0], node))
+        narrowness = min(narrowness, flatness)
     x = run.points[-1]
     pull = space.gradient(run.u, x, landscape.blueprint.prior(x)[1])[scales]
     held_by_prior = np.abs(pull).max() > 0.5 * fit.weights[node].sum()
@@ -147,13 +155,16 @@ def _is_spurious(
     return distinct <= needed or not _is_isolated(fit, node, rows)
 
 
-def _narrowest_direction(values: np.ndarray, weights: np.ndarray, node: int) -> float:
+def _narrowest_direction(
+    covariances: dict[int, np.ndarray], weights: np.ndarray, node: int
+) -> float:
     """The logarithm of the least ratio of the node's spread to that within the other nodes."""
-    others = [w for number, w in enumerate(weights) if number != node and w.any()]
-    if not others or not weights[node].any():
+    mass = weights.sum(1)
+    others = [number for number in np.flatnonzero(mass) if number != node]
+    if not others or not mass[node]:
         return 0.0
-    within = sum(w.sum() * scatter(values, w)[1] for w in others) / np.sum(others)
-    ratios = np.linalg.eigvals(np.linalg.pinv(within) @ scatter(values, weights[node])[1])
+    within = np.average([covariances[other] for other in others], 0, mass[others])
+    ratios = np.linalg.eigvals(np.linalg.pinv(within) @ covariances[node])
     return float(np.log(max(ratios.real.min(), 1e-300)) / 2)
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 
 from pymc_em.search.climb import Run
-from pymc_em.search.explanations import fault_in_data
 from pymc_em.search.field import Field
 from pymc_em.search.moves import Mover
 from pymc_em.search.ordering import best_labelling
@@ -64,7 +63,7 @@ class Explorer:
     def _hopeless(self) -> bool:
         """Whether the data have no spread somewhere, and the model does not make up for it."""
         field = self.field
-        if not fault_in_data(self.landscape, self.families) or field.effort.tol == 0:
+        if not field.terrain.fault_in_data or field.effort.tol == 0:
             return False
         self._round(1, first=False)
         collapse = field.verdict(field.runs[-1]).collapse

@@ -16,6 +16,8 @@ SHORT_TOL = 2e-3
 SHORT_RUNS = (6, 12, 25, 60, 150)
 """After each of these iteration counts, the starts that lag hopelessly are dropped."""
 COLLAPSE_CHECKS = (12, 25, 60, 150, 400, 1000, 2500)
+SHRUNK = 5.0
+"""A scale whose logarithm is nearer than this to the pooled one is not worth checking."""
 SAME_OPTIMUM = 1e-2
 CONTENDER = 0.5
 """A short run that ends within this many nats of the best is finished."""
@@ -140,8 +142,10 @@ class Field:
     def _collapsing(self, run: Run) -> bool:
         if run.state != "climbing":
             return False
-        pull = np.abs(run.slope[self.landscape.space.where[Scale.LOG]]).max(initial=0)
-        collapse = pull > 0.5 * self.landscape.nat and self.verdict(run).collapse
+        logs, terrain = self.landscape.space.where[Scale.LOG], self.terrain
+        pulled = (np.abs(run.slope[logs]) > 0.5 * self.landscape.nat).any()
+        shrunk = (np.abs(run.u - terrain.centre)[logs] > SHRUNK).any()
+        collapse = pulled and (shrunk or terrain.fault_in_data) and self.verdict(run).collapse
         return bool(collapse and collapse.unbounded)
 
     def _bar(self) -> float:
@@ -165,8 +169,12 @@ class Field:
     def _finish(self, climb: Climb) -> None:
         """Finish the contenders, and more of them for as long as the leaders prove degenerate."""
         while True:
-            waiting = [i for i, run in enumerate(climb.runs) if run not in self.finished]
             best = self.best
+            known = [r for r in self.reached(best) if r.state == "converged"] if best else []
+            done = self.finished.union(
+                run for run in known if best and run.objective <= best.objective
+            )
+            waiting = [i for i, run in enumerate(climb.runs) if run not in done]
             bar = best.objective if best else -np.inf
             hopes = np.array([self._hope(climb.runs[start]) for start in waiting])
             bar = max(bar, max((climb.runs[start].objective for start in waiting), default=0))

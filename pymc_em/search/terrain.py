@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from pymc_em.search.effects import find_centre, has_effects, scattered
+from pymc_em.search.explanations import fault_in_data
 from pymc_em.search.families import Family, find_families
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.rotations import count_rotations
@@ -30,6 +31,10 @@ class Terrain:
     @cached_property
     def families(self) -> list[Family]:
         return find_families(self.landscape)
+
+    @cached_property
+    def fault_in_data(self) -> str | None:
+        return fault_in_data(self.landscape, self.families)
 
     @cached_property
     def symmetries(self) -> list[Symmetry]:
