@@ -5,6 +5,8 @@ likelihood, computed here on a fine grid, so "short by" compares the tools' accu
 its default Laplace approximation, and with enough quadrature nodes to reach the optimum.
 """
 
+from functools import partial
+
 import numpy as np
 import pymc as pm
 from measuring import duration, has_r, options, peak_megabytes, print_setting, run_r, table, timed
@@ -55,8 +57,8 @@ def main():
     print_setting(r_packages=["lme4"])
     data = simulate(n_groups)
     fit(**simulate(20))  # The first fit in a process also imports and compiles.
-    seconds, ours = timed(lambda: fit(**data), 1)
     if "lme4" in chosen.rows:
+        seconds, ours = timed(lambda: fit(**data), 1)
         best = log_likelihood(ours, **data)
         row = table(f"{n_groups:,} groups", "Time", "Against pymc_em", "Short by (nats)", "tau")
         row("pymc_em", duration(seconds), "1", f"0 (at {best:.4f})", f"{ours[-1]:.5f}")
@@ -73,11 +75,10 @@ def main():
             )
         print()
     if "scaling" in chosen.rows:
-        large = simulate(10 * n_groups)
         row = table("Groups", "Time", "Peak memory")
-        for inputs, spent in ((data, seconds), (large, timed(lambda: fit(**large), 1)[0])):
-            peak = peak_megabytes(lambda inputs=inputs: fit(**inputs))
-            row(f"{inputs['group'][-1] + 1:,}", duration(spent), f"{peak:,.0f} MB")
+        for count in (n_groups, 10 * n_groups):
+            spent, peak = timed(partial(peak_megabytes, partial(fit, **simulate(count))), 1)
+            row(f"{count:,}", duration(spent), f"{peak:,.0f} MB")
 
 
 if __name__ == "__main__":

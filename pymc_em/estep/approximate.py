@@ -12,7 +12,7 @@ from pymc_em.structure.problem import Problem
 
 
 def approximate_e_step(problem: Problem, method: str | None) -> EStep:
-    """Quadrature where each unit has few dimensions, else sampling. `method` is the user's `e_step`."""
+    """Quadrature for a few dimensions in each unit, else sampling. `method` is `e_step`."""
     for latent in problem.latents:
         if latent.domain.obstacle:
             raise UnsupportedModelError(
@@ -20,8 +20,9 @@ def approximate_e_step(problem: Problem, method: str | None) -> EStep:
             )
         if is_discrete(latent) and not latent.is_label and method != "sampled":
             raise UnsupportedModelError(
-                f"The latent '{latent.name}' cannot be summed out exactly: its support is unbounded. "
-                'Bound it with pm.Truncated, or pass e_step="sampled" for a Monte Carlo fit.'
+                f"The latent '{latent.name}' cannot be summed out exactly: its support is "
+                'unbounded. Bound it with pm.Truncated, or pass e_step="sampled" for a Monte Carlo '
+                "fit."
             )
     if problem.labels:
         problem.plan  # noqa: B018  Labels that cannot be summed are refused here, and not in a fit.

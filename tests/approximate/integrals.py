@@ -16,7 +16,7 @@ GROUP = np.repeat(np.arange(GROUPS), ROWS)
 
 @dataclass
 class Case:
-    """`joint(b, point)` is the log-density of each unit's data and of `b` (value, 1), as (value, unit)."""
+    """`joint(b, point)` is the log-density (value, unit) of the data and `b` (value, 1)."""
 
     model: pm.Model
     point: dict

@@ -192,6 +192,16 @@ def test_a_start_far_from_the_data_reaches_the_exact_fit():
         assert abs(found[key] - value) < 5
 
 
+def test_a_variance_whose_optimum_is_zero_is_reported():
+    y = np.tile([0, 1, 1, 1], integrals.GROUPS)
+    with pm.Model() as model:
+        b = pm.Normal("b", pm.Normal("mu"), pm.HalfNormal("tau"), shape=integrals.GROUPS)
+        pm.Bernoulli("y", logit_p=b[integrals.GROUP], observed=y)
+    idata = fit(model, e_step="sampled")
+    assert scalar(idata, "success") and "tau is on the boundary" in scalar(idata, "message")
+    assert_allclose(scalar(idata), stats.bernoulli.logpmf(y, 0.75).sum(), atol=0.05)
+
+
 def test_one_seed_gives_one_result_and_max_iter_is_obeyed():
     em = sampled(integrals.logistic().model)
     first, second = (em.fit(random_seed=3, tol=0, max_iter=6, progressbar=False) for _ in range(2))

@@ -111,7 +111,7 @@ def _add_nodes(
 def _nodes_of_rows(
     whole: Term, x: np.ndarray, pieces: Sequence[Nodes], rows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The draws (M, slot, row) of some rows and their weights (M, state, row), padded with zeros."""
+    """The draws (M, slot, row) of some rows, and their weights (M, state, row)."""
     wanted, counts, found = whole.rows[rows], np.zeros(len(whole.rows[rows]), int), []
     for piece in pieces:
         integrand, problem = piece.integrand, piece.integrand.problem

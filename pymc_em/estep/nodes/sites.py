@@ -62,7 +62,7 @@ class Sites:
         return values, jacobian
 
     def pull_back(self, values: np.ndarray, slope: np.ndarray) -> np.ndarray:
-        """The gradient in `t` of a function plus the log-Jacobian, from its gradient in `values`."""
+        """The gradient in `t` of a function plus the log-Jacobian, from that in `values`."""
         result, at = slope.copy(), self._beyond
         result[..., at] = slope[..., at] * (values[..., at] - self._edge) + 1
         at = self._between

@@ -70,7 +70,7 @@ class Block:
     def branches(self) -> list["Block"]:
         """One block for each joint state of the labels that belong to whole units.
 
-        The effects have a peak of their own in each such state. Other labels are summed at each node.
+        The effects have a peak of their own in each such state. Others are summed at each node.
         """
         problem, choices, count = self.integrand.problem, {}, 1
         for label in sorted(problem.labels, key=lambda v: v.size):

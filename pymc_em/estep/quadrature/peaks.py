@@ -1,4 +1,4 @@
-"""Look for every peak of each unit's integrand, because a rule on one is blind to a remote other."""
+"""Look for every peak of each unit's integrand, because a rule on one is blind to the others."""
 
 from collections.abc import Iterator
 

@@ -31,7 +31,7 @@ class Piece:
     """(start, node, unit): each node's part of the integral; -inf for a pair that is elsewhere."""
     log_mass: np.ndarray
     change: np.ndarray
-    """(start, unit): the integral's last relative change, if even the finest rule did not settle."""
+    """(start, unit): the integral's last relative change, if no rule settled."""
 
 
 def integrate(block: Block, x: np.ndarray) -> Iterator[Piece]:
@@ -77,7 +77,7 @@ class _Task:
         level: int,
         before: np.ndarray | None,
     ) -> Iterator[Piece]:
-        """Apply the rule of this level to the `active` pairs, and finer ones where it falls short."""
+        """Apply the rule of this level to the `active` pairs, and finer ones where needed."""
         if not active.any():
             return
         rules = ladder(block.dimension)

@@ -1,5 +1,7 @@
 """The marginal likelihood by annealed importance sampling, with its Monte Carlo error."""
 
+from itertools import pairwise
+
 import numpy as np
 from scipy.special import logsumexp
 
@@ -48,7 +50,7 @@ def _anneal(chains: Chains, reference: Reference, n_steps: int) -> np.ndarray:
     total = np.zeros(state.heights.shape)
     # Short steps at both ends, where the one density sees the other's tails.
     powers = np.sin(np.linspace(0, np.pi / 2, n_steps + 1)) ** 2
-    for before, power in zip(powers, powers[1:]):
+    for before, power in pairwise(powers):
         own = density.integrand.by_unit.sum(reference.log_density(state.t))
         total += (power - before) * (state.heights - own)
         if power < powers[-1]:

@@ -106,7 +106,7 @@ class Chains:
         return State(*map(np.concatenate, zip(*(self.sweep() for _ in range(n_sweeps)))))
 
     def _rescue(self) -> None:
-        """A chain that is stranded far below the others in some unit takes a copy from one of them."""
+        """A chain that is stranded far below the others in some unit copies one of them."""
         state, units = self.state, self.density.integrand.site_units
         sizes = np.bincount(units, minlength=state.heights.shape[1])
         ranked = np.argsort(-state.heights, 0)

@@ -32,7 +32,7 @@ class Density:
 
     @cached_property
     def _backward(self) -> dict[int, tuple[Function, Grouping]]:
-        """For each term with continuous effects, its gradient in the draws and their way to sites."""
+        """For each term with continuous effects, its gradient in the draws, and their sites."""
         found, size = {}, self.sites.size
         for number, (term, reads) in enumerate(
             zip(self.integrand.problem.terms, self.integrand.reads)

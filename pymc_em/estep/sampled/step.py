@@ -163,7 +163,7 @@ class SampledEStep:
 
 
 def _tallied(draws: np.ndarray, weights: np.ndarray, low: float, high: float) -> dict:
-    """The mode of each discrete site, and its probabilities from the lowest state or zero upwards."""
+    """The mode of each discrete site, and its probabilities from the lowest state or zero."""
     first, last = int(low) if low > -np.inf else 0, int(high) if high < np.inf else draws.max()
     if draws.min() < first or last - first >= MOST_REPORTED_STATES:
         tallies = (np.unique(column, return_counts=True) for column in draws.T)

@@ -1,1 +1,1 @@
-"""Stochastic approximation EM: the search for a sampled E-step, whose likelihood is too noisy to climb."""
+"""Stochastic approximation EM: the search for when the likelihood is too noisy to climb."""

@@ -48,6 +48,8 @@ class Estimate:
     """(chain, coordinate): their root mean square is the Monte Carlo error of `u`."""
     error: float
     """The greatest ratio of a coordinate's Monte Carlo error to its standard error."""
+    spreads: np.ndarray
+    """Each coordinate's standard error."""
     reach: float
     """How many standard errors lie between the visits and `u`."""
     gauge: np.ndarray
@@ -148,6 +150,7 @@ class Averager:
             np.mean([visit.u for visit in self.visits], 0) + move,
             deviations,
             float(ratios.max(initial=0)),
+            np.sqrt(variances),
             float(reach),
             np.sqrt(fractions / nat)[:, None] * dual(axes),
         )
@@ -171,7 +174,7 @@ class Averager:
         return bool(np.isfinite(heights).any(0).all() and np.isfinite(prior))
 
     def _centred(self, u: np.ndarray) -> np.ndarray:
-        """The same point with the first logit of each simplex at zero, so that points can be averaged."""
+        """The same point with each simplex's first logit at zero, so that points can be added."""
         u, first = self.space.bounded(u), references(self.space)
         return u - np.where(first >= 0, u[first], 0)
 

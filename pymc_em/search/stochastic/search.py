@@ -16,9 +16,12 @@ from pymc_em.search.stochastic.walk import Walk
 from pymc_em.search.terrain import Terrain
 from pymc_em.search.verdict import Verdict, judge
 from pymc_em.settings import Effort
+from pymc_em.structure.space import Scale
 
 LEAST_ALONE, LEAST_IN_A_RACE = 4, 12
 """Plain iterations before a start is finished, or compared with others."""
+LEVEL_SPREAD = 2.0
+"""A logarithm with a greater standard error than this lies on the plateau that ends at zero."""
 
 
 def stochastic_search(
@@ -67,7 +70,7 @@ def _ranked(walks: list[Walk]) -> list[Walk]:
 
 
 def _keep_order(walk: Walk) -> None:
-    """The starts ignore ordered transforms. Sort the values, and stay within the order from now on."""
+    """The starts ignore ordered transforms. Sort the values, and keep their order from now on."""
     landscape, x = walk.landscape, walk.run.points[-1].copy()
     if (space := landscape.blueprint.ordered_space) is None:
         return
@@ -102,6 +105,7 @@ def _conclude(
             f"The Monte Carlo error is at most {averager.estimate.error:.2g} of a standard error."
         )
     notes.append(f"The log-likelihood is an estimate, with a Monte Carlo error of {error:.2g}.")
+    notes += _at_zero(averager)
     if verdict.fault:
         notes.append(describe(walk.landscape, verdict))
     fates = [
@@ -120,6 +124,20 @@ def _conclude(
         mcse=averager.errors(),
         log_likelihood_mcse=error,
     )
+
+
+def _at_zero(averager: Averager) -> list[str]:
+    """A note on each scale that has sunk until the objective is level in its logarithm."""
+    space, run = averager.space, averager.walk.run
+    if averager.estimate is None or run.state != "converged":
+        return []
+    highest = space.unconstrained(np.array(run.points)).max(0)
+    sunk = (averager.estimate.spreads > LEVEL_SPREAD) & (averager.walk.u < highest - 1)
+    return [
+        f"{space.layout.label(space.places[at])} is on the boundary: sampling cannot tell its "
+        f"optimum from {space.origin[at]:g}."
+        for at in np.flatnonzero(sunk & (space.scale == Scale.LOG))
+    ]
 
 
 def _lead(averager: Averager, interrupted: bool) -> str:
