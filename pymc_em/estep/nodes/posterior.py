@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from scipy.special import entr
 
+from pymc_em.estep.chain_paths import paths_at_means
 from pymc_em.estep.contract import Posterior, TermFit
 from pymc_em.estep.nodes.weighted import Nodes
 from pymc_em.structure.problem import Problem
@@ -25,10 +26,11 @@ def posterior_of(
         for chunk in piece.integrand.chunks(x[None], piece.values.shape[1]):
             _add_nodes(piece, chunk, x, probabilities, fits)
     summaries = _moments(problem, pieces)
-    entropy = 0.0
+    entropy, paths = 0.0, paths_at_means(problem, x, summaries)
     for label in problem.labels:
         assert label.states is not None
-        summaries[label.name] = {"mode": label.states[probabilities[label.name].argmax(1)]}
+        found = paths.get(label.name) or {"mode": probabilities[label.name].argmax(1)}
+        summaries[label.name] = found | {"mode": label.states[found["mode"]]}
         entropy += problem.site_weights(label) @ entr(probabilities[label.name]).sum(1)
     return Posterior(
         by_unit,
