@@ -1,6 +1,6 @@
 """Time and memory of a step at ten times the rows, and at ten times the components.
 
-It takes about three minutes and 4 GB in full.
+In full it takes a few minutes, and several GB for the largest data.
 
 A step is one E-step and one M-step. Its memory is what it takes beyond the model and its analysis.
 `chains.py` shows the same for the steps of a chain.

@@ -65,7 +65,8 @@ def iteration(
 def score(work: Workload, threads: int = 1, clock: Callable = time.process_time) -> tuple:
     """Seconds for the log-likelihood with its gradient in the unconstrained parameters."""
     em = pymc_em.EM(work.model, objective="mle", executor=threads)
-    landscape = em.analysis.landscape
+    with em.working():
+        landscape = em.analysis.landscape
     u = landscape.space.unconstrained(em.analysis.read_point(work.start)[None])
 
     def evaluate() -> float:

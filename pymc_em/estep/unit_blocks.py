@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 
-from pymc_em.estep.contract import EStep, Expectation, Share
+from pymc_em.estep.contract import Expectation, Share
 from pymc_em.passes.rows import WeightedRows
 from pymc_em.structure.problem import Problem
 from pymc_em.threads import in_threads
@@ -17,12 +18,18 @@ MOST_KEPT = 2**24
 """Past this many entries in all, the nodes' weights are worked out again whenever Q needs them."""
 
 
+class Expecting(Protocol):
+    """The part of an E-step that blocks share out."""
+
+    def expect(self, x: np.ndarray, hard: bool = False) -> Expectation: ...
+
+
 def count_entries(problem: Problem) -> int:
     """The size of the terms' tables."""
     return sum(term.n_rows * term.n_nodes for term in problem.terms if term.columns)
 
 
-class UnitBlocks[E: EStep]:
+class UnitBlocks[E: Expecting]:
     """The E-steps of runs of units that have about equally many rows."""
 
     def __init__(self, problem: Problem, make_e_step: Callable[[Problem], E]):
@@ -39,7 +46,7 @@ class UnitBlocks[E: EStep]:
         return count_entries(problem) > 2 * BLOCK_ENTRIES and len(problem.units) > 1
 
     def expect(self, x: np.ndarray, hard: bool) -> Expectation:
-        def on_block(step: EStep) -> Expectation:
+        def on_block(step: Expecting) -> Expectation:
             found = step.expect(x, hard)
             if self.keeps_weights or _is_light(found):
                 return found
@@ -79,7 +86,7 @@ class _Added:
 class _Repeated:
     """A block's Q, from an E-step that is run again each time."""
 
-    step: EStep
+    step: Expecting
     x: np.ndarray
     hard: bool
 

@@ -20,7 +20,8 @@ _ROOT_HALF_BITS, _ONE_BITS, _TWO_TO_52_BITS = 0x3FE6A09E667F3BCD, 0x3FF << 52, 0
 def _economised(taylor: list[float], low: float, high: float, n_terms: int) -> list[float]:
     """The first terms of a series, with the rest folded in as Chebyshev's polynomials allow."""
     rest = Polynomial([0.0] * n_terms + taylor[n_terms:]).convert([low, high], Chebyshev)
-    return (rest.truncate(n_terms).convert(kind=Polynomial).coef + taylor[:n_terms]).tolist()
+    folded = rest.truncate(n_terms).convert(kind=Polynomial).coef
+    return [float(extra) + term for extra, term in zip(folded, taylor)]
 
 
 _EXP_SERIES = _economised([1 / math.factorial(i) for i in range(1, 16)], -0.3466, 0.3466, 10)

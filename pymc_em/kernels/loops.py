@@ -69,8 +69,8 @@ class Loops:
     def pull(self, lines: Slate, coefficients: Memory, weights: Slate, sums: Memory) -> None:
         """Add the weighted outputs' gradient to `sums`, and after it their weighted sum."""
         assembler, running = lines.assembler, lines[self.sums_line]
-        for place in assembler.range(0, len(self.summed) * LANES, LANES):
-            running[place] = assembler.number(0, LANES)
+        for offset in assembler.range(0, len(self.summed) * LANES, LANES):
+            running[offset] = assembler.number(0, LANES)
         total = Variable(assembler.number(0))
         for nodes in self.groups:
             for row in lines.rows():

@@ -156,8 +156,10 @@ class _Expander:
 
     def _step(self, name: str, *inputs: int, number: float = 0) -> int:
         step = Step(name, tuple(map(int, inputs)), number)
-        if name == "Reciprocal" and self.steps[inputs[0]].name == name:
+        if name in ("Reciprocal", "Neg") and self.steps[inputs[0]].name == name:
             return self.steps[inputs[0]].inputs[0]
+        if name == "Reciprocal" and self.steps[inputs[0]].name == "Exp":
+            return self._step("Exp", self._step("Neg", *self.steps[inputs[0]].inputs))
         if step not in self._numbers:
             if len(self.steps) == MOST_STEPS:
                 raise _Unknown
@@ -247,14 +249,11 @@ class _Expander:
         truths = node.outputs[0].dtype == "bool"
         if name == "Second":
             return self._elements(variables[1])
-        shared = [variable for variable in variables if variable not in self._by_row]
-        divides = name == "TrueDiv" and shared == variables[1:]
-        if not truths and (divides or (name == "Mul" and len(variables) == 2 and shared)):
-            factor = shared[0].astype("float64")
-            (own,) = (variable for variable in variables if variable in self._by_row)
-            product = self._scale(own, 1 / factor if divides else factor)
+        if not truths and (product := self._as_multiple(name, variables)) is not None:
             self._scaled[node.outputs[0]] = self._scaled[product]
             return self._by_row[product]
+        if name == "Log" and (logarithm := self._log_of_exp(variables[0])) is not None:
+            return logarithm
         inputs = [self._elements(variable) for variable in variables]
         match name:
             case "Cast" if truths:
@@ -270,6 +269,38 @@ class _Expander:
             case "AND" | "OR" | "Invert" if not truths:
                 raise _Unknown
         return self._apply(name, *inputs)
+
+    def _as_multiple(self, name: str, variables: list[Variable]) -> Variable | None:
+        """The result as a multiple of one tensor, if only one input depends on the row."""
+        match name, [variable in self._by_row for variable in variables]:
+            case "Mul", [True, False]:
+                return self._scale(*variables)
+            case "Mul", [False, True]:
+                return self._scale(*variables[::-1])
+            case "TrueDiv", [True, False]:
+                return self._scale(variables[0], 1 / variables[1].astype("float64"))
+            case "TrueDiv", [False, True]:
+                return self._scale(self._inverse(variables[1]), variables[0])
+            case "Reciprocal", _ if variables[0] in self._scaled:
+                return self._inverse(variables[0])
+        return None
+
+    def _inverse(self, variable: Variable) -> Variable:
+        core, factor = self._scaled.get(variable, (variable, None))
+        inverse = pt.reciprocal(core)
+        self._by_row[inverse] = self._apply("Reciprocal", self._by_row[core])
+        return inverse if factor is None else self._scale(inverse, 1 / factor)
+
+    def _log_of_exp(self, variable: Variable) -> np.ndarray | None:
+        """``log(c * exp(t))`` as ``log(c) + t``. A rate with a log link has this form."""
+        if variable not in self._scaled:
+            return None
+        core, factor = self._scaled[variable]
+        steps = [self.steps[number] for number in self._by_row[core].flat]
+        if any(step.name != "Exp" for step in steps):
+            return None
+        powers = np.reshape([step.inputs[0] for step in steps], self._by_row[core].shape)
+        return self._apply("Add", powers, self._elements(pt.log(factor)))
 
     def _lookup(self, node: Apply) -> np.ndarray:
         """A table of coefficients, read at places that the row decides."""

@@ -21,11 +21,11 @@ MOST_DENSE = 160
 ROUNDING_BUDGET = 2e-7
 """The most nats that rounding in the features may cost over all rows, up to a million of them."""
 ROUGHEST = 1e7
-"""No log-probability at an anchor may be larger, however few rows its node has."""
+"""No coefficient may be larger, however few rows its node has."""
 
 
-def largest_at_anchors(n_rows: int) -> float:
-    """How large the log-probabilities at the anchors may be, on average over the rows.
+def largest_coefficient(n_rows: int) -> float:
+    """How large the coefficients may be, on average over the rows.
 
     A component far tighter than the data would lose its digits in the polynomial.
     """

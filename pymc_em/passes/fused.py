@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_em.kernels.row_kernel import RowKernel
 from pymc_em.passes.compiling import repays_emitting
-from pymc_em.passes.features import ROUGHEST, largest_at_anchors
+from pymc_em.passes.features import ROUGHEST, largest_coefficient
 from pymc_em.passes.readings import FeatureReading, LoopReading, Reading, read_by_loop
 from pymc_em.passes.rows import WeightedRows
 from pymc_em.structure.space import Layout
@@ -55,7 +55,7 @@ class FusedPass:
 
         Rounding counts by the rows that it touches, so a tight node with few rows does no harm.
         """
-        largest = largest_at_anchors(self.n_rows)
+        largest = largest_coefficient(self.n_rows)
         loaded = self._load(x, ROUGHEST)
         if loaded and (loaded.sizes.min(1) < largest).all():
             sums = loaded.run(hard, row_weights=row_weights)
@@ -66,20 +66,18 @@ class FusedPass:
 
     def at(self, x: np.ndarray) -> "LoadedPass | None":
         """The pass at `x` (start, P); None if only NumPy can keep all of its digits there."""
-        if loaded := self._load(x, largest_at_anchors(self.n_rows)):
+        if loaded := self._load(x, largest_coefficient(self.n_rows)):
             return loaded
         return self._without_features.at(x) if self._without_features else None
 
     def _load(self, x: np.ndarray, largest: float) -> "LoadedPass | None":
         found, sizes = [], np.zeros((len(x), self.n_nodes))
         for reading, nodes in zip(self.readings, self.nodes):
-            if not isinstance(reading, FeatureReading):
-                found.append(reading.coefficients(x))
-            elif (own := reading.coefficients(x, largest)) is None:
-                return None
-            else:
-                found.append(own)
-                sizes += np.abs(own).max(1)[:, nodes]
+            found.append(reading.coefficients(x))
+            if isinstance(reading, FeatureReading):
+                sizes += np.abs(found[-1]).max(1)[:, nodes]
+        if not sizes.max() < largest:
+            return None
         coefficients = np.zeros((len(x), self.kernel.size))
         for reading, own, nodes, place in zip(self.readings, found, self.nodes, self.kernel.slices):
             if isinstance(reading, LoopReading):

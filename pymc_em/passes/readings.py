@@ -8,7 +8,7 @@ import numpy as np
 from pymc_em.kernels.row_kernel import Part
 from pymc_em.passes.codes import Codes, find_codes
 from pymc_em.passes.expansion import Expansion, expand
-from pymc_em.passes.features import Features, find_features, largest_at_anchors
+from pymc_em.passes.features import Features, find_features
 from pymc_em.passes.keys import Keyed, find_keys
 from pymc_em.passes.rows import Rows, WeightedRows, has_nan
 from pymc_em.structure.space import Layout
@@ -26,8 +26,8 @@ class ConstantReading:
     def __init__(self, layout: Layout, term: Term):
         self.term, self.rows = term, Rows(layout, term.graph, ())
 
-    def coefficients(self, x: np.ndarray) -> np.ndarray | None:
-        """(start, 1 + feature or code, node), the constant first; None if rounding forbids."""
+    def coefficients(self, x: np.ndarray) -> np.ndarray:
+        """The coefficients as (start, 1 + feature or code, node), with the constant first."""
         return self.rows.table(x).mT
 
     def share(self, sums: np.ndarray) -> WeightedRows:
@@ -43,11 +43,8 @@ class FeatureReading(ConstantReading):
         self.features, self.description = features, f"{len(features):,} features"
         self.part = Part(features.columns, features.varying, features.scaling, features.pairs)
 
-    def coefficients(self, x: np.ndarray, largest: float | None = None) -> np.ndarray | None:
-        at_anchors = self.rows.table(x)
-        if not np.abs(at_anchors).max() < (largest or largest_at_anchors(self.term.n_rows)):
-            return None
-        return self.features.coefficients(at_anchors).mT
+    def coefficients(self, x: np.ndarray) -> np.ndarray:
+        return self.features.coefficients(self.rows.table(x)).mT
 
     def share(self, sums: np.ndarray) -> WeightedRows:
         return self.rows.weighted(self.features.anchor_weights(sums.mT))

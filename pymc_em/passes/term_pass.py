@@ -6,7 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from pymc_em.passes.compiling import repays_emitting
-from pymc_em.passes.features import largest_at_anchors
+from pymc_em.passes.features import largest_coefficient
 from pymc_em.passes.fused import FusedPass, LoopShare
 from pymc_em.passes.grouping import Grouping, repeated_rows
 from pymc_em.passes.keys import Keyed, find_keys
@@ -61,7 +61,7 @@ class FeaturePass(GeneralPass):
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, Summarise]:
         coefficients = self.reading.coefficients(x)
-        if coefficients is None:
+        if not np.abs(coefficients).max() < largest_coefficient(self.reading.term.n_rows):
             return super().__call__(x)
         table = coefficients.mT.reshape(-1, len(self._matrix)) @ self._matrix
         return table.reshape(*coefficients.mT.shape[:-1], -1), self._summarise
@@ -91,7 +91,7 @@ class KeyedPass(GeneralPass):
         for (rows, features), values, matrix in zip(self.keyed.common, at_anchors, matrices):
             possible = (values > -np.inf).any(-1, keepdims=True)
             values = np.where(possible, values, 0)
-            if not np.abs(values).max() < largest_at_anchors(self.n_rows):
+            if not np.abs(values).max() < largest_coefficient(self.n_rows):
                 return super().__call__(x)
             table[..., rows] = np.where(possible, features.coefficients(values) @ matrix, -np.inf)
         return table, partial(self._summarise, matrices)
