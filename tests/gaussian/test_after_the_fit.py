@@ -36,6 +36,7 @@ def case(request):
     return case
 
 
+@pytest.mark.slow
 def test_a_reloaded_result_gives_the_same_latents_and_errors(case, tmp_path):
     case.idata.to_netcdf(tmp_path / "fit.nc")
     with xr.open_datatree(tmp_path / "fit.nc") as reloaded:
@@ -72,6 +73,7 @@ def test_initial_values_hold_the_conditional_means(case):
     assert_allclose(start["b"], case.idata.latent_posterior.b_mean, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_latents_are_plotted(case):
     assert pymc_em.plot_latents(case.idata).viz["figure"].item().axes[0].has_data()
 
@@ -90,6 +92,7 @@ def test_sampling_agrees_with_the_fit(case):
     assert abs(mcmc.posterior.sigma.mean() - case.idata.posterior.sigma) < case.errors.sigma
 
 
+@pytest.mark.slow
 def test_bic_selects_the_number_of_factors():
     def build(k):
         with pm.Model() as model:

@@ -61,6 +61,7 @@ def test_reduced_rows_give_the_q_of_all_rows(case):
     assert_allclose(found[1], expected[1], rtol=1e-8, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_the_fit_is_a_stationary_point_of_the_dense_likelihood(case):
     idata = case.em.fit(random_seed=0, progressbar=False)
     result = idata.optimizer_result

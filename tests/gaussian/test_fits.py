@@ -65,6 +65,7 @@ def test_reference_cases(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_reference_cases_under_their_priors(name):
     result = fit(model=reference.model(name), objective="map").optimizer_result
     assert 0 < reference.CASES[name]["loglik"] - result.log_likelihood < 1
@@ -82,6 +83,7 @@ def test_the_funnel():
 
 @pytest.mark.parametrize("way", EFFECTS)
 @pytest.mark.parametrize(("offset", "unit"), [(1e6, 1), (0, 1e5), (3, 1e-5)])
+@pytest.mark.slow
 def test_any_location_and_scale(way, offset, unit):
     y = offset + unit * SPREAD
     idata, (within, _, height) = one_way(way, y), variance_components(y)
@@ -120,6 +122,7 @@ def test_either_variance_of_a_local_level_may_be_zero(y, name):
     assert f"{name} is on the boundary" in idata.optimizer_result.message.item()
 
 
+@pytest.mark.slow
 def test_a_correlation_of_one():
     x, b = np.tile(np.linspace(-1, 1, SIZE), GROUPS), np.linspace(-2, 2, GROUPS)[GROUP]
     with pm.Model():
@@ -161,6 +164,7 @@ def test_probabilistic_pca_finds_the_principal_plane(y):
     assert idata.optimizer_result.n_params == 6 + 12 + 1 - 1
 
 
+@pytest.mark.slow
 def test_a_fixed_loading_takes_the_place_of_a_rotation():
     held = np.full((2, 6), np.nan)
     held[1, 0] = 0
@@ -176,6 +180,7 @@ def test_weights_equal_copies_of_groups():
     assert_allclose(result.log_likelihood, variance_components(copies)[2], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_many_groups_are_searched_on_a_summary():
     rng, n = np.random.default_rng(1), 6000
     y = 50 + rng.normal(size=(n, 1)) + rng.normal(size=(n, SIZE))
@@ -191,6 +196,7 @@ def test_data_with_no_noise_are_not_passed_off_as_a_fit():
         one_way("centred", np.sin(GROUP), n_starts=6)
 
 
+@pytest.mark.slow
 def test_a_repeated_column_has_no_factor_analysis():
     y = WIDE[:, [0, 0, 1, 2]]
     with pm.Model(), pytest.raises(pymc_em.DegenerateFitError):
@@ -199,6 +205,7 @@ def test_a_repeated_column_has_no_factor_analysis():
         fit(n_starts=2)
 
 
+@pytest.mark.slow
 def test_a_heywood_case_converges_in_few_iterations():
     rng = np.random.default_rng(4)
     y = rng.normal(size=(100, 3)) @ rng.normal(size=(3, 7)) + 0.6 * rng.normal(size=(100, 7))

@@ -68,7 +68,7 @@ def test_a_mixture_of_random_effects(way):
     assert_allclose(e.latents.b_sd**2, variance + (shares * means**2).sum(1) - mean**2)
     assert_score(em, POINT, lambda **point: logsumexp(by_component(**point), 1).sum())
 
-    idata = em.fit(random_seed=0, progressbar=False)
+    idata = em.fit(n_starts=3, random_seed=0, progressbar=False)
     found = estimate(idata, POINT)
     assert idata.optimizer_result.success
     assert_allclose(
@@ -84,6 +84,7 @@ def test_hard_assignment_keeps_the_effects_integrated():
     assert_allclose(idata.optimizer_result.objective, best)
 
 
+@pytest.mark.slow
 def test_a_mixture_of_factor_analysers():
     rng, n = np.random.default_rng(2), 300
     true = {
