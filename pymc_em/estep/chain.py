@@ -35,7 +35,8 @@ class ChainEStep:
     @cached_property
     def _quickest_passes(self) -> list[Callable[[np.ndarray], tuple]]:
         """The passes, but with a lone polynomial emission left to the recursion itself."""
-        passes, (step, *others) = list(self.passes), self.summation.steps
+        passes: list[Callable] = list(self.passes)
+        step, *others = self.summation.steps
         if isinstance(step, ChainSum) and not others:
             if (table := step.lone_table(self.pooled)) is not None:
                 passes[table] = deferred(self.passes[table])
@@ -67,7 +68,7 @@ class ChainEStep:
             found = summaries[label.name] = paths.get(label.name, {})
             if hard or not found:
                 found["mode"] = probabilities[label.name].argmax(1)
-            found["mode"] = np.take(label.states, found["mode"])
+            found["mode"] = np.asarray(label.states)[found["mode"]]
         fits = []
         for number, term in enumerate(problem.terms):
             if term.kind == "data":

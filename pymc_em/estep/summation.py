@@ -96,7 +96,8 @@ class Summation:
         The `pooled` tables are the same in every row, and their weights may come back added up
         over the rows. The message of a `muted` step is left out.
         """
-        tables, n_terms, saved = list(tables), len(tables), []
+        tables, n_terms = list(tables), len(tables)
+        saved: list = []
         for step in self.steps:
             message, given = step.up(tables, bias or {}, hard, pooled)
             tables.append(np.zeros_like(message) if step is muted else message)
@@ -109,7 +110,7 @@ class Summation:
             total += (rows * row_weights).sum(-1)
             weights[table] = np.broadcast_to(row_weights, (len(total), 1, len(units)))
             final.append((rows, units))
-        joints = []
+        joints: list = []
         for number, step in reversed(list(enumerate(self.steps))):
             handed, joint = step.down(saved.pop(), weights.pop(n_terms + number))
             weights.update(handed)
@@ -125,7 +126,8 @@ class Summation:
         self, tables: Sequence[np.ndarray], summed: Summed, pooled: Collection[int] = ()
     ) -> dict[str, dict[str, np.ndarray]]:
         """Each chain's "mode" and "filtered" probabilities, from one start's unweighted sum."""
-        paths, ones = {}, np.broadcast_to(1.0, 1 + max(s.units.max() for s in self.plan.scopes))
+        paths: dict[str, dict[str, np.ndarray]] = {}
+        ones = np.broadcast_to(1.0, 1 + max(s.units.max() for s in self.plan.scopes))
         for number, step in enumerate(self.steps):
             if isinstance(step, ChainSum):
                 unseen = (

@@ -90,8 +90,8 @@ class _Backward(ChainCode):
                 for (feature, own), total in zip(places, totals):
                     total.value += features[feature] * weights[own]
             for (feature, own), total in zip(places, totals):
-                for lane, number in enumerate(total.value.lanes()):
-                    line = (group + lane) * n_features + feature
+                for offset, number in enumerate(total.value.lanes()):
+                    line = (group + offset) * n_features + feature
                     a.memory(self.given.sums).add(line * self.n_values + value + own, number)
 
     def _attend(self, lane: Value, number: Value, position: Value, before: Vectors) -> None:

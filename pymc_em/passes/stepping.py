@@ -49,7 +49,10 @@ class Stepping:
         changes[trellis.bounds] = True
         changes_ahead = changes[1:].copy()
         changes_ahead[trellis.bounds[:-1]] = True
-        self.marks = {forward_loop: _listed(changes), backward_loop: _listed(changes_ahead)}
+        self.marks: dict[Callable, dict[str, np.ndarray]] = {
+            forward_loop: _listed(changes),
+            backward_loop: _listed(changes_ahead),
+        }
 
     def forward(self, singles: Singles, moves: np.ndarray, hard: bool) -> "Stepped":
         busy_lanes = len(singles) * self.trellis.n_steps / np.diff(self.whole.steps).max()
@@ -97,7 +100,7 @@ class Stepped:
         if joins.size:
             reached, totals = self._filtered(joins - 1)
             parts = self.levels[:, joins - 1] + np.log(totals)
-            np.add.at(self.heights, (slice(None), self._sequences(joins)), parts)
+            np.add.at(self.heights.T, self._sequences(joins), parts.T)
             agree = np.isclose(self.edges[:, cuts.inner], reached, AGREEMENT, TRUSTED**2)
             self._redo(~lost & ~agree.all((1, 2)), "scaled")
         self._redo(lost, "log")

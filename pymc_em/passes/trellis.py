@@ -6,7 +6,7 @@ fastest. Values before a sequence begins count as zero. A *run* is one set of ta
 """
 
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -56,18 +56,22 @@ type Singles = np.ndarray | PolynomialSingles
 class Forward(Protocol):
     """The outcome of going forward."""
 
-    heights: np.ndarray
-    """(run, sequence): the logarithm of the sum, or the best path's log-weight."""
+    @property
+    def heights(self) -> np.ndarray:
+        """(run, sequence): the logarithm of the sum, or the best path's log-weight."""
 
     def backward(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The expected use of the singles and moves, with a weight for each (run, sequence)."""
+        """The expected use of the singles and moves, with a weight for each (run, sequence).
+
+        It may be called only once.
+        """
 
 
 class Recursion(Protocol):
     """A way to take the sum."""
 
-    def forward(self, singles: np.ndarray, moves: np.ndarray, hard: bool) -> Forward:
-        """Sum over the paths; with `hard`, find the best."""
+    def forward(self, singles: Any, moves: np.ndarray, hard: bool) -> Forward:
+        """Sum over the paths; with `hard`, find the best. Compiled loops take any `Singles`."""
 
     def prefixes(self, singles: np.ndarray, moves: np.ndarray) -> np.ndarray:
         """(run, value, step): the logarithm of the sum over the paths that stop there."""

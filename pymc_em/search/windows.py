@@ -32,7 +32,7 @@ def summarise_chains(problem: Problem, x: np.ndarray) -> Problem | None:
     if len(problem.labels) < len(problem.latents) or _forbids_moves(problem, x):
         return None
     windows, opening = _cut(problem, length)
-    rows = sum(np.bincount(u, minlength=len(opening)) for u in windows.units.of_rows)
+    rows = np.sum([np.bincount(u, minlength=len(opening)) for u in windows.units.of_rows], 0)
     if rows.max() > rows.sum() * size / n_steps / 10:  # A label of the whole sequence ties them.
         return None
     chance = np.ones(len(opening))

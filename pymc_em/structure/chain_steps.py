@@ -54,7 +54,7 @@ def chain_step(
         if (loose := np.flatnonzero(columns.max(0) < 0)).size:  # Each gets a frame with no site.
             columns[0, loose] = len(times) + np.arange(loose.size)
             times, units = np.pad(times, (0, loose.size)), np.r_[units, scopes[table].units[loose]]
-    cells = components(len(times), [pair for c in reads.values() for pair in tie_sites(c)[1]])
+    cells = components(len(times), [pair for c in reads.values() for pair in tie_sites([*c])[1]])
     frames, frame_cells = _frames(cells, times)
     n_frames, n_cells = len(frame_cells), int(frame_cells[-1]) + 1
 

@@ -37,7 +37,7 @@ def read_chain(rv: Variable, freezer: Freezer) -> Chain | None:
     if type(op).__name__ == "DiscreteMarkovChainRV":  # pymc-extras need not be installed.
         return _extras_chain(rv, freezer)
     scan = read_scan(rv, freezer)
-    return scan and Chain(scan.n_states, scan.times, scan.factors)
+    return Chain(scan.n_states, scan.times, scan.factors) if scan else None
 
 
 def _own_chain(rv: Variable, freezer: Freezer) -> Chain:

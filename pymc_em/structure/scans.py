@@ -115,7 +115,7 @@ def read_scan(rv: Variable, freezer: Freezer) -> ScanChain | None:
     kept = freezer.value(
         pt.arange(trace.shape[0])[numpy_index(states.owner.op, states.owner.inputs[1:])[:1]]
     )
-    if not np.array_equal(kept, np.arange(order, freezer.shape(trace)[0])):
+    if kept is None or not np.array_equal(kept, np.arange(order, freezer.shape(trace)[0])):
         return None
     if freezer.shape(states)[1:] != freezer.shape(trace)[1:]:
         return None

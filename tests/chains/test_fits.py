@@ -123,6 +123,7 @@ def test_a_mixture_of_observed_chains():
     assert scalar(idata, "n_units") == 24
 
 
+@pytest.mark.slow
 def test_seeds_agree_on_the_order_of_the_states():
     em = pymc_em.EM(normal_hmm(X, 3), objective="mle")
     one, two = (estimate(em.fit(n_starts=4, random_seed=s, progressbar=False)) for s in (0, 1))

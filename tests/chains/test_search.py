@@ -88,6 +88,7 @@ def a_brief_far_state_in_a_long_sequence(rng):
 
 
 SLOW = [
+    left_to_right,
     faint_lasting_states,
     a_few_known_states,
     mixtures_within_states,
@@ -98,7 +99,7 @@ SLOW = [
 
 
 @pytest.mark.parametrize(
-    "make", [loaded_die, left_to_right, *(pytest.param(m, marks=pytest.mark.slow) for m in SLOW)]
+    "make", [loaded_die, *(pytest.param(m, marks=pytest.mark.slow) for m in SLOW)]
 )
 def test_the_default_search_does_as_well_as_a_start_at_the_truth(make):
     model, truth = make(np.random.default_rng(0))
