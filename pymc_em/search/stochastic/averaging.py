@@ -23,7 +23,9 @@ PATIENCE = 80, 8e8
 MOST_ITERATIONS = 300
 FEWEST_VISITS = 4
 NEAR = 0.4
-"""In standard errors: scores from further away say too little about the optimum."""
+"""In standard errors, and in a logarithm: scores from further away say too little."""
+STALE = 0.1
+"""Once a logarithm has moved this far, the chains' moves no longer suit the latents' scale."""
 DRAWS, FEWEST_SWEEPS = 256, 4
 LONGEST_STEP = 1.0
 """For a logarithm or a logit."""
@@ -65,7 +67,7 @@ class Averager:
         self.estimate: Estimate | None = None
         self.damping, self.n_iter, self.spent = 0.3, 0, 0.0
         self.earlier = walk.chains.state
-        walk.u = self._centred(walk.u)
+        walk.u = self.tuned_at = self._centred(walk.u)
 
     def finish(self) -> None:
         """Iterate until the Monte Carlo error is small, and set the run's state."""
@@ -95,12 +97,7 @@ class Averager:
             overshot = before > self.walk.landscape.nat and not after > -0.8 * before
             self.damping = max(4 * self.damping, 0.05) if overshot else self.damping / 4
         self.visits = [*self.visits, visit][-(3 * self.n_iter // 4 + 1) :]
-        if self.estimate:
-            noise = self.estimate.error * np.sqrt(len(self.visits))
-            gaps = [
-                np.abs(self.estimate.gauge @ (v.u - visit.u)).max(initial=0) for v in self.visits
-            ]
-            self.visits = [v for v, gap in zip(self.visits, gaps) if gap <= max(NEAR, 3 * noise)]
+        self.visits = [v for v in self.visits if self._is_near(v.u - visit.u)]
         if sum(v.information is not None for v in self.visits) < np.log2(1 + len(self.visits)):
             self.visits[-1] = Visit(
                 visit.u, visit.slopes, find_information(self.walk, self._sample)
@@ -108,10 +105,25 @@ class Averager:
         self.estimate = self._estimate()
         return self.estimate
 
+    def _is_near(self, gap: np.ndarray) -> bool:
+        """Whether the score is about linear over this gap, or noise alone would explain it."""
+        if (estimate := self.estimate) is None:
+            return True
+        width = 3 * np.sqrt(len(self.visits))
+        logs = np.maximum(NEAR, width * np.sqrt((estimate.deviations**2).mean(0)))
+        if (np.abs(gap) > logs)[self.space.scale != Scale.IDENTITY].any():
+            return False
+        return bool(
+            np.abs(estimate.gauge @ gap).max(initial=0) <= max(NEAR, width * estimate.error)
+        )
+
     def _visit(self) -> Visit:
         walk, chains = self.walk, self.walk.chains
         # Moves that went on adapting to the draws would bias them.
-        if len(self.visits) < 3:
+        drift = np.abs(walk.u - self.tuned_at)[self.space.scale != Scale.IDENTITY]
+        if len(self.visits) < 3 or (drift > STALE).any():
+            self.tuned_at = walk.u
+            chains.sweep(0.8)
             chains.settle(0.3)
             self.earlier = chains.draw(2)
         chains.draw(2)
