@@ -100,7 +100,7 @@ def refined(
 
 
 def _with_loadings(landscape: Landscape, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The starts with a random value for each coefficient of a latent that symmetry holds at zero."""
+    """The starts with a random value for each loading that symmetry holds at zero."""
     shaping = (landscape.space.scale == Scale.IDENTITY) & ~_locations(landscape)
     if not shaping.any() or is_sampled(landscape.e_step):
         return u

@@ -163,7 +163,7 @@ def _continued(run: Run, rest: Run) -> Run:
 
 
 def sunk_scale(landscape: Landscape, run: Run) -> int | None:
-    """Where in `x` a scale lies that sank, with the likelihood still rising, until digits ran out."""
+    """Where in `x` lies a scale that has sunk far, with the likelihood still rising."""
     if run.state == "converged" or not any(term.effects for term in landscape.problem.terms):
         return None
     space, fall = landscape.space, run.u - landscape.pooled

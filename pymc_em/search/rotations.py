@@ -45,7 +45,7 @@ def _rank(matrix: np.ndarray) -> int:
 def _turns(
     layout: Layout, names: list[str], size: int, x: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The places in `x` and their moves, for each plane of each set of loadings on `size` factors."""
+    """The places in `x` and their moves, for each plane of any loadings on `size` factors."""
     sets, shared = [], []
     for name in names:
         places = layout.value(np.arange(layout.size), name)

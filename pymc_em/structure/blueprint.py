@@ -110,8 +110,8 @@ def read_model(
     if objective == "mle":
         _check_estimable(factors, space)
 
-    own = {name: own_initial_value(model, model[name], shapes) for name in roles.parameters}
-    own = {name: value for name, value in own.items() if value is not None}
+    given = {name: own_initial_value(model, model[name], shapes) for name in roles.parameters}
+    own: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     known = {parameter.value for parameter in roles.parameters.values()}
     deterministics = {}
     for variable, graph in zip(model.deterministics, reader.in_values(list(model.deterministics))):
@@ -149,7 +149,8 @@ def _check_estimable(factors: list[Factor], space: Space) -> None:
 
 
 def _typical(space: Space, rvs: dict[str, Variable], values: dict[str, Variable]) -> np.ndarray:
-    layout, known = space.layout, {}
+    layout = space.layout
+    known: dict[Variable, Variable] = {}
     with np.errstate(all="ignore"):
         centre = space.natural(np.zeros(space.size))
     x = centre.copy()

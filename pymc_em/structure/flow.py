@@ -9,7 +9,7 @@ import pymc as pm
 import pytensor.scalar as ps
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.mixture import MixtureRV
-from pymc.distributions.timeseries import AutoRegressiveRV, EulerMaruyamaRV, GARCH11RV, RandomWalkRV
+from pymc.distributions.timeseries import GARCH11RV, AutoRegressiveRV, EulerMaruyamaRV, RandomWalkRV
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor import TensorType
@@ -95,7 +95,7 @@ class Tracer:
         if rv in self.observed:
             return Flow()
         flow = self.into(rv)
-        if not rv.dtype.startswith("float") and getattr(rv.owner.op, "ndim_supp", 0):
+        if not rv.dtype.startswith("float") and getattr(rv.owner.op, "ndim_supp", None):
             flow = Flow(names=flow.names)  # A chain's states index its matrices.
         if rv not in self.free:
             return flow

@@ -79,7 +79,7 @@ def _by_rule(
     return taken
 
 
-def _ambiguous(names: set[str]) -> UnsupportedModelError:
+def _ambiguous(names: Collection[str]) -> UnsupportedModelError:
     first, *others = sorted(names)
     return UnsupportedModelError(
         f"It is not clear whether '{first}' or {' or '.join(map(repr, others))} should be "
@@ -126,4 +126,4 @@ def _is_centred(rv: Variable, freezer: Freezer) -> bool:
     if (location := LOCATIONS.get(getattr(op, "name", ""))) is None:
         return type(op).__name__ == "ZeroSumNormalRV"
     centre = freezer.value(op.dist_params(rv.owner)[location])
-    return op.name not in ("lognormal", "truncated_normal") and np.all(centre == 0)
+    return op.name not in ("lognormal", "truncated_normal") and bool(np.all(centre == 0))

@@ -90,7 +90,7 @@ def _mixed(residual: Variable, mixing: Variable) -> Variable:
 def _find_cuts(graph: TermGraph, strata: set[int]) -> dict[Variable, _Form]:
     sources = {v: i for i, v in enumerate(graph.columns) if i not in strata} | {graph.draws: DRAWS}
     forms = {v: _Form(frozenset([i]), frozenset([frozenset([i])])) for v, i in sources.items()}
-    cuts = {}
+    cuts: dict[Variable, _Form] = {}
     for node in toposort([graph.logp]):
         groups = linear_groups(node)
         for variable in other_inputs(node, groups):

@@ -241,6 +241,25 @@ def autoregression():
     return Case(SERIES, dense, {"rho": [0.1, 0.6, 0.3], "tau": 0.5, "sigma": 1.1})
 
 
+def local_linear_trend():
+    y, steps = SERIES[:80], np.arange(80)
+    a = pm.GaussianRandomWalk("a", 0, H("bend"), init_dist=N.dist(0, 0.1), shape=79)
+    N(
+        "y",
+        pm.GaussianRandomWalk("b", a, 0.3, init_dist=N.dist(0, 2), shape=80),
+        H("sigma"),
+        observed=y,
+    )
+
+    def dense(bend, sigma):
+        slopes = np.tri(79) * np.where(steps[:-1], bend, 0.1)
+        levels = np.c_[np.tri(80, 79, -1) @ slopes, np.tri(80) * np.where(steps, 0.3, 2)]
+        root = np.r_[np.c_[slopes, np.zeros((79, 80))], levels]
+        return Dense(np.eye(80, 159, 79), root @ root.T, sigma)
+
+    return Case(y, dense, {"bend": 0.1, "sigma": 1.3})
+
+
 def walk_and_groups():
     time, first = np.arange(ROWS) // 6, N.dist(0, 2)
     a = pm.GaussianRandomWalk("a", 0, H("step"), init_dist=first, shape=ROWS // 6)
@@ -305,6 +324,7 @@ BUILDERS = [
     several_walks,
     correlated_walks,
     autoregression,
+    local_linear_trend,
     walk_and_groups,
     potential,
     summed_steps,

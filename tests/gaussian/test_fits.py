@@ -1,4 +1,4 @@
-"""Default fits: the reference cases, any location and scale, and variances whose optimum is zero."""
+"""Default fits: the reference cases, any location and scale, and variances of zero."""
 
 import numpy as np
 import pymc as pm

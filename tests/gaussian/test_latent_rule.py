@@ -46,6 +46,18 @@ def nested():
     return N("b", school[np.arange(6) // 3], H("tau"), shape=6)[GROUP]
 
 
+def trend():
+    slope = pm.GaussianRandomWalk("a", 0, H("s"), init_dist=N.dist(), shape=23)
+    return pm.GaussianRandomWalk("b", slope, H("tau"), init_dist=N.dist(), shape=24)
+
+
+def triangular_loadings():
+    rows, columns = np.tril_indices(4, -1, 2)
+    loadings = pt.zeros((4, 2))[rows, columns].set(N("below", shape=5))
+    loadings = loadings[np.arange(2), np.arange(2)].set(H("diagonal", shape=2))
+    return N("mu", shape=4) + pt.dot(N("f", shape=(6, 2)), loadings.T)
+
+
 def labels():
     return pm.Categorical("z", [0.5, 0.5], shape=24)
 
@@ -66,6 +78,16 @@ MEANS = {
     "summed steps": (lambda: pt.cumsum(H("tau") * N("b", shape=24)), "b"),
     "walk by time": (lambda: pm.GaussianRandomWalk("b", init_dist=N.dist(), shape=6)[GROUP], "b"),
     "long loadings": (lambda: H("load", shape=4)[ITEM] * N("b", shape=6)[GROUP], "b"),
+    "lags": (lambda: pm.AR("b", N("rho", shape=2), init_dist=N.dist(shape=2), shape=24), "b"),
+    "trend": (trend, "ab"),
+    "group covariates": (
+        lambda: N("b", X.reshape(6, 4) @ N("gamma", shape=4), H("tau"))[GROUP],
+        "b",
+    ),
+    "two scales": (
+        lambda: ((H("tau", shape=2) * N("b", shape=(6, 2)))[GROUP] * np.c_[X, X**2]).sum(1),
+        "b",
+    ),
     "fixed effects": (lambda: N("b", 0, 10, shape=6)[GROUP], ""),
     "free mean only": (lambda: N("b", N("mu"), 1, shape=6)[GROUP], ""),
     "slopes": (lambda: N("b", shape=6)[GROUP] * X, ""),
@@ -79,6 +101,10 @@ MEANS = {
 def test_ways_to_write_a_mean(name):
     mean, expected = MEANS[name]
     assert chosen(with_mean(mean)) == set(expected)
+
+
+def test_loadings_built_from_parts_stay_parameters():
+    assert chosen(with_mean(triangular_loadings, Y.reshape(6, 4))) == {"f"}
 
 
 def test_a_product_gives_the_factor_along_the_first_axis_even_of_square_data():

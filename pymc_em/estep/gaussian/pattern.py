@@ -28,17 +28,17 @@ class Scatter:
     """Adds the rows of an array into chosen rows of another."""
 
     def __init__(self, index: np.ndarray):
-        self.targets, inverse = np.unique(index, return_inverse=True)
-        self.matrix = None
-        if len(self.targets) == len(index):
-            self.targets = index
-        else:
-            ones = np.ones(len(index)), (inverse, np.arange(len(index)))
-            self.matrix = scipy.sparse.csr_array(ones)
+        low, high = (index.min(), index.max() + 1) if index.size else (0, 0)
+        self.targets: slice | np.ndarray = slice(low, high)
+        rows, n_rows = index - low, high - low
+        if n_rows > 3 * len(index):
+            self.targets, rows = np.unique(index, return_inverse=True)
+            n_rows = len(self.targets)
+        columns = np.ones(len(index)), rows, np.arange(len(index) + 1)
+        self.matrix = scipy.sparse.csc_array(columns, (n_rows, len(index)))
 
     def subtract(self, total: np.ndarray, values: np.ndarray) -> None:
-        values = values if self.matrix is None else self.matrix @ values
-        total[self.targets] = total.take(self.targets, 0) - values
+        total[self.targets] -= self.matrix @ values
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,8 @@ class Pattern:
         for sites, links in rounds:
             owners = site + np.repeat(np.arange(len(sites)), np.diff(links.indptr))
             keys.append(np.sort(owners * n_sites + self.positions[links.indices]))
-            spans.append((slice(site, site := site + len(sites)), slice(link, link := link + links.nnz)))  # fmt: skip
+            span = slice(site, site := site + len(sites)), slice(link, link := link + links.nnz)
+            spans.append(span)
         self.blocks = []
         for block in blocks:
             rows, columns = (self.positions[block][:, i] for i in np.triu_indices(len(block.T), 1))

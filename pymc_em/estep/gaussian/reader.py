@@ -17,7 +17,7 @@ from pymc_em.structure.space import Layout
 from pymc_em.structure.terms import Term
 
 FAR = 2.0**200
-"""This far along a slot, the gradient is a column of the Hessian, with no digit lost to the rest."""
+"""This far along a slot, the gradient is a column of the Hessian, to the last digit."""
 BLOCK_ELEMENTS = 2**16
 
 
@@ -92,12 +92,13 @@ class TermReader:
         return np.take_along_axis(values, nodes, -2)[..., 0, :]
 
     def precision(self, x: np.ndarray) -> np.ndarray:
-        """(entry, start, state)"""
+        """Minus the Hessian, as (entry, start, state)."""
         n_slots = len(self.positions)
         shape = (len(x), n_slots, n_slots, self.term.n_nodes, self.n_kinds)
         draws = np.broadcast_to(-FAR * np.eye(n_slots)[..., None, None], shape)
         hessian = self._run(slope_function(self.term.graph), x, draws, self.kinds)
-        return _added(self.to_entries, self._by_state(hessian[:, *slot_pairs(n_slots)]) / FAR)
+        first, second = slot_pairs(n_slots)
+        return _added(self.to_entries, self._by_state(hessian[:, first, second]) / FAR)
 
     def slope(self, x: np.ndarray, latents: np.ndarray | None = None) -> np.ndarray:
         """The gradient (position, start, state) at these latents, or else at zero."""

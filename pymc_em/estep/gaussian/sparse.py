@@ -1,4 +1,4 @@
-"""Factor a batch of sparse precision matrices, solve with them, and invert them where they are not zero.
+"""Factor a batch of sparse precision matrices, solve with them, and invert them where filled.
 
 Arrays are (entry, batch) or (position, batch). A matrix that is not positive definite gives NaN.
 """
@@ -68,7 +68,8 @@ class Factorisation:
         for dense, inverses in zip(pattern.blocks, self.inverses):
             diagonal, links = _by_block(result, dense)
             diagonal[:] = np.einsum("...ii->...i", inverses)
-            links[:] = inverses[..., *_upper(dense.size)]
+            rows, columns = _upper(dense.size)
+            links[:] = inverses[..., rows, columns]
         for step in reversed(pattern.rounds):
             scaled, links = values[step.links], result[step.links]
             links -= scaled * result.take(step.neighbours, 0)
@@ -81,7 +82,7 @@ class Factorisation:
 
 
 @cache
-def _upper(size: int) -> tuple[np.ndarray, ...]:
+def _upper(size: int) -> tuple[np.ndarray, np.ndarray]:
     return np.triu_indices(size, 1)
 
 

@@ -29,7 +29,7 @@ MOST_ROUNDING = 1e-3
 
 
 def gaussian_e_step(problem: Problem) -> "GaussianEStep | None":
-    """The exact E-step, if the graphs prove the latents Gaussian and its tables are small enough."""
+    """The exact E-step, if the graphs prove the latents Gaussian and its tables fit."""
     effects = [latent for latent in problem.latents if not latent.is_label]
     terms = [term for term in problem.terms if term.effects]
     if not all(map(_is_real, effects)) or any(map(_is_too_wide, terms)):
