@@ -1,4 +1,4 @@
-"""How good is the estimate, with its standard errors, as a summary of the posterior?
+"""See how well the estimate and its standard errors summarise the posterior.
 
 The data are the acidity of 155 lakes: Crawford and others (1992). Run it from the repository's
 root, with a file name to save the figure.

@@ -29,7 +29,7 @@ def unvisited_mass(fitted: Fitted, mode: Mode, draws: np.ndarray) -> float:
 
 
 def _rivals(fitted: Fitted, mode: Mode) -> list[Mode]:
-    result, layout = fitted.idata["optimizer_result"], fitted.analysis.layout
+    result, layout = fitted.idata["optimizer_result"].to_dataset(), fitted.analysis.layout
     ends = result["start_objective"].values
     proper = np.isin(result["start_fate"].values, ["lower optimum", "dropped"])
     starts = np.flatnonzero(proper & (ends > float(result["objective"]) - NEARBY))

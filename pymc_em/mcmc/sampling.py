@@ -86,7 +86,12 @@ def sample(
     fitted = with_priors(idata, model)
     require_rows(fitted, "sample")
     var_names = _checked_names(fitted.analysis.model, var_names)
-    options = {"draws": draws, "tune": tune, "chains": chains, "progressbar": progressbar}
+    options: dict[str, Any] = {
+        "draws": draws,
+        "tune": tune,
+        "chains": chains,
+        "progressbar": progressbar,
+    }
     options |= {"random_seed": rng.spawn(1)[0], **sample_kwargs}
     with fitted.em.working():
         fitted.check_data()
@@ -102,7 +107,7 @@ def sample(
     with fitted.em.working():
         mcmc = _in_model_terms(raw, target, idata, var_names)
         x = _parameters(
-            fitted.analysis, target.joint, target.natural(raw["posterior"][NAME].values)
+            fitted.analysis, target.joint, target.natural(np.asarray(raw["posterior"][NAME]))
         )
         if by_unit:
             mcmc["log_likelihood"] = xr.DataTree(_log_likelihood(fitted.analysis, x))
@@ -178,7 +183,9 @@ def _in_model_terms(
     groups = {}
     for name in raw.children:
         if name in ("posterior", "warmup_posterior"):
-            draws = draws_dataset(target.joint, target.natural(raw[name][NAME].values), var_names)
+            draws = draws_dataset(
+                target.joint, target.natural(np.asarray(raw[name][NAME])), var_names
+            )
             kept = [variable for variable in draws if var_names is None or variable in var_names]
             groups[name] = draws[kept].assign_attrs(raw[name].attrs)
         elif name.endswith("sample_stats"):

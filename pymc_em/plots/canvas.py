@@ -68,9 +68,9 @@ def legend(ax: Axes, title: str | None = None, **options: Any) -> None:
 
 def name_ticks(ax: Axes, labels: Sequence[Any], most: int = 25) -> None:
     """Label the positions 0, 1, ... of the x axis, or some of them."""
-    at = np.arange(0, len(labels), -(-len(labels) // most))
+    at = range(0, len(labels), -(-len(labels) // most))
     texts = [plain(labels[i]) for i in at]
-    slant = {"rotation": 45, "ha": "right"} if sum(map(len, texts)) > 50 else {}
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if sum(map(len, texts)) > 50 else {}
     ax.set_xticks(at, texts, **slant)
 
 

@@ -48,7 +48,7 @@ def plot_em_vs_mcmc(
         raise ValueError("Nothing varies in these draws, so there is no marginal to plot.")
     most = min(most_panels(), MOST_BY_DEFAULT) if var_names is None else most_panels()
     shown = np.sort(rows[np.argsort(-np.abs(table["z"].to_numpy()[rows]))[:most]])
-    worse = np.isin(mcmc["posterior"]["chain"].values, list(table.attrs["worse_chains"]))
+    worse = np.isin(np.asarray(mcmc["posterior"]["chain"]), list(table.attrs["worse_chains"]))
     columns = len(shown) if len(shown) < 5 else 3 if len(shown) in (5, 6, 9) else 4
     collection, axes = panels(list(table.index[shown]), figure_kwargs, columns, (2.5, 1.8))
     for ax, row in zip(axes, shown):

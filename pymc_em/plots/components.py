@@ -87,7 +87,7 @@ class Observed:
         results = []
         for rv, weights in zip(self.components, np.moveaxis(self.weights, -1, 0)):
             logp = Freezer().value(pm.logp(rv, values, warn_rvs=False))
-            density = np.nan_to_num(np.exp(np.reshape(logp, at.shape)), posinf=0)
+            density = np.nan_to_num(np.exp(np.asarray(logp).reshape(at.shape)), posinf=0)
             mass = np.bincount(groups.ravel(), weights.ravel(), n_groups)[:, None]
             results.append(mass * total(density * weights) / np.maximum(total(weights), 1e-300))
         return np.stack(results)
@@ -126,7 +126,7 @@ def read_observed(fitted: Fitted) -> Iterator[Observed]:
     for source in analysis.blueprint.sources:
         reports = [f"{source.name}_{suffix}" for suffix in ("mode", "mean")]
         found = [latents[name].values for name in reports if name in latents]
-        value = point.get(source.name, found[0] if found else source.data)
+        value = np.asarray(point.get(source.name, found[0] if found else source.data))
         value = np.nan_to_num(np.round(value) if source.discrete else value)
         values[source.handle] = pt.as_tensor(value.astype(source.handle.dtype))
     terms = {term.name: term for term in reversed(analysis.problem.terms) if term.kind == "data"}
@@ -218,7 +218,7 @@ def _covariates(source: Source, sources: tuple[Source, ...]) -> list[tuple[str, 
     for variable in ancestors(source.rv.owner.inputs, blockers=others):
         if variable in others:
             values = others[variable].data
-        elif isinstance(variable, Constant | SharedVariable) and getattr(variable.type, "ndim", 0):
+        elif isinstance(variable, Constant | SharedVariable) and hasattr(variable, "ndim"):
             values = Freezer().value(variable)
         else:
             continue

@@ -29,7 +29,7 @@ def plot_convergence(
         For Matplotlib's `subplots`, such as ``figsize``.
     """
     require_fit(idata)
-    result = idata["optimizer_result"]
+    result = idata["optimizer_result"].to_dataset()
     best, fates = float(result["objective"]), result["start_fate"].values.astype(str)
     paths, ends = result["start_path"].values - best, result["start_objective"].values - best
     faults = sorted(set(fates) - set(PROPER))
@@ -40,7 +40,7 @@ def plot_convergence(
     collection, (climbs, ranking) = panels(["paths", "ends"], figure_kwargs, sharey=True)
     for depth, (fate, shade) in enumerate(shades.items()):
         if (own := fates == fate).any():
-            style = {"color": shade, "zorder": 10 - depth}
+            style: dict[str, Any] = {"color": shade, "zorder": 10 - depth}
             climbs.plot(paths[own].T, linewidth=1, alpha=0.6, **style)
             marker = "x" if fate in faults else "o"
             label = f"{fate} ({own.sum()})"

@@ -40,7 +40,7 @@ def plot_selection(
     label = f"best by {selection.criterion.upper()}: {plain(selection.best)}"
     ax.scatter(best, values[best], 160, facecolor="none", edgecolor=GREY, linewidth=2, label=label)
     if (failed := np.flatnonzero(np.isnan(values))).size:
-        low = {"transform": ax.get_xaxis_transform(), "label": "no proper optimum"}
+        low: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "label": "no proper optimum"}
         ax.plot(failed, np.full(len(failed), 0.03), "x", color=GREY, **low)
     name_ticks(ax, candidates)
     ax.set(xlabel="candidate", ylabel="criterion (smaller is better)")

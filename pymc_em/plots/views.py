@@ -130,7 +130,7 @@ def ellipses(
     ax: Axes,
 ) -> None:
     """Two columns, with the ellipses that hold 50% and 95% of a Gaussian with these moments."""
-    _scatter(observed, *observed.data[:, pair].T, ax)
+    _scatter(observed, observed.data[:, pair[0]], observed.data[:, pair[1]], ax)
     turn = np.linspace(0, 2 * np.pi, 121)[:-1]
     circle = np.column_stack([np.cos(turn), np.sin(turn)])
     for mean, covariance, colour, label in zip(
