@@ -70,7 +70,7 @@ def disk(quick: bool) -> None:
 
 
 def iterate(em: pymc_em.EM, n_iter: int) -> tuple[float, float, float, float]:
-    """For one iteration: the seconds, round trips, bytes of arguments and answers, and all bytes."""
+    """For one iteration: seconds, round trips, bytes of arguments and answers, and all bytes."""
     marks, trips, call = [], [0, 0], WorkerShards.call
 
     def counted(shards, method, *arguments):
@@ -109,7 +109,7 @@ def workers(quick: bool) -> None:
     per_row = times[1, n_rows] / n_rows
     per_worker = (seconds - per_row * size / 2) / 2
     print(
-        f"\nProjection: a = {per_row * 1e9:.1f} ns, b = {duration(per_worker)}; ten billion rows on "
+        f"\nProjection: a = {per_row * 1e9:.1f} ns, b = {duration(per_worker)}; 1e10 rows on "
         f"a hundred workers take {duration(1e10 * per_row / 100 + 100 * per_worker)} an iteration."
     )
 

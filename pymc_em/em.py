@@ -119,7 +119,7 @@ class EM:
     compile_kwargs : dict, optional
         Passed to PyTensor when it compiles, as in `pm.sample`. Its "mode" may replace `backend`.
     executor : int or distributed.Client, optional
-        The number of threads, by default one for each core, or a client whose workers share the fit.
+        The number of threads, by default one for each core, or a client whose workers do the fit.
     """
 
     def __init__(
@@ -140,10 +140,10 @@ class EM:
         listed = (
             latent if isinstance(latent, Collection) and not isinstance(latent, str) else [latent]
         )
-        names = None if latent is None else tuple(getattr(v, "name", v) for v in listed)
+        names = None if latent is None else tuple(str(getattr(v, "name", v)) for v in listed)
         self.target = Target(objective, names, e_step, by_name(fixed), freq_weights)
         self.executor = Executor.of(executor)
-        self._means = {"data": data, "backend": backend, "compile_kwargs": compile_kwargs}
+        self._data, self._backend = data, {"backend": backend, "compile_kwargs": compile_kwargs}
         self._make_e_step = on_backend(
             partial(in_spans, partial(choose_e_step, method=e_step)), backend, compile_kwargs
         )
@@ -165,7 +165,7 @@ class EM:
     @_working
     def _analyse(self) -> None:
         model, target, make_e_step = self.model, self.target, self._make_e_step
-        if (data := self._means["data"]) is None:
+        if (data := self._data) is None:
             self._analysis = Analysis(model, target, make_e_step)
         else:
             self._analysis = analyse_data(model, data, target, make_e_step, self.executor)
@@ -186,8 +186,8 @@ class EM:
 
     def with_settings(self, **changes: Any) -> "EM":
         """An `EM` of the same model and data, with some of its arguments changed."""
-        settings = vars(self.target) | self._means | {"executor": self.executor}
-        return EM(self.model, **settings | changes)
+        means: dict[str, Any] = {"data": self._data, "executor": self.executor, **self._backend}
+        return EM(self.model, **vars(self.target) | means | changes)
 
     @_working
     def __repr__(self) -> str:

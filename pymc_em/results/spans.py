@@ -74,7 +74,7 @@ def _height(weights: np.ndarray, posterior: Posterior) -> float:
 
 
 def tally(problem: Problem, e_step: EStep, x: np.ndarray) -> tuple[float, float]:
-    """The log-likelihood and the labels' entropy, with no array by unit if there are only labels."""
+    """The log-likelihood and the labels' entropy, with no array by unit for labels alone."""
     if len(problem.labels) < len(problem.latents) or is_sampled(e_step):
         posterior = e_step.posterior(x)
         return _height(problem.units.weights, posterior), posterior.label_entropy

@@ -15,7 +15,7 @@ from pymc_em.structure.points import by_name
 
 
 class FileSlice:
-    """Part of a memory map, by its place in the file: any process that sees the file can read it."""
+    """Part of a memory map, by its place in the file, for any process that sees the file."""
 
     def __init__(self, array: np.ndarray, whole: np.memmap):
         self.path = str(whole.filename)

@@ -125,7 +125,7 @@ def analyse_data(
     make_e_step: Callable[[Problem], EStep],
     executor: Executor,
 ) -> Analysis:
-    """The analysis of `model` with `data` in its `pm.Data`: in blocks, unless the data are small."""
+    """The analysis of `model` with `data` in its `pm.Data`: in blocks, unless they are small."""
     try:
         import dask.array  # noqa: F401
     except ImportError as error:

@@ -102,7 +102,7 @@ class Dataset:
         return self.shelving.piece(cut, {n: self.read(a) for n, a in self.unread(cut).items()})
 
     def cuts(self, marks: Collection[int]) -> list[Cut]:
-        """Blocks that end at the first chance from each of the rising `marks` on, and at the end."""
+        """Blocks that end at the first chance from each rising mark on, and at the last row."""
         borders = [(0, (0,) * len(self.shelving.levels))]
         for mark in marks:
             if borders[-1][0] < mark and (border := self._border(int(mark))):

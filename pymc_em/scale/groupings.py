@@ -48,11 +48,11 @@ def find_levels(
     given = {model[name]: name for name in arrays}
     for rv in model.basic_RVs:
         if isinstance(rv.owner.op, MarkovChainRV):
-            name = given.get(_uncast(rv.owner.inputs[-1]))
+            name = given.get(_uncast(rv.owner.inputs[-1]), "")
             if name and name not in by_row:
                 levels[name] = Level(name, len(arrays[name]), is_lengths=True)
     for operand, axis, index, picked in _picks(model, latents):
-        name = given.get(_uncast(index))
+        name = given.get(_uncast(index), "")
         if name not in by_row or arrays[name].array.ndim != 1:
             indirect += [given[v] for v in ancestors([index]) if given.get(v) in by_row]
         elif name not in levels:
@@ -110,7 +110,7 @@ def _dims_of_length(
     for rv in rvs:
         dims = zip(model.named_vars_to_dims.get(rv.name, ()), shapes.shape(rv))
         dim = next((dim for dim, n in dims if n == length), None)
-        if isinstance(model.dim_lengths.get(dim), SharedVariable):
+        if dim and isinstance(model.dim_lengths.get(dim), SharedVariable):
             yield dim
 
 

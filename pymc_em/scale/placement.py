@@ -62,7 +62,7 @@ def place_blocks(blocks: Sequence[Any], executor: Executor) -> Shards:
     homes = executor.homes()[: len(blocks)]
     runs = np.array_split(np.arange(len(blocks)), len(homes))
     futures = [
-        executor.compute(dask.delayed(Shard)([blocks[i] for i in run]), **home)
+        executor.compute(dask.delayed(Shard)([blocks[i] for i in run.tolist()]), **home)
         for run, home in zip(runs, homes)
     ]
     return WorkerShards(executor, futures, homes, f"{described} on Dask's workers")

@@ -51,7 +51,9 @@ def probe(dataset: Dataset, template: Template, block_rows: int) -> tuple[Probe,
     try:
         whole = _probe(template, both, dataset.piece(both))
         if is_sampled(whole.analysis.e_step):
-            raise CannotCutError("A sampled E-step keeps draws for every unit, so it has no blocks.")
+            raise CannotCutError(
+                "A sampled E-step keeps draws for every unit, so it has no blocks."
+            )
         free = {rv.name for rv in whole.analysis.model.free_RVs}
         latents = whole.analysis.problem.latents
         names = tuple(v.name for v in latents if not v.is_label and v.name in free)

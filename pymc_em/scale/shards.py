@@ -159,7 +159,8 @@ def _merged(shares: Sequence[Share]) -> list[Share]:
 class Shards(Protocol):
     """Shards, wherever they are."""
 
-    description: str
+    @property
+    def description(self) -> str: ...
 
     def call[R](self, method: Callable[..., R], *arguments: Any) -> list[R]:
         """``method(shard, *arguments)`` for each shard, in order."""

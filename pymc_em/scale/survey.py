@@ -53,7 +53,7 @@ def read_block(
     counts = np.array(problem.count_units())
     states = {label.name: label.states for label in problem.labels}
     gaps = {s.name: states.get(s.name) for s in analysis.blueprint.sources if s.missing is not None}
-    survey = Survey(None, counts, float(weights.sum()), np.count_nonzero(weights), gaps)
+    survey = Survey(None, counts, float(weights.sum()), int(np.count_nonzero(weights)), gaps)
     if not survey.n_weighted:
         return Block(None, template.make_e_step, None, survey)
     survey = replace(survey, sample=_sample(problem, piece, clusters, sample_size))

@@ -45,7 +45,8 @@ class Template:
 
     def model(self, piece: Piece, coords: Mapping[str, Any] | None = None) -> pm.Model:
         """A copy of the model that holds the piece."""
-        model, lengths = cloudpickle.loads(self._model), {}
+        model = cloudpickle.loads(self._model)
+        lengths: dict[str, int] = {}
         for level, size in zip(piece.shelving.levels, piece.sizes):
             lengths |= dict.fromkeys(level.dims, size)
         for name, value in piece.values.items():
@@ -79,7 +80,7 @@ class Template:
     def unit_weights(
         self, problem: Problem, piece: Piece, clusters: np.ndarray, first: bool
     ) -> np.ndarray:
-        """The piece's weights by unit. Data that the model holds itself count in the `first` only."""
+        """The piece's weights by unit. The model's own data count in the `first` alone."""
         own, static = (self._with_data(problem, changing) for changing in (True, False))
         if piece.weights is None and own.all():
             return np.broadcast_to(1.0, len(own))

@@ -55,7 +55,7 @@ _SCALAR: dict[str, Callable[..., Any]] = {
     "Sigmoid": jax.nn.sigmoid,
     "Softplus": jax.nn.softplus,
 }
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
     "Add": jnp.sum,
     "Mul": jnp.prod,
     "Maximum": jnp.max,

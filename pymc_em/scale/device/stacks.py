@@ -23,7 +23,7 @@ class Kernel(Protocol):
 
 
 class Shelf:
-    """Where each item, such as a row or a cell, lies in its block. Blocks are padded to one width."""
+    """Where each item, such as a row or a cell, lies in its block, padded to one width."""
 
     def __init__(self, blocks: np.ndarray, n_blocks: int, places: np.ndarray | None = None):
         self.places = ranks(blocks) if places is None else places
