@@ -137,7 +137,7 @@ def _portions(
     block: Block, active: np.ndarray, n_nodes: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Block]]:
     """Rectangles of starts and units that cover the active pairs, none of them too large."""
-    n_starts, columns = active.any(1).sum(), np.flatnonzero(active.any(0))
+    n_starts, columns = int(active.any(1).sum()), np.flatnonzero(active.any(0))
     count = min(-(-n_starts * len(columns) * n_nodes // MOST_ELEMENTS), len(columns))
     if count == 1:
         yield block.narrowed(active, n_nodes)

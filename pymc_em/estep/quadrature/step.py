@@ -61,7 +61,8 @@ class QuadratureEStep:
         )
 
     def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
-        pieces, (by_unit, errors) = [], np.zeros((2, len(self.problem.units)))
+        pieces: list[Nodes] = []
+        by_unit, errors = np.zeros((2, len(self.problem.units)))
         for block in self._blocks:
             nodes, heights, changes = _integrated(block, x[None], hard)
             units = block.integrand.units

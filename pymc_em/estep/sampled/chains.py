@@ -83,8 +83,10 @@ class Chains:
 
     def moved(self, target: Target, state: State, tune: float = 0.0) -> State:
         """`state` after one sweep, which leaves `target` as it is unless it tunes."""
-        for move in filter(None, (self.metropolis, self.hamiltonian)):
-            state = move(target, state, self.rng, tune)
+        if self.metropolis:
+            state = self.metropolis(target, state, self.rng, tune)
+        if self.hamiltonian:
+            state = self.hamiltonian(target, state, self.rng, tune)
         return state
 
     def sweep(self, tune: float = 0.0) -> State:
