@@ -370,7 +370,8 @@ def _write(op: Op, node: Apply) -> Implementation:
         out = np.empty(batch + shape, dtype)
         out[...] = x
         if isinstance(op, subtensor.IncSubtensor):
-            view = out[(*[slice(None)] * len(batch), *numpy_index(op, indices), ...)]
+            # Plain integers, since an index that is an array of no axes would give a copy.
+            view = out[(*[slice(None)] * len(batch), *numpy_index(op, map(int, indices)), ...)]
             y = _lift(y, y_ndim, view.ndim - len(batch))
             view[...] = y if op.set_instead_of_inc else view + y
             return out

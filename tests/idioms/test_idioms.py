@@ -34,6 +34,7 @@ regression_by_table gated_by_softmax latent_class_long occupancy shared_covarian
 custom_dist potential_summed potential_on_labels dims_and_data odd_names of_Gamma mu_ordered
 w_StickBreakingWeights ZeroInflatedPoisson HurdleGamma mixed_families nested censored_mixture
 truncated_normals experts plain_regression plain_scan means_from_a_black_box
+of_matrices
 """.split()
 
 
