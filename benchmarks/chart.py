@@ -33,7 +33,7 @@ def main() -> None:
     axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    figure.legend(frameon=False, loc="outside upper right")
     figure.savefig(DOCS / "images/speed.png", dpi=100)
 
 

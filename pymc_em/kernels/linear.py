@@ -4,7 +4,9 @@ Coefficients and their sums are laid out as (feature or code, node), and a code 
 place of its first coefficient. Each loop keeps a tile of its results in registers.
 """
 
+from functools import reduce
 from itertools import product
+from operator import mul
 
 from pymc_em.kernels.assembly import LANES, STRIP, Memory, Variable, pack
 from pymc_em.kernels.slate import Slate
@@ -31,17 +33,25 @@ def fill_from_features(
 
 
 def sum_features(
-    features: Slate, n_features: int, sums: Memory, weights: Slate, n_nodes: int
+    features: Slate,
+    n_features: int,
+    sums: Memory,
+    weights: Slate,
+    n_nodes: int,
+    factors: Memory | None = None,
 ) -> None:
-    """``sums += features @ weights.T``."""
+    """``sums += features @ weights.T``. Given their `factors`, products need not be stored."""
     assembler = weights.assembler
     for first_feature, height in assembler.tiles(n_features, 3):
         for first_node, width in assembler.tiles(n_nodes, TILE // 3):
             places = list(product(range(width), range(height)))
             totals = [Variable(assembler.number(0, LANES)) for _ in places]
-            tile_features, tile_weights = features + first_feature, weights + first_node
+            numbers = [first_feature + feature for feature in range(height)]
+            sources = [(factors[2 * n], factors[2 * n + 1]) if factors else (n,) for n in numbers]
+            lines = [[features[line] for line in source] for source in sources]
+            tile_weights = weights + first_node
             for row in weights.rows(LANES):
-                values = [tile_features[feature].load(row, LANES) for feature in range(height)]
+                values = [reduce(mul, (line.load(row, LANES) for line in own)) for own in lines]
                 shares = [tile_weights[node].load(row, LANES) for node in range(width)]
                 for (node, feature), total in zip(places, totals):
                     total.value += shares[node] * values[feature]

@@ -34,6 +34,8 @@ class Program:
     outputs: tuple[int, ...]
     n_cells: int
     n_coefficients: int
+    replaces_features: bool = False
+    """Whether it only fills the table, in place of features that still give the sums."""
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,11 @@ class Design:
     """Whether a weight of zero cancels a derivative that is not finite, at some cost in speed."""
 
     @property
+    def n_stored(self) -> int:
+        """The features that fill the table, and so are worth storing."""
+        return 1 if any(program.replaces_features for program in self.programs) else self.n_features
+
+    @property
     def offsets(self) -> list[int]:
         """Where the coefficients of each program start, and then those of the codes."""
         sizes = (program.n_coefficients + 1 for program in self.programs)
@@ -58,9 +63,8 @@ class Arguments(NamedTuple):
     scaling: Any
     """(cell, 2): what to subtract, and what to multiply by."""
     n_cells: Any
-    products: Any
-    """(product, 3): the lines of two factors and of the result."""
-    n_products: Any
+    factors: Any
+    """(feature, 2): the lines whose product it is. For a cell, the second is the line of ones."""
     codes: Any
     n_rows: Any
     first_row: Any
@@ -117,6 +121,7 @@ class _Block:
         self.table = self.features + table_line
         self.weights = self.table + (design.n_nodes if design.programs else 0)
         self.by_row = self.weights + design.n_nodes
+        self.factors = assembler.memory(given.factors, "int64")
         self.codes = assembler.memory(given.codes, "int32") + first * design.codes_per_row
 
     def read(self) -> None:
@@ -130,11 +135,11 @@ class _Block:
                     source = assembler.memory(entry[0], dtype) + self.first
                     for row, n in assembler.exactly(slate.count):
                         line[row] = (source.load(row, n) - centre.spread(n)) * factor.spread(n)
-        for product in assembler.range(0, given.n_products):
-            entry = assembler.memory(given.products, "int64") + 3 * product
-            left, right, result = (slate[entry[position]] for position in range(3))
-            for row in slate.rows():
-                result[row] = left.load(row) * right.load(row)
+        for feature in assembler.range(0, self.design.n_stored):
+            left, right = self.factors[2 * feature], self.factors[2 * feature + 1]
+            with assembler.when(right.differs(0)):
+                for row in slate.rows():
+                    slate[feature][row] = slate[left].load(row) * slate[right].load(row)
         with assembler.when(given.row_weights.differs(0)):
             self.by_row.read(softmax.ROW_WEIGHT, assembler.memory(given.row_weights) + self.first)
 
@@ -156,15 +161,16 @@ class _Block:
                 for node in assembler.range(0, n_nodes):
                     self.weights.read(node, self._line(given.given_weights, start * n_nodes + node))
             with assembler.when(given.n_turns.equals(1)):
-                linear.sum_features(
-                    self.features, self.design.n_features, sums, self.weights, n_nodes
-                )
+                n_features = self.design.n_features
+                factors = self.factors if self.design.n_stored < n_features else None
+                linear.sum_features(self.features, n_features, sums, self.weights, n_nodes, factors)
                 if per_row := self.design.codes_per_row:
                     own = sums + self.design.offsets[-1]
                     linear.sum_by_code(self.codes, per_row, own, self.weights, n_nodes)
             with assembler.when(given.n_turns.equals(1) | ~sets_weights):
                 for loops, lines, offset in self.loops:
-                    loops.pull(lines, coefficients + offset, self.weights, sums + offset)
+                    if not loops.program.replaces_features:
+                        loops.pull(lines, coefficients + offset, self.weights, sums + offset)
 
     def _line(self, address: Value, number: Value) -> Memory:
         """The block's part of one line of an array that has the rows on its last axis."""
@@ -174,7 +180,7 @@ class _Block:
         design, table = self.design, self.table
         with self.assembler.when(whole):
             linear.fill_from_features(
-                self.features, design.n_features, coefficients, table, design.n_nodes
+                self.features, design.n_stored, coefficients, table, design.n_nodes
             )
             if per_row := design.codes_per_row:
                 own = coefficients + design.offsets[-1]

@@ -62,7 +62,8 @@ class RowKernel:
         """Place the coefficients, cells, products and codes."""
         self.slices, self.size = [], design.offsets[-1]
         cells, columns = [np.empty((0, 4))], iter(enumerate(self._columns))
-        scaling, products, codes = [np.empty((0, 2))], [np.empty((0, 3))], []
+        scaling, codes = [np.empty((0, 2))], []
+        self._factors = np.arange(design.n_features, dtype="int64")[:, None] * [1, 0]
         feature, for_programs = 1, zip(design.lines, design.offsets)
         for part in self.parts:
             line, n_cells = feature, len(part.cells)
@@ -76,7 +77,7 @@ class RowKernel:
             else:
                 feature += n_cells + len(part.pairs)
                 self.slices.append(slice(line * self.n_nodes, feature * self.n_nodes))
-                products.append(np.c_[part.pairs + line, line + n_cells : feature])
+                self._factors[line + n_cells : feature] = part.pairs + line
             places = [
                 (number, cell, design.dtypes.index(column.dtype.name))
                 for number, column in islice(columns, len(part.columns))
@@ -85,7 +86,6 @@ class RowKernel:
             cells.append(np.c_[np.reshape(places, (-1, 3))[part.cells], line : line + n_cells])
             scaling.append(np.tile([0, 1], (n_cells, 1)) if part.scaling is None else part.scaling)
         self._scaling = np.ascontiguousarray(np.concatenate(scaling), float)
-        self._products = np.ascontiguousarray(np.concatenate(products), "int64")
         self._codes = np.ascontiguousarray(np.hstack(codes or [[]]), "int32")
         self._cells = np.concatenate(cells).astype("int64")
 
@@ -126,8 +126,7 @@ class RowKernel:
                 cells=cells.ctypes.data,
                 scaling=self._scaling.ctypes.data,
                 n_cells=len(self._cells),
-                products=self._products.ctypes.data,
-                n_products=len(self._products),
+                factors=self._factors.ctypes.data,
                 codes=self._codes.ctypes.data,
                 n_rows=self.n_rows,
                 first_row=first_chunk * self._chunk,

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from pymc_em.kernels.row_kernel import RowKernel
+from pymc_em.kernels.row_kernel import Part, RowKernel
 from pymc_em.passes.compiling import repays_emitting
 from pymc_em.passes.features import ROUGHEST, largest_coefficient
 from pymc_em.passes.readings import FeatureReading, LoopReading, Reading, read_by_loop
@@ -15,6 +16,15 @@ from pymc_em.structure.space import Layout
 
 RARELY = 0.05
 """The share of a search's passes at which features are too coarse, if there are any."""
+MANY_FEATURES = 40
+
+
+def _at_nodes(part: Part, nodes: np.ndarray, **changes: Any) -> Part:
+    """The part with an output of its program for each joint node."""
+    if not part.program:
+        return part
+    outputs = tuple(part.program.outputs[node] for node in nodes)
+    return replace(part, program=replace(part.program, outputs=outputs, **changes))
 
 
 class FusedPass:
@@ -30,12 +40,27 @@ class FusedPass:
 
     @cached_property
     def kernel(self) -> RowKernel:
-        parts = [reading.part for reading in self.readings]
-        for number, (part, nodes) in enumerate(zip(parts, self.nodes)):
-            if program := part.program:
-                outputs = tuple(program.outputs[node] for node in nodes)
-                parts[number] = replace(part, program=replace(program, outputs=outputs))
+        parts = [
+            _at_nodes(reading.part, nodes) for reading, nodes in zip(self.readings, self.nodes)
+        ]
+        if self._table_loop:
+            loop, nodes = self._table_loop
+            parts.append(_at_nodes(loop.part, nodes, replaces_features=True))
         return RowKernel(self.n_rows, self.n_nodes, parts)
+
+    @cached_property
+    def _table_loop(self) -> tuple[LoopReading, np.ndarray] | None:
+        """A loop that fills the table sooner than the features do, as a regression's does."""
+        found = [(r, n) for r, n in zip(self.readings, self.nodes) if isinstance(r, FeatureReading)]
+        if len(found) != 1 or not repays_emitting(self.n_rows, RARELY):
+            return None
+        ((reading, nodes),) = found
+        if len(reading.features) < MANY_FEATURES or not (
+            loop := read_by_loop(self.layout, reading.term)
+        ):
+            return None
+        quicker = 2 * len(loop.expansion.program.steps) < len(reading.features) * self.n_nodes
+        return (loop, nodes) if quicker else None
 
     @cached_property
     def _without_features(self) -> "FusedPass | None":
@@ -82,6 +107,8 @@ class FusedPass:
         for reading, own, nodes, place in zip(self.readings, found, self.nodes, self.kernel.slices):
             if isinstance(reading, LoopReading):
                 coefficients[:, place] = own
+            elif self._table_loop and isinstance(reading, FeatureReading):
+                coefficients[:, self.kernel.slices[-1]] = self._table_loop[0].coefficients(x)
             else:
                 own = own[..., nodes].reshape(len(x), -1)
                 coefficients[:, : self.n_nodes] += own[:, : self.n_nodes]

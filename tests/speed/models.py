@@ -57,6 +57,14 @@ def regression_with_intercept(rng):
     pm.NormalMixture("y", weights(), mu, positive("sd"), observed=rng.normal(size=N))
 
 
+@case(FUSED, "78 features", CODES)
+def wide_regression(rng, n=20_003):
+    z = pm.Categorical("z", weights(), shape=n)
+    mu = (rng.normal(size=(n, 10)) * real("beta", 3, 10)[z]).sum(1)
+    pm.Normal("y", mu, positive("sd")[z], observed=rng.normal(size=n))
+    pm.Poisson("count", positive("rate")[z], observed=rng.poisson(3, n))
+
+
 @case(FUSED, FEATURES)
 def integer_covariates(rng):
     x = pm.Data("x", rng.integers(-500, 500, size=N))
