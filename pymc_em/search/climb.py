@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pymc_em.search import boundary
+from pymc_em.search import boundary, observed
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.secants import Secants
 from pymc_em.settings import Effort
@@ -72,6 +72,9 @@ class Climb:
         self.landscape, self.runs, self.effort, self.observe = landscape, runs, effort, observe
         self.accelerate = effort.accelerate and not effort.hard
         self.u, self.secants = u.copy(), Secants(*u.shape)
+        self.patience = observed.patience(landscape)
+        width = u.shape[1] if np.isfinite(self.patience) else 0
+        self.inverse, self.measured = np.zeros((len(u), width, width)), np.zeros(len(u), int)
         self.slope, self.em_step, self.move = np.zeros((3, *u.shape))
         self.objective = np.full(len(u), -np.inf)
         self.gain, self.left, self.left_before = np.full((3, len(u)), np.inf)
@@ -194,12 +197,24 @@ class Climb:
         self.secants.forget(starts[~uphill])
         move = np.where(uphill[:, None], move, em_step) * self.stretch[starts, None]
         longest = np.where(space.scale == Scale.IDENTITY, np.inf, LONGEST_STEP + np.abs(em_step))
+        for row in np.flatnonzero(self.n_iter[starts] >= self.patience):
+            found = self._observed_move(starts[row], u[row], slope[row])
+            move[row] = found / max(np.abs(found / longest[row]).max(), 1)
         move = np.where(inside, np.clip(move, -longest, longest), em_step)
         promised, plain = np.vecdot(move, slope), np.abs(np.vecdot(em_step, slope))
         fast = warm & (promised > 0) & np.isfinite(promised)
         self.move[starts] = np.where(fast[:, None], move, em_step)
         self.tries[starts] = np.where(fast, 1 + SHRINKS, 0)
         self.left[starts] = np.fmax(promised, plain)
+
+    def _observed_move(self, start: int, u: np.ndarray, slope: np.ndarray) -> np.ndarray:
+        if self.n_iter[start] >= self.measured[start] + self.patience:
+            self.inverse[start] = observed.inverse_information(self.landscape, u, slope)
+            self.measured[start] = self.n_iter[start]
+            self.runs[start].n_passes += len(u)
+        else:
+            observed.learn(self.inverse[start], u - self.u[start], self.slope[start] - slope)
+        return self.inverse[start] @ slope
 
     def _retreat(self, starts: np.ndarray, tol: float) -> None:
         """After a move that lost: a shorter one, then EM's own, and then there is none."""
