@@ -1,6 +1,7 @@
 """What `print(em)` shows."""
 
 from pymc_em.analysis import Analysis
+from pymc_em.structure.variables import Latent
 
 
 def describe_analysis(analysis: Analysis) -> str:
@@ -11,10 +12,9 @@ def describe_analysis(analysis: Analysis) -> str:
         (name, str(parameter.shape), updates[name] or "fixed")
         for name, parameter in layout.parameters.items()
     ]
-    latents = [
-        (v.name, str(v.shape), f"{v.n_states} states" if v.is_label else "integrated out")
-        for v in problem.latents
-    ]
+    latents = [(latent.name, str(latent.shape), _kind(latent)) for latent in problem.latents]
+    n_units = problem.count_units()[0]
+    units = f"{n_units:,.10g} unit{'' if n_units == 1 else 's'}"
     widths = [max((len(row[i]) for row in parameters + latents), default=0) for i in (0, 1)]
 
     def table(rows: list[tuple[str, str, str]]) -> list[str]:
@@ -22,7 +22,7 @@ def describe_analysis(analysis: Analysis) -> str:
 
     return "\n".join(
         [
-            f'EM(objective="{analysis.target.objective}") on {problem.count_units()[0]:,.10g} units',
+            f'EM(objective="{analysis.target.objective}") on {units}',
             "Parameters and their M-steps:",
             *table(parameters),
             "Latents:",
@@ -30,3 +30,9 @@ def describe_analysis(analysis: Analysis) -> str:
             f"E-step: {analysis.e_step.description}",
         ]
     )
+
+
+def _kind(latent: Latent) -> str:
+    if not latent.is_label:
+        return "integrated out"
+    return f"{'' if latent.times is None else 'Markov chain, '}{latent.n_states} states"
