@@ -3,6 +3,7 @@
 Needs the `benchmarks` dependency group, and R with mclust and flexmix for their rows.
 """
 
+import compileall
 import os
 import subprocess
 import sys
@@ -151,6 +152,7 @@ def whole(rows: float) -> Iterator[Result]:
 
 
 def first(rows: float) -> Iterator[Result]:
+    compileall.compile_dir(Path(pymc_em.__file__).parent, quiet=1)  # As an installer does.
     ours, theirs = partial(first_fit, "pymc_em"), partial(first_fit, "find_MAP")
     yield Result("W6 first fit", "find_MAP", 10, ours("w6"), theirs("w6"))
     if rows == 1:
