@@ -19,7 +19,7 @@ az.style.use("arviz-variat")
 waiting = pd.read_csv("data/faithful.csv")["waiting"]
 few = {"tune": 25, "draws": 4, "chains": 4, "cores": 1, "discard_tuned_samples": False}
 few |= {"nuts_sampler": "pymc", "random_seed": 1, "progressbar": False, "quiet": True}
-few |= {"max_treedepth": 4}  # Short trajectories keep the example quick.
+few |= {"early_max_treedepth": 4, "max_treedepth": 4}  # Short trajectories are quick.
 
 # So few iterations are over before a compiler would be.
 with pm.Model(), pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"):

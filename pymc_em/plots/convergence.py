@@ -54,5 +54,5 @@ def plot_convergence(
     for ax in (climbs, ranking):
         ax.axhline(0, color=GREY, linewidth=0.6, linestyle=":", zorder=0)
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    legend(ranking, f"objective {best:,.2f}", loc="lower left")
+    legend(ranking, f"objective {best:,.2f}", loc="center left")
     return collection
