@@ -76,7 +76,9 @@ class Posterior:
 class EStep(Protocol):
     """Sums or integrates the latents out."""
 
-    description: str
+    @property
+    def description(self) -> str:
+        """The method in words, for `print(em)`."""
 
     def expect(self, x: np.ndarray, hard: bool = False) -> Expectation:
         """The E-step at `x` (start, P). With `hard`, each unit goes wholly to its best state."""
