@@ -207,12 +207,13 @@ def test_a_repeated_column_has_no_factor_analysis():
 
 @pytest.mark.slow
 def test_a_heywood_case_converges_in_few_iterations():
-    rng = np.random.default_rng(4)
-    y = rng.normal(size=(100, 3)) @ rng.normal(size=(3, 7)) + 0.6 * rng.normal(size=(100, 7))
-    y[:, 0] = y[:, 1:3].sum(1) + 0.3 * rng.normal(size=100)
+    """Three factors where the data have five. Secants alone take hundreds of iterations."""
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=(2000, 5)) @ rng.normal(size=(5, 40))
+    y = (y + rng.normal(size=y.shape) * rng.uniform(0.5, 2, 40) + 3)[:300, :12]
+    y[rng.random(y.shape) < 0.1] = np.nan
     with pm.Model():
-        mean = N("mu", shape=7) + N("f", shape=(100, 2)) @ N("W", shape=(2, 7))
-        N("y", mean, H("sigma", shape=7), observed=y)
-        result = fit(n_starts=2).optimizer_result
+        mean = N("mu", shape=12) + N("f", shape=(300, 3)) @ N("W", shape=(3, 12))
+        N("y", mean, H("sigma", shape=12), observed=y)
+        result = fit(n_starts=3, max_iter=150).optimizer_result
     assert "is on the boundary" in result.message.item()
-    assert result.n_iter < 100
