@@ -11,7 +11,7 @@ from pytensor.tensor.elemwise import Elemwise
 from pymc_em.graphs.differenced import REPLACEMENTS
 
 
-def operands(variable: Variable, kind: type) -> list[Variable] | None:
+def operands(variable: Variable, kind: type | tuple[type, ...]) -> list[Variable] | None:
     """The inputs of `variable`, if an elementwise operation of this kind made it."""
     node = variable.owner
     if node and isinstance(node.op, Elemwise) and isinstance(node.op.scalar_op, kind):

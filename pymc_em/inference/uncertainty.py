@@ -17,7 +17,8 @@ MOST_NAMED = 6
 EXPLANATIONS = {
     BOUNDARY: "the estimate is at the edge of the support, where its error is not Gaussian",
     UNIDENTIFIED: "other values fit the data equally well; hold some with `fixed=`, or add priors",
-    NO_MAXIMUM: "the objective still rises from the estimate; fit to convergence first",
+    NO_MAXIMUM: "the objective still rises from the estimate, or has a kink or a jump there; "
+    "fit to convergence, or use `bootstrap`",
     NOISE: "the data say too little of this for a sampled E-step to measure; use `pm.sample`",
 }
 

@@ -5,19 +5,26 @@ import numpy as np
 from pymc_em.mstep.closed_forms import ClosedForm, Counts
 from pymc_em.mstep.forms import choose_updates
 from pymc_em.mstep.surrogate import Height, Surrogate
+from pymc_em.structure.space import Scale
 
 NEGLIGIBLE = 1e-9
 """A gain so small that rounding in Q may hide it; the gradient is trusted instead."""
 EXACT = 1e-8
 """A sweep that leaves a slope this small beside its gain has missed by rounding alone."""
+LARGEST_SHAPE = np.log(1e6)
+LEVEL = 1e-2
+"""Only a shape with less slope than this, and so about as little left to gain, is stopped."""
 SHORTER = (np.array([0.5, 0.2, 0.05]), 10.0 ** -np.arange(2, 15, 1.5))
 
 
 class MStep:
     """The updates that suit one problem, chosen at the point `u` of a one-start surrogate."""
 
-    def __init__(self, surrogate: Surrogate, u: np.ndarray, triangles: list[np.ndarray]):
+    def __init__(
+        self, surrogate: Surrogate, u: np.ndarray, triangles: list[np.ndarray], shapes: np.ndarray
+    ):
         self.space = surrogate.space
+        self.shapes = shapes[self.space.scale[shapes] == Scale.LOG]
         self.newton, self.stages = choose_updates(surrogate, u, triangles)
 
     def describe(self) -> dict[str, str]:
@@ -39,9 +46,18 @@ class MStep:
             step = newton.step(surrogate, u, here) if newton else np.zeros_like(u)
             _closed_steps(forms, surrogate, u, here, step)
             step = self.space.bounded(u + np.nan_to_num(step, posinf=0, neginf=0)) - u
-            if step.any():
+            if (step := self.capped(u, step, here.gradient)).any():
                 u, here = _advance(surrogate, u, here, step)
         return u, here
+
+    def capped(self, u: np.ndarray, step: np.ndarray, slope: np.ndarray) -> np.ndarray:
+        """The step, stopping short of where a shape that tends to its limit would climb on noise."""
+        if self.shapes.size:
+            here, step = u[:, self.shapes], step.copy()
+            level = np.abs(slope[:, self.shapes]) < LEVEL
+            reach = np.where(level, np.maximum(np.abs(here), LARGEST_SHAPE), np.inf)
+            step[:, self.shapes] = np.clip(step[:, self.shapes], -reach - here, reach - here)
+        return step
 
     def maximise(
         self,

@@ -179,10 +179,12 @@ class Climb:
     ) -> None:
         """Choose the next move, and estimate the gain that is left."""
         space = self.landscape.space
-        # A probability that has all but reached its bound would swamp the secants.
+        # A probability or a shape that has all but reached its bound would swamp the secants.
         inside = (boundary.distance(space, u) > 1e-10) & (
             boundary.distance(space, u + em_step) > 1e-14
         )
+        capped = self.landscape.m_step.capped
+        inside &= np.abs(capped(u, np.where(slope > 0, 1.0, -1.0), slope)) > 1e-9
         seen = np.isfinite(self.objective[starts])
         changes = u - self.u[starts], self.slope[starts] - slope, self.em_step[starts] - em_step
         concave = self.secants.learn(
@@ -200,7 +202,7 @@ class Climb:
         for row in np.flatnonzero(self.n_iter[starts] >= self.patience):
             found = self._observed_move(starts[row], u[row], slope[row])
             move[row] = found / max(np.abs(found / longest[row]).max(), 1)
-        move = np.where(inside, np.clip(move, -longest, longest), em_step)
+        move = capped(u, np.where(inside, np.clip(move, -longest, longest), em_step), slope)
         promised, plain = np.vecdot(move, slope), np.abs(np.vecdot(em_step, slope))
         fast = warm & (promised > 0) & np.isfinite(promised)
         self.move[starts] = np.where(fast[:, None], move, em_step)

@@ -6,6 +6,7 @@ from pymc_em.search.climb import Run
 from pymc_em.search.field import Field
 from pymc_em.search.moves import Mover
 from pymc_em.search.ordering import best_labelling
+from pymc_em.search.scans import climb_ripples
 from pymc_em.search.starts import Seed, Seeder
 
 ROUND_WORK = 400_000
@@ -21,6 +22,8 @@ def explore(
 ) -> None:
     """Add starts to the field. `given` is `x` from `initvals`, NaN where there is none."""
     Explorer(field, rng, given).run(n_starts and n_starts + len(field.runs))
+    if n_starts is None and field.effort.tol:
+        climb_ripples(field)
     _climb_relabelled(field)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from pymc_em.search.summary import summarise, summary_size
 from pymc_em.search.windows import summarise_chains
 from pymc_em.structure.blueprint import Blueprint
 from pymc_em.structure.problem import Problem
+from pymc_em.structure.roughness import Roughness, coordinates_of, find_roughness
 from pymc_em.structure.space import Scale, Space
 from pymc_em.structure.triangles import find_triangles
 
@@ -68,12 +69,23 @@ class Landscape:
         objective = expectation.log_likelihood + self.blueprint.prior(x)[0]
         return self.surrogate(expectation), np.fmax(objective, -np.inf)
 
+    def heights(self, u: np.ndarray) -> np.ndarray:
+        """The objective at any number of points."""
+        x = self.space.natural(self.space.bounded(u))
+        return np.concatenate([self.expect(x[at])[1] for at in self.batches(np.arange(len(x)))])
+
+    @cached_property
+    def roughness(self) -> Roughness:
+        return find_roughness(self.problem.terms)
+
     def on_units(self, units: np.ndarray, weights: np.ndarray | None = None) -> "Landscape":
         """The landscape of some units, in rising order, perhaps with new weights."""
         return replace(self, problem=self.problem.subset(units, weights), guide=None)
 
     def summary(self) -> "Landscape":
         """A landscape on far fewer units that has nearly the same optima, or else this one."""
+        if self.roughness.jumps:
+            return self  # A bound of the support depends on single rows.
         if windows := summarise_chains(self.problem, self.blueprint.typical):
             nat = self.nat * sum(v.size for v in self.problem.labels)
             nat /= sum(v.size for v in windows.labels)
@@ -111,12 +123,13 @@ class Landscape:
     def _pooling(self) -> tuple[MStep, np.ndarray]:
         if self.guide:
             return self.guide._pooling
-        triangles = find_triangles(self.blueprint)
+        shapes = coordinates_of(self.space, self.roughness.shapes)
+        choose = partial(MStep, triangles=find_triangles(self.blueprint), shapes=shapes)
         typical = self._possible_point()
         surrogate = self._seeded(typical, {})
-        u = pooled_fit(MStep(surrogate, typical[0], triangles), surrogate, typical, self.nat)
+        u = pooled_fit(choose(surrogate, typical[0]), surrogate, typical, self.nat)
         u = self.off_boundary(u)
-        return MStep(self._seeded(u, {}), u[0], triangles), u[0]
+        return choose(self._seeded(u, {}), u[0]), u[0]
 
     def _possible_point(self) -> np.ndarray:
         """The priors' typical point, or else some point at which the data are possible."""

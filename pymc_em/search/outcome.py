@@ -15,6 +15,7 @@ from pymc_em.search.field import Field
 from pymc_em.search.finals import all_starts, choose_finalists
 from pymc_em.search.ordering import best_labelling, keeps_order
 from pymc_em.search.plateaus import off_plateaus
+from pymc_em.search.scans import cross_jumps
 from pymc_em.search.settle import on_boundary, relabelled, reordered, within_order
 from pymc_em.search.survivors import fit_survivors
 from pymc_em.search.terrain import Terrain
@@ -65,6 +66,8 @@ def search(
     interrupted = False
     try:
         _fill(heats, finals, given, rng)
+        if effort.tol and not effort.hard:
+            cross_jumps(finals)
     except KeyboardInterrupt:
         if not any(run.points for run in (*heats.runs, *finals.runs)):
             raise

@@ -1,0 +1,98 @@
+"""Likelihoods that jump, ripple or fade into rounding, where a gradient alone goes wrong."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import pymc_em
+from tests.plain import estimate, fit, scalar
+
+
+def assert_beats_the_truth(model, truth, **options):
+    idata = fit(model, **options)
+    assert scalar(idata, "success")
+    assert scalar(idata) > pymc_em.EM(model).log_likelihood(truth)
+    return estimate(idata)
+
+
+def test_a_component_with_a_free_lower_bound():
+    rng = np.random.default_rng(7)
+    tail = 20000 * (1 + rng.pareto(1.5, 60))
+    with pm.Model() as model:
+        body = pm.LogNormal.dist(pm.Normal("mu", 8, 3), pm.HalfNormal("s", 2))
+        pareto = pm.Pareto.dist(pm.Gamma("a", 2, 1), pm.LogNormal("m", 10, 1))
+        y = np.r_[rng.lognormal(8, 0.7, 400), tail]
+        pm.Mixture("y", pm.Dirichlet("w", np.ones(2)), [body, pareto], observed=y)
+    truth = {"w": [0.87, 0.13], "mu": 8, "s": 0.7, "a": 1.5, "m": 20000}
+    assert assert_beats_the_truth(model, truth)["m"] == pytest.approx(tail.min())
+
+
+def test_a_component_with_two_free_bounds():
+    rng = np.random.default_rng(0)
+    y = np.r_[rng.normal(0, 1, 200), rng.uniform(2, 9, 100)]
+    with pm.Model() as model:
+        box = pm.Uniform.dist(pm.Normal("low", 0, 10), pm.Normal("high", 10, 10))
+        bell = pm.Normal.dist(pm.Normal("mu", 0, 10), pm.HalfNormal("s", 2))
+        pm.Mixture("y", pm.Dirichlet("w", np.ones(2)), [bell, box], observed=y)
+    truth = {"w": [2 / 3, 1 / 3], "mu": 0, "s": 1, "low": 2, "high": 9}
+    assert assert_beats_the_truth(model, truth)["high"] == pytest.approx(y.max())
+
+
+def test_a_bound_with_no_other_parameter():
+    y = np.random.default_rng(0).uniform(0, 7, 50)
+    with pm.Model() as model:
+        pm.Uniform("y", 0, pm.HalfNormal("top", 20), observed=y)
+    assert assert_beats_the_truth(model, {"top": 7})["top"] == pytest.approx(y.max())
+
+
+@pytest.mark.parametrize("objective", ["mle", "map"])
+def test_a_continuous_threshold(objective):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 100, 150)
+    y = rng.normal(np.where(x > 83, 4, 0), 0.5)
+    with pm.Model() as model:
+        mu = pm.Normal("mu", 0, 10, shape=2)
+        mean = pm.math.switch(x > pm.Uniform("c", 0, 100), mu[1], mu[0])
+        pm.Normal("y", mean, pm.HalfNormal("s", 2), observed=y)
+    point = estimate(fit(model, objective=objective))
+    assert x[x < 83].max() <= point["c"] < x[x > 83].min()
+    assert_allclose(point["mu"], [y[x < 83].mean(), y[x > 83].mean()], atol=1e-3)
+
+
+def test_two_frequencies():
+    rng = np.random.default_rng(7)
+    t, f = rng.uniform(0, 20, 250), np.array([0.7, 2.3])
+    y = 2 * np.sin(f[rng.choice(2, 250)] * t) + rng.normal(0, 0.3, 250)
+    with pm.Model() as model:
+        waves = pm.HalfNormal("A", 3) * pm.math.sin(pm.Uniform("f", 0, 3, shape=2) * t[:, None])
+        w = pm.Dirichlet("w", np.ones(2))
+        pm.NormalMixture("y", w, waves, pm.HalfNormal("s", 2), observed=y)
+    truth = {"w": [0.5, 0.5], "A": 2, "f": f, "s": 0.3}
+    assert_allclose(assert_beats_the_truth(model, truth, objective="map")["f"], f, atol=0.01)
+
+
+def test_a_negative_binomial_tends_to_the_poisson():
+    y = np.random.default_rng(7).poisson(3, 300)
+    with pm.Model() as model:
+        pm.NegativeBinomial("y", pm.Gamma("mu", 1, 0.1), pm.HalfCauchy("alpha", 10), observed=y)
+    idata = fit(model)
+    assert scalar(idata, "success")
+    assert scalar(idata) == pytest.approx(stats.poisson.logpmf(y, y.mean()).sum(), abs=1e-4)
+    with pytest.warns(pymc_em.UncertaintyWarning, match="alpha"):
+        errors = pymc_em.standard_errors(idata, model)
+    assert errors["mu"] == pytest.approx(np.sqrt(y.mean() / 300), rel=1e-2)
+
+
+def test_student_components_tend_to_normal_ones():
+    rng = np.random.default_rng(0)
+    clusters = rng.uniform(-1, 1, 100), rng.uniform(9, 12, 100)
+    with pm.Model() as model:
+        mu, sigma = pm.Normal("mu", 0, 10, shape=2), pm.HalfNormal("sigma", 2, shape=2)
+        components = pm.StudentT.dist(pm.Gamma("nu", 2, 0.1, shape=2), mu=mu, sigma=sigma)
+        pm.Mixture("y", [0.5, 0.5], components, observed=np.concatenate(clusters))
+    limit = sum(stats.norm.logpdf(y, y.mean(), y.std()).sum() for y in clusters) - 200 * np.log(2)
+    idata = fit(model)
+    assert scalar(idata, "success")
+    assert scalar(idata) == pytest.approx(limit, abs=1e-3)
