@@ -41,6 +41,23 @@ def _solve_triangular(op: Op, matrix: np.ndarray, right: np.ndarray) -> np.ndarr
     return solution[..., flip, :]
 
 
+def _exponential(matrix: np.ndarray) -> np.ndarray:
+    """Halve each matrix until a Taylor series is exact, then square. SciPy takes them one by one."""
+    square = matrix @ matrix
+    powers = [np.eye(matrix.shape[-1]), matrix, square, square @ matrix, square @ square]
+    # The roots of powers bound the series, and ignore the large corner block of a gradient.
+    size = np.maximum(*(np.einsum("...ij->...", np.abs(powers[k])) ** (1 / k) for k in (3, 4)))
+    halvings = np.maximum(np.frexp(size)[1] + 1, 0)[..., None, None]
+    powers = [power * 0.5 ** (k * halvings) for k, power in enumerate(powers)]
+    result = np.zeros(matrix.shape)
+    for first in (12, 8, 4, 0):
+        result = result @ powers[4] + sum(powers[k] / math.factorial(first + k) for k in range(4))
+    for done in range(halvings.max(initial=0)):
+        unfinished = halvings[..., 0, 0] > done
+        result[unfinished] = (part := result[unfinished]) @ part
+    return result
+
+
 def _with_vector(op: Op, solver: Callable) -> Callable:
     return solver if op.b_ndim == 2 else lambda a, b: solver(a, b[..., None])[..., 0]
 
@@ -58,6 +75,8 @@ def matrix_function(op: Op) -> Callable | None:
             return _with_vector(op, _solve)
         case "MatrixInverse":
             return lambda x: _solve(x, np.eye(x.shape[-1]))
+        case "Expm":
+            return lambda x: _exponential(np.asarray(x, float))
         case "Det":
             return np.linalg.det
         case "SLogDet":

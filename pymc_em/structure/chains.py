@@ -20,9 +20,10 @@ from pymc_em.structure.scans import read_scan
 
 @dataclass(frozen=True)
 class Chain:
-    """A Markov chain over the states 0 to `n_states` - 1."""
+    """A Markov chain over finitely many states."""
 
-    n_states: int
+    n_states: int | None
+    """The states run from zero. None for a scan, whose `limits` depend on where it starts."""
     times: np.ndarray
     """How many steps into its sequence each element lies, in flat order."""
     factors: Callable[[Variable], list[Variable]]
@@ -37,7 +38,7 @@ def read_chain(rv: Variable, freezer: Freezer) -> Chain | None:
     if type(op).__name__ == "DiscreteMarkovChainRV":  # pymc-extras need not be installed.
         return _extras_chain(rv, freezer)
     scan = read_scan(rv, freezer)
-    return Chain(scan.n_states, scan.times, scan.factors) if scan else None
+    return Chain(None, scan.times, scan.factors) if scan else None
 
 
 def _own_chain(rv: Variable, freezer: Freezer) -> Chain:

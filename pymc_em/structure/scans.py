@@ -1,22 +1,27 @@
 """Read a Markov chain that is written as a `scan` in a `CustomDist`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
+from itertools import product
 
 import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph import Apply, Variable
-from pytensor.graph.replace import _vectorize_node
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
-from pytensor.tensor.basic import Join, ScalarFromTensor, TensorFromScalar
-from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.basic import Join
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.shape import SpecifyShape
 
+from pymc_em.graphs.by_step import over_steps
 from pymc_em.graphs.freeze import Freezer, constant, is_random, wide_dtype
 from pymc_em.graphs.numpy_ops import READS, numpy_index
 from pymc_em.graphs.stable import operands
+
+MOST_HISTORIES = 128
 
 
 @dataclass(frozen=True)
@@ -24,8 +29,10 @@ class ScanChain:
     """A scan whose step draws the next state from the earlier ones."""
 
     node: Apply
-    draw: Variable
-    """The random variable inside the step."""
+    state: Variable
+    """What the step returns."""
+    draws: tuple[Variable, ...]
+    """The random variables inside the step."""
     lags: dict[Variable, int]
     """The step's inputs that hold earlier states, and how far back each lies."""
     initial: Variable
@@ -37,11 +44,13 @@ class ScanChain:
     shape: tuple[int, ...]
     freezer: Freezer
 
-    @property
-    def n_states(self) -> int:
-        if isinstance(self.draw.owner.op, pm.Bernoulli):
-            return 2
-        return self._parameter(dict.fromkeys(self.lags, self.initial[:1]), slice(1)).type.shape[-1]
+    def limits(self, first: tuple[float, float]) -> tuple[float, float]:
+        """The lowest and the highest state, given those of `initial`."""
+        if self.draws == (self.state,):
+            low, high = 0.0, self._n_outcomes(self.state) - 1.0
+        else:
+            low, high = self._reach(first)
+        return (low, high) if self.head is None else (min(low, first[0]), max(high, first[1]))
 
     @property
     def times(self) -> np.ndarray:
@@ -63,12 +72,77 @@ class ScanChain:
         """The log-probability of each state of `path` that has all its predecessors in it."""
         path, order = self.freezer(path), max(self.lags.values())
         earlier = {variable: path[order - lag : -lag] for variable, lag in self.lags.items()}
-        parameter = self._parameter(earlier, slice(first, first + path.type.shape[0] - order))
-        kind = pm.Bernoulli if isinstance(self.draw.owner.op, pm.Bernoulli) else pm.Categorical
-        return pm.logp(kind.dist(parameter), path[order:], warn_rvs=False)
+        steps = slice(first, first + path.type.shape[0] - order)
+        if self.draws == (self.state,):
+            kind = pm.Bernoulli if _is_coin(self.state) else pm.Categorical
+            parameter = self._at(self.state.owner.inputs[-1], earlier, steps)
+            return pm.logp(kind.dist(parameter), path[order:], warn_rvs=False)
+        ways = [
+            pt.switch(pt.eq(state, path[order:]), reduce(pt.mul, chances), 0.0)
+            for state, chances in self._outcomes(earlier, steps)
+        ]
+        return pt.log(reduce(pt.add, ways))
 
-    def _parameter(self, earlier: dict[Variable, Variable], steps: slice) -> Variable:
-        """The draw's probabilities at these steps, along a new first axis."""
+    def _outcomes(
+        self, earlier: dict[Variable, Variable], steps: slice
+    ) -> Iterator[tuple[Variable, list[Variable]]]:
+        """For each way that a step's draws can fall, the state and each draw's probability."""
+        shape = self.freezer.shape(self.initial)[1:]
+        for picks in product(*(range(self._n_outcomes(draw)) for draw in self.draws)):
+            drawn = {d: constant(np.full(shape, pick)) for d, pick in zip(self.draws, picks)}
+            chances = []
+            for draw, pick in zip(self.draws, picks):
+                p = self._at(draw.owner.inputs[-1], earlier, steps, drawn)
+                chance = (p if pick else 1 - p) if _is_coin(draw) else p[..., pick]
+                chances.append(pt.expand_dims(chance, list(range(1, len(shape) + 2 - chance.ndim))))
+            yield self._at(self.state, earlier, steps, drawn), chances
+
+    def _reach(self, first: tuple[float, float]) -> tuple[float, float]:
+        """The limits of the states that moves lead to, found by following them."""
+        low, high = first
+        n_steps, *shape = self.freezer.shape(self.node.outputs[0])
+        n_steps -= max(self.lags.values())
+        followed: set[tuple[int, ...]] = set()
+        while (high - low + 1) ** len(self.lags) <= MOST_HISTORIES:
+            histories = set(product(range(int(low), int(high) + 1), repeat=len(self.lags)))
+            if histories == followed:
+                return low, high
+            for history in histories - followed:
+                held = [constant(np.broadcast_to(v, (n_steps, *shape))) for v in history]
+                for state, chances in self._outcomes(dict(zip(self.lags, held)), slice(n_steps)):
+                    if (values := self.freezer.value(state)) is None:
+                        return -np.inf, np.inf
+                    possible = np.ones((n_steps, *shape), bool)
+                    for chance in map(self.freezer.value, chances):
+                        possible &= True if chance is None else chance > 0
+                    values = np.broadcast_to(values, possible.shape)[possible]
+                    low, high = values.min(initial=low), values.max(initial=high)
+            followed = histories
+        return -np.inf, np.inf
+
+    def _n_outcomes(self, draw: Variable) -> int:
+        return 2 if _is_coin(draw) else self.step_shape(draw.owner.inputs[-1])[-1]
+
+    def step_shape(self, inner: Variable) -> tuple[int, ...]:
+        """The shape of a variable of the step."""
+        earlier = dict.fromkeys(self.lags, self.initial[:1])
+        return Freezer(self._inputs(earlier, slice(1))[0]).shape(inner)
+
+    def _at(
+        self,
+        inner: Variable,
+        earlier: dict[Variable, Variable],
+        steps: slice,
+        drawn: dict[Variable, Variable] | None = None,
+    ) -> Variable:
+        """A variable of the step at these steps, along a new first axis."""
+        one_step, batched = self._inputs(earlier, steps)
+        return self.freezer(over_steps(Freezer(one_step | (drawn or {}))(inner), batched))
+
+    def _inputs(
+        self, earlier: dict[Variable, Variable], steps: slice
+    ) -> tuple[dict[Variable, Variable], dict[Variable, Variable]]:
+        """What stands for each input of the step, and the values of those that vary by step."""
         op, inputs = self.node.op, self.node.inputs
         by_step = dict(zip(op.inner_seqs(op.inner_inputs), op.outer_seqs(inputs)))
         by_step = {inner: outer[steps] for inner, outer in by_step.items()} | earlier
@@ -80,8 +154,7 @@ class ScanChain:
         shared = zip(
             op.inner_non_seqs(op.inner_inputs), map(self.freezer, op.outer_non_seqs(inputs))
         )
-        parameter = Freezer(one_step | dict(shared))(self.draw.owner.inputs[-1])
-        return self.freezer(_by_step(parameter, {one_step[v]: by_step[v] for v in by_step}))
+        return one_step | dict(shared), {one_step[v]: by_step[v] for v in by_step}
 
 
 def read_scan(rv: Variable, freezer: Freezer) -> ScanChain | None:
@@ -107,10 +180,9 @@ def read_scan(rv: Variable, freezer: Freezer) -> ScanChain | None:
         return None
     inner = [*op.inner_mitsot(op.inner_inputs), *op.inner_sitsot(op.inner_inputs)]
     lags = {variable: -tap for variable, tap in zip(inner, taps[0])}
-    order, draw = max(lags.values()), _plain(op.inner_outputs[0])
-    if not (draw.owner and isinstance(draw.owner.op, pm.Categorical | pm.Bernoulli)):
-        return None
-    if any(v.owner and is_random(v.owner) for v in ancestors(draw.owner.inputs[-1:])):
+    order, state = max(lags.values()), _plain(op.inner_outputs[0])
+    draws = tuple(node.outputs[-1] for node in toposort([state]) if is_random(node))
+    if not draws or not all(isinstance(d.owner.op, pm.Categorical | pm.Bernoulli) for d in draws):
         return None
     kept = freezer.value(
         pt.arange(trace.shape[0])[numpy_index(states.owner.op, states.owner.inputs[1:])[:1]]
@@ -125,7 +197,27 @@ def read_scan(rv: Variable, freezer: Freezer) -> ScanChain | None:
         first = _unwrapped(head)
         if first is not _unwrapped(initial) or not (first.owner and is_random(first.owner)):
             return None
-    return ScanChain(trace.owner, draw, lags, initial, head, axes, freezer.shape(rv), freezer)
+    shape = freezer.shape(rv)
+    chain = ScanChain(trace.owner, state, draws, lags, initial, head, axes, shape, freezer)
+    return chain if draws == (state,) or _moves_by_element(chain) else None
+
+
+def _moves_by_element(chain: ScanChain) -> bool:
+    """Whether each element of the state is made from draws of its own."""
+    shape = chain.step_shape(chain.state)
+    if any(chain.step_shape(draw) != shape for draw in chain.draws):
+        return False
+    random = set(chain.draws)
+    for node in toposort([chain.state]):
+        if any(variable in random for variable in node.inputs):
+            if shape and not (isinstance(node.op, Elemwise | SpecifyShape) or is_random(node)):
+                return False
+            random.update(node.outputs)
+    return True
+
+
+def _is_coin(draw: Variable) -> bool:
+    return isinstance(draw.owner.op, pm.Bernoulli)
 
 
 def _plain(variable: Variable) -> Variable:
@@ -154,35 +246,3 @@ def _transposed(variable: Variable) -> tuple[Variable, list[int]]:
         source, axes = _transposed(node.inputs[0])
         return source, [node.op.new_order.index(axis) for axis in axes]
     return variable, list(range(variable.ndim))
-
-
-def _by_step(output: Variable, batched: dict[Variable, Variable]) -> Variable:
-    """Vectorise a step's graph over time. PyTensor would wrap its reads in an opaque loop."""
-    for node in list(toposort([output], blockers=list(batched))):
-        inputs = [batched.get(variable, variable) for variable in node.inputs]
-        if not any(variable in batched for variable in node.inputs):
-            continue
-        if isinstance(node.op, ScalarFromTensor | TensorFromScalar):
-            outputs = inputs
-        elif isinstance(node.op, READS) and any(v in batched for v in node.inputs[1:]):
-            outputs = [_read_by_step(node, batched)]
-        else:
-            result = _vectorize_node(node.op, node, *inputs)
-            outputs = result.outputs if isinstance(result, Apply) else result
-        batched.update(zip(node.outputs, outputs))
-    return batched.get(output, output[None])
-
-
-def _read_by_step(node: Apply, batched: dict[Variable, Variable]) -> Variable:
-    source, entries = node.inputs[0], numpy_index(node.op, node.inputs[1:])
-    picked = [axis for axis, entry in enumerate(entries) if not isinstance(entry, slice)]
-    width = max(getattr(entries[axis].type, "ndim", 0) for axis in picked)
-    table = batched[source] if source in batched else source[None]
-    index = [constant(np.arange(Freezer().shape(table)[0]).reshape((-1,) + (1,) * width))]
-    for entry in (entries[axis] for axis in picked):
-        entry = batched[entry] if entry in batched else pt.as_tensor(entry)[None]
-        index.append(entry[(slice(None), *[None] * (width + 1 - entry.ndim))])
-    table = table[(slice(None), *(e if isinstance(e, slice) else slice(None) for e in entries))]
-    found = pt.moveaxis(table, [1 + axis for axis in picked], range(1, len(index)))[tuple(index)]
-    start = picked[0] if picked[-1] - picked[0] < len(picked) else 0
-    return pt.moveaxis(found, range(1, 1 + width), range(1 + start, 1 + start + width))

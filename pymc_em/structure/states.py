@@ -14,6 +14,7 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pymc_em.graphs.freeze import Freezer, is_random
 from pymc_em.graphs.numpy_ops import READS, implement_node
 from pymc_em.structure.chains import read_chain
+from pymc_em.structure.scans import read_scan
 
 UNBOUNDED = (-np.inf, np.inf)
 MAX_LISTED = 10**7
@@ -47,7 +48,9 @@ def _limits(variable: Variable, freezer: Freezer) -> tuple[float, float]:
         return _elementwise_limits(variable, freezer)
     if not is_random(node) and not isinstance(op, CensoredRV):
         return UNBOUNDED
-    if chain := read_chain(variable, freezer):
+    if scan := read_scan(variable, freezer):
+        return scan.limits(_limits(scan.initial, freezer))
+    if (chain := read_chain(variable, freezer)) and chain.n_states:
         return 0, chain.n_states - 1
     if isinstance(op, MixtureRV):
         lows, highs = zip(*(_limits(component, freezer) for component in node.inputs[2:]))

@@ -9,6 +9,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pymc_extras.distributions import DiscreteMarkovChain
+from scipy.linalg import expm
 from scipy.special import expit, softmax
 from scipy.stats import multivariate_normal, norm, poisson
 
@@ -248,6 +249,86 @@ def scan_of_bernoullis_with_time_first():
         last = np.pad(state[:, :-1], ((0, 0), (1, 0), (0, 0)))
         odds = p["b"][0] + p["b"][1] * last + X.reshape(3, 2)
         return np.log(expit(odds * (2 * state - 1))) + norm.logpdf(GRID.T, p["mu"][state])
+
+    return terms
+
+
+@idiom
+def continuous_time():
+    gaps = np.array([1, 1e-4, 0.3, 2, 60, 1])[:, None, None]
+    moves = np.array([[[-1, 1, 0], [0, 0, 0], [0, 0, 0]], [[0, 0, 0], [1, -3, 2], [0, 0, 0]]])
+    q = pm.Exponential("q", 1, shape=2)
+    P = pt.linalg.expm((q[0] * moves[0] + q[1] * moves[1]) * gaps)
+    state = MarkovChain("state", P, [0.5, 0.5, 0], shape=6)
+    pm.Normal("y", pm.Normal("mu", shape=3)[state], observed=Y)
+
+    def terms(p, state):
+        P = expm(np.tensordot(p["q"], moves, 1) * gaps)
+        return chain(state, P, np.array([0.5, 0.5, 0])) + norm.logpdf(Y, p["mu"][state])
+
+    return terms
+
+
+def toss(p, rng):
+    return pm.Bernoulli.dist(p, rng=rng, return_next_rng=True)
+
+
+@idiom
+def scan_that_flips_each_of_two_states():
+    def dist(q, size):
+        def step(last, rng, q):
+            rng, flip = toss(q[last], rng)
+            return pt.switch(flip, 1 - last, last), rng
+
+        return scanned(step, pt.zeros(2, "int64"), non_sequences=[q], n_steps=3).T
+
+    state = pm.CustomDist("state", pm.Beta("q", 1, 1, shape=2), dist=dist, signature="(k)->(n,t)")
+    pm.Normal("y", pm.Normal("mu", shape=2)[state], observed=GRID)
+
+    def terms(p, state):
+        P = np.where(np.eye(2), 1 - p["q"][:, None], p["q"][:, None])
+        return chain(state, P, P[0]) + norm.logpdf(GRID, p["mu"][state])
+
+    return terms
+
+
+@idiom
+def scan_that_counts_up_to_a_limit():
+    def dist(q, size):
+        def step(last, rng, q):
+            rng, rise = toss(pt.switch(last < 2, q, 0), rng)
+            return last + rise, rng
+
+        return scanned(step, pt.zeros((), "int64"), non_sequences=[q], n_steps=6)
+
+    state = pm.CustomDist("state", pm.Beta("q", 1, 1), dist=dist, signature="()->(t)")
+    pm.Normal("y", pm.Normal("mu", shape=3)[state], observed=Y)
+
+    def terms(p, state):
+        P = np.diag([1 - p["q"], 1 - p["q"], 1]) + p["q"] * np.eye(3, k=1)
+        return chain(state, P, P[0]) + norm.logpdf(Y, p["mu"][state])
+
+    return terms
+
+
+@idiom
+def scan_that_stays_or_draws_afresh():
+    def dist(q, w, size):
+        def step(last, rng, q, w):
+            rng, stays = toss(q, rng)
+            fresh, rng = draw_next(w, rng)
+            return pt.switch(stays, last, fresh), rng
+
+        first = pm.Categorical.dist(w)
+        return pt.concatenate([first[None], scanned(step, first, non_sequences=[q, w], n_steps=5)])
+
+    q, w = pm.Beta("q", 1, 1), pm.Dirichlet("w", np.ones(3))
+    state = pm.CustomDist("state", q, w, dist=dist, signature="(),(k)->(t)")
+    pm.Normal("y", pm.Normal("mu", shape=3)[state], observed=Y)
+
+    def terms(p, state):
+        P = p["q"] * np.eye(3) + (1 - p["q"]) * p["w"]
+        return chain(state, P, p["w"]) + norm.logpdf(Y, p["mu"][state])
 
     return terms
 
