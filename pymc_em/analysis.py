@@ -95,5 +95,6 @@ class Analysis:
         value = f" is {data[flags][0]}" if known and data is not None else " is impossible"
         return (
             f"'{name}'{value} at {first_row(flags)}, outside the support of its distribution, or "
-            "its parameters are not valid there. Correct the value, make it NaN, or change the model."
+            "its parameters are not valid there. Correct the value, make it NaN, or change the "
+            "model."
         )

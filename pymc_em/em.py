@@ -33,8 +33,9 @@ from pymc_em.scale.climbers import choose_climber
 from pymc_em.scale.executor import Executor
 from pymc_em.scale.lazy import lazy_groups
 from pymc_em.scale.placement import in_spans, on_workers
-from pymc_em.search.climb import Run
-from pymc_em.search.outcome import Outcome, search
+from pymc_em.search.climbing.climb import Run
+from pymc_em.search.conduct import search
+from pymc_em.search.outcome import Outcome
 from pymc_em.search.terrain import Terrain
 from pymc_em.settings import MAX_ITER, TOL, Effort, Target
 from pymc_em.structure.points import by_name, read_values

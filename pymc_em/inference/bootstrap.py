@@ -18,7 +18,7 @@ from pymc_em.inference.resampling import resampled, too_few_to_resample
 from pymc_em.inference.scalars import Parameters
 from pymc_em.inference.simulation import Simulator
 from pymc_em.inference.uncertainty import explain
-from pymc_em.search.alignment import align
+from pymc_em.search.labels.alignment import align
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Effort
 from pymc_em.structure.units import Units

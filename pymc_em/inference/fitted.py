@@ -13,8 +13,8 @@ from pymc_em.analysis import Analysis
 from pymc_em.em import EM
 from pymc_em.inference.curvature import Curvature, find_curvature
 from pymc_em.results.stored import store_target, stored_point, stored_target
-from pymc_em.search.climb import Run
-from pymc_em.search.verdict import judge
+from pymc_em.search.climbing.climb import Run
+from pymc_em.search.judging.verdict import judge
 from pymc_em.settings import Effort
 
 type ModelLike = pm.Model | EM | None

@@ -14,7 +14,7 @@ from pymc_em.inference.draws import check_count, spawn_seeds, tracked
 from pymc_em.inference.refit import best_run, refit, require_in_memory
 from pymc_em.inference.replicas import Replica
 from pymc_em.inference.simulation import Simulator, observed_sources
-from pymc_em.search.climb import Run
+from pymc_em.search.climbing.climb import Run
 from pymc_em.settings import Effort
 from pymc_em.structure.variables import Source
 

@@ -9,7 +9,7 @@ from pymc_em.inference.chart import Chart
 from pymc_em.inference.curvature import Curvature, find_curvature
 from pymc_em.inference.fitted import Fitted
 from pymc_em.inference.jacobian import with_jacobian
-from pymc_em.search.climb import Run, climb_from
+from pymc_em.search.climbing.climb import Run, climb_from
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Effort
 

@@ -10,9 +10,9 @@ import numpy as np
 from pymc_em.analysis import Analysis
 from pymc_em.em import EM
 from pymc_em.errors import DegenerateFitError
-from pymc_em.search.climb import Run
+from pymc_em.search.climbing.climb import Run
+from pymc_em.search.conduct import search
 from pymc_em.search.landscape import Landscape
-from pymc_em.search.outcome import search
 from pymc_em.search.terrain import Terrain
 from pymc_em.settings import Effort
 
@@ -37,7 +37,7 @@ def best_run(
     """The winner of one search among many."""
     given = np.full(terrain.landscape.space.layout.size, np.nan) if start is None else start
     outcome = search(terrain, effort, given, rng)
-    if outcome.message.startswith("Interrupted"):
+    if outcome.interrupted:
         raise KeyboardInterrupt  # The search keeps its best point; a loop of searches must end.
     return outcome.winner
 

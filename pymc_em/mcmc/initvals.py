@@ -10,7 +10,7 @@ from pymc_em.analysis import Analysis
 from pymc_em.inference.fitted import Fitted, ModelLike
 from pymc_em.mcmc.modes import Mode, heights, mode_of_fit, require_rows, with_priors
 from pymc_em.results.latents import latent_dataset
-from pymc_em.search import boundary
+from pymc_em.search.climbing import boundary
 from pymc_em.structure.space import Point, Scale, Space
 
 FAR = 5.0

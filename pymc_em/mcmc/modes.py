@@ -11,9 +11,9 @@ from pymc_em.errors import UnsupportedModelError
 from pymc_em.inference.curvature import find_curvature
 from pymc_em.inference.fitted import Fitted, ModelLike, resolve
 from pymc_em.inference.jacobian import with_jacobian
-from pymc_em.search.climb import Climb, Run
+from pymc_em.search.climbing.climb import Climb, Run
+from pymc_em.search.labels.ordering import best_labelling
 from pymc_em.search.landscape import Landscape
-from pymc_em.search.ordering import best_labelling
 from pymc_em.settings import Effort
 from pymc_em.structure.space import Scale
 

@@ -12,7 +12,7 @@ from pymc_em.graphs.freeze import Freezer, constant, wide_dtype
 from pymc_em.graphs.function import Function
 from pymc_em.inference.fitted import Fitted, ModelLike
 from pymc_em.mcmc.modes import with_priors
-from pymc_em.search.alignment import align
+from pymc_em.search.labels.alignment import align
 from pymc_em.structure.variables import Latent
 
 

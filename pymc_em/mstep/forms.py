@@ -5,6 +5,7 @@ where the gradient vanishes.
 """
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -74,7 +75,7 @@ class Prober:
     def scatter_form(self, triangles: np.ndarray) -> Scatter | None:
         form, points = Scatter(triangles), np.repeat(self.u[None, None], 3, 0)
         points[0][:, triangles] = form.well_conditioned(points[0][:, triangles])
-        for before, after in zip(points, points[1:]):
+        for before, after in pairwise(points):
             after[:] = before
             after[:, form.coordinates] += form.nudge(before)
         slopes = self.likelihood(points).gradient

@@ -61,7 +61,7 @@ class Newton:
         return hessians, suited
 
     def tuned(self, surrogate: Surrogate, u: np.ndarray) -> "Newton":
-        """This update with nudges that suit the neighbourhood of one point."""
+        """The update with nudges that suit the neighbourhood of one point."""
         nudges = self.hessians(surrogate, u, surrogate(u).gradient, self.nudges, 8)[1]
         return replace(self, nudges=nudges[0])
 

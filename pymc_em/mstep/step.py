@@ -51,7 +51,7 @@ class MStep:
         return u, here
 
     def capped(self, u: np.ndarray, step: np.ndarray, slope: np.ndarray) -> np.ndarray:
-        """The step, stopping short of where a shape that tends to its limit would climb on noise."""
+        """The step, cut short where a shape that tends to its limit would climb on noise."""
         if self.shapes.size:
             here, step = u[:, self.shapes], step.copy()
             level = np.abs(slope[:, self.shapes]) < LEVEL

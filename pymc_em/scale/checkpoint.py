@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from pymc_em.scale.snapshot import Snapshot, restore, snapshot
-from pymc_em.search.climb import Climb
+from pymc_em.search.climbing.climb import Climb
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Effort
 

@@ -11,7 +11,7 @@ from pymc_em.scale.checkpoint import Checkpoint
 from pymc_em.scale.executor import Executor, on_worker
 from pymc_em.scale.placement import is_on_workers
 from pymc_em.scale.snapshot import Snapshot, restore, snapshot
-from pymc_em.search.climb import Climb, Run
+from pymc_em.search.climbing.climb import Climb, Run
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
 from pymc_em.settings import Effort

@@ -13,7 +13,7 @@ from pymc_em.estep.contract import is_sampled
 from pymc_em.scale.dataset import Dataset
 from pymc_em.scale.pieces import WEIGHTS, CannotCutError, Cut, Piece, unsorted
 from pymc_em.scale.template import Template
-from pymc_em.search.families import probe_point
+from pymc_em.search.labels.families import probe_point
 
 PROBED_CELLS = 3000
 REMEDY = "Compute what reads across rows beforehand, and pass it as data or as a constant."

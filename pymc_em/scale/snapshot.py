@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pymc_em.search.climb import Climb, Run
+from pymc_em.search.climbing.climb import Climb, Run
 
 Snapshot = dict[str, np.ndarray]
 _PATHS = ("points", "log_likelihoods", "objectives", "passes")

@@ -10,7 +10,7 @@ from pymc_em.scale.pieces import CannotCutError, Cut, Piece
 from pymc_em.scale.probe import check_parameters
 from pymc_em.scale.shards import Block
 from pymc_em.scale.template import Template
-from pymc_em.search.summary import summarise
+from pymc_em.search.thinning.summary import summarise
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.units import Units
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from pymc_em.search.climb import Run
+from pymc_em.search.climbing.climb import Run
 from pymc_em.search.field import Field
-from pymc_em.search.moves import Mover
-from pymc_em.search.ordering import best_labelling
+from pymc_em.search.labels.ordering import best_labelling
 from pymc_em.search.scans import climb_ripples
-from pymc_em.search.starts import Seed, Seeder
+from pymc_em.search.starts.moves import Mover
+from pymc_em.search.starts.seeds import Seed, Seeder
 
 ROUND_WORK = 400_000
 """Starts share a pass, so a round takes as many as keep it near this size."""

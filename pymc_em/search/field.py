@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_em.search.climb import Climb, Run
+from pymc_em.search.climbing.climb import Climb, Run
+from pymc_em.search.judging.verdict import Verdict, judge
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
-from pymc_em.search.verdict import Verdict, judge
 from pymc_em.settings import Effort
 from pymc_em.structure.space import Scale
 

@@ -10,8 +10,8 @@ from pymc_em.estep.contract import EStep, Expectation, is_possible
 from pymc_em.mstep.step import MStep
 from pymc_em.mstep.surrogate import Surrogate
 from pymc_em.search.pooling import pooled_fit
-from pymc_em.search.summary import summarise, summary_size
-from pymc_em.search.windows import summarise_chains
+from pymc_em.search.thinning.summary import summarise, summary_size
+from pymc_em.search.thinning.windows import summarise_chains
 from pymc_em.structure.blueprint import Blueprint
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.roughness import Roughness, coordinates_of, find_roughness
@@ -98,7 +98,7 @@ class Landscape:
         return replace(self.on_units(units, weights), nat_size=nat)
 
     def guided(self, guide: "Landscape") -> "Landscape":
-        """This landscape with the M-step of `guide`."""
+        """The landscape with the M-step of `guide`."""
         guided = replace(self, guide=guide)
         vars(guided)["e_step"] = self.e_step
         return guided
@@ -148,7 +148,7 @@ class Landscape:
         return Surrogate(self.space, expectation, self._lenient_prior)
 
     def _lenient_prior(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A prior that orders the components would rule out the equal ones that seeds start from."""
+        """A prior that orders the components must not rule out the equal ones of a seed."""
         value, slope = self.blueprint.prior(x)
         return np.where(value > -np.inf, value, -1e6), np.nan_to_num(slope, posinf=0, neginf=0)
 

@@ -1,4 +1,4 @@
-"""The fit in which all components share all rows, which gives starts the data's location and scale."""
+"""The fit in which all components share all rows, which gives starts the data's scale."""
 
 import numpy as np
 

@@ -6,7 +6,7 @@ have no responsibility. A frequency has a peak at every turn.
 
 import numpy as np
 
-from pymc_em.search.climb import Run, climb_from
+from pymc_em.search.climbing.climb import Run, climb_from
 from pymc_em.search.field import Field
 from pymc_em.search.landscape import Landscape
 from pymc_em.structure.roughness import coordinates_of

@@ -5,12 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_em.search.effects import find_centre, has_effects, scattered
-from pymc_em.search.explanations import fault_in_data
-from pymc_em.search.families import Family, find_families
+from pymc_em.search.judging.explanations import fault_in_data
+from pymc_em.search.labels.families import Family, find_families
+from pymc_em.search.labels.symmetry import Symmetry, find_symmetries
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.rotations import count_rotations
-from pymc_em.search.symmetry import Symmetry, find_symmetries
+from pymc_em.search.starts.effects import find_centre, has_effects, scattered
 from pymc_em.structure.space import Scale
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import pymc_em
-from pymc_em.search.alignment import align
+from pymc_em.search.labels.alignment import align
 from tests import plain, reference
 from tests.reference import hard_inputs
 

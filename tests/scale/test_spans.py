@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import pymc_em
 from pymc_em.results import spans
 from pymc_em.scale import placement, stowage
-from pymc_em.search import summary
+from pymc_em.search.thinning import summary
 from tests.scale.cases import START, STEPS, assert_same, case, grouped
 
 

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import pymc_em
 from pymc_em import CollapseWarning, DegenerateFitError
+from tests import reference
 from tests.plain import (
     estimate,
     fit,
@@ -208,3 +209,10 @@ def test_a_pole_of_the_prior_is_not_a_success():
         pm.Poisson("X", pm.Gamma("rate", 0.5, 1), observed=np.zeros(10, int))
     with pytest.raises(DegenerateFitError, match="'rate'"):
         pymc_em.fit(model, progressbar=False)
+
+
+def test_a_probability_of_one_is_no_pole():
+    em = reference.em("earthquakes_hmm", objective="map")
+    idata = em.fit(n_starts=4, random_seed=0, progressbar=False)
+    assert scalar(idata, "success")
+    assert estimate(idata)["init"].max() == 1

@@ -1,4 +1,4 @@
-"""Default fits of real data reach optima that established packages and a separate search agree on."""
+"""Default fits of real data reach the best optima that are known."""
 
 import numpy as np
 import pytest

@@ -7,14 +7,14 @@ import numpy as np
 from pymc_em.errors import DegenerateFitError
 from pymc_em.estep.sampled.annealing import rough_likelihood
 from pymc_em.estep.sampled.step import SampledEStep, refuse_hard
-from pymc_em.search.climb import Run
-from pymc_em.search.explanations import describe, explain
+from pymc_em.search.climbing.climb import Run
+from pymc_em.search.judging.explanations import describe, explain
+from pymc_em.search.judging.verdict import Verdict, judge
 from pymc_em.search.outcome import Outcome
 from pymc_em.search.stochastic.averaging import Averager
 from pymc_em.search.stochastic.starts import choose_starts
 from pymc_em.search.stochastic.walk import Walk
 from pymc_em.search.terrain import Terrain
-from pymc_em.search.verdict import Verdict, judge
 from pymc_em.settings import Effort
 from pymc_em.structure.space import Scale
 
@@ -121,6 +121,7 @@ def _conclude(
         ends=np.array([run.points[-1] for run in runs]),
         n_passes=sum(run.n_passes for run in runs),
         collapse_note=None,
+        interrupted=interrupted,
         mcse=averager.errors(),
         log_likelihood_mcse=error,
     )

@@ -7,9 +7,9 @@ import numpy as np
 from pymc_em.estep.contract import Expectation
 from pymc_em.estep.nodes.weighted import Nodes
 from pymc_em.estep.sampled.step import SampledEStep
-from pymc_em.search import partitions
 from pymc_em.search.landscape import Landscape
-from pymc_em.search.starts import Seeder
+from pymc_em.search.starts import partitions
+from pymc_em.search.starts.seeds import Seeder
 from pymc_em.search.terrain import Terrain
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.space import Scale

@@ -10,7 +10,7 @@ from pymc_em.estep.sampled.chains import Chains
 from pymc_em.estep.sampled.sample import equally_weighted
 from pymc_em.estep.sampled.target import State
 from pymc_em.mstep.surrogate import Surrogate
-from pymc_em.search.climb import Run
+from pymc_em.search.climbing.climb import Run
 from pymc_em.search.landscape import Landscape
 
 MOST_PLAIN_ITERATIONS = 40

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from pymc_em.search.exchanges import Exchange, find_exchanges, sources
+from pymc_em.search.labels.exchanges import Exchange, find_exchanges, sources
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
 from pymc_em.structure.space import Scale, Space

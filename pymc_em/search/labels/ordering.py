@@ -5,8 +5,8 @@ from itertools import combinations
 
 import numpy as np
 
+from pymc_em.search.labels.symmetry import Symmetry
 from pymc_em.search.landscape import Landscape
-from pymc_em.search.symmetry import Symmetry
 from pymc_em.structure.space import Scale, Space
 
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_em.search import boundary
-from pymc_em.search.climb import Run, climb_from
+from pymc_em.search.climbing import boundary
+from pymc_em.search.climbing.climb import Run, climb_from
+from pymc_em.search.labels.ordering import best_labelling
 from pymc_em.search.landscape import Landscape
-from pymc_em.search.ordering import best_labelling
 from pymc_em.search.terrain import Terrain
 from pymc_em.settings import Effort
 from pymc_em.structure.space import Scale, Space

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_em.mstep.newton import TARGET_NUDGE
-from pymc_em.search import effects, partitions
-from pymc_em.search.families import Family
-from pymc_em.search.stretches import Stretches
+from pymc_em.search.labels.families import Family
+from pymc_em.search.starts import effects, partitions
+from pymc_em.search.starts.stretches import Stretches
+from pymc_em.search.starts.views import Views, make_views
 from pymc_em.search.terrain import Terrain
-from pymc_em.search.views import Views, make_views
 from pymc_em.structure.space import Scale
 
 RECIPES = (

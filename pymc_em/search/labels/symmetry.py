@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import KDTree
 
-from pymc_em.search.families import Family
+from pymc_em.search.labels.families import Family
 from pymc_em.search.landscape import Landscape
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_em.estep.contract import is_sampled
 from pymc_em.mstep.newton import TARGET_NUDGE, Newton
-from pymc_em.search.frozen import complete_errors, likelihood_surrogate
+from pymc_em.search.climbing.frozen import complete_errors, likelihood_surrogate
 from pymc_em.search.landscape import Landscape
 
 PATIENCE = 20

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_em.search.partitions import draw
+from pymc_em.search.starts.partitions import draw
 from pymc_em.structure.problem import Problem
 
 LEAST_UNITS = 1500

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pymc_em.search import boundary, observed
+from pymc_em.search.climbing import boundary, observed
+from pymc_em.search.climbing.secants import Secants
 from pymc_em.search.landscape import Landscape
-from pymc_em.search.secants import Secants
 from pymc_em.settings import Effort
 from pymc_em.structure.space import LOG_LIMIT, Scale
 

@@ -1,4 +1,4 @@
-"""Tell whether a component has shrunk onto a few rows or a tied value, whatever the data's units."""
+"""Tell whether a component has shrunk onto a few rows or a tied value, in any units."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_em.estep.contract import TermFit
-from pymc_em.search.climb import Run
-from pymc_em.search.families import Family, read_by
+from pymc_em.search.climbing.climb import Run
+from pymc_em.search.labels.families import Family, read_by
 from pymc_em.search.landscape import Landscape
 from pymc_em.structure.space import Scale
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_em.estep.contract import Posterior
-from pymc_em.search.families import Family
+from pymc_em.search.labels.families import Family
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.terms import Term
 from pymc_em.structure.variables import Latent

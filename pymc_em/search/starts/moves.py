@@ -3,10 +3,10 @@
 import numpy as np
 
 from pymc_em.estep.contract import Posterior
-from pymc_em.search import partitions
-from pymc_em.search.families import Family
-from pymc_em.search.starts import Seed, Seeder
-from pymc_em.search.views import Views, misfit
+from pymc_em.search.labels.families import Family
+from pymc_em.search.starts import partitions
+from pymc_em.search.starts.seeds import Seed, Seeder
+from pymc_em.search.starts.views import Views, misfit
 
 
 class Mover:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pymc_em.estep.contract import Posterior
-from pymc_em.search import boundary
-from pymc_em.search.climb import Run
-from pymc_em.search.collapse import Collapse, find_collapse
-from pymc_em.search.families import Family, nodes_in_state
+from pymc_em.search.climbing import boundary
+from pymc_em.search.climbing.climb import Run
+from pymc_em.search.finishing.plateaus import sunk_scale
+from pymc_em.search.judging.collapse import Collapse, find_collapse
+from pymc_em.search.labels.families import Family, nodes_in_state
 from pymc_em.search.landscape import Landscape
-from pymc_em.search.plateaus import sunk_scale
 from pymc_em.structure.space import Scale
 
 EMPTY = 1e-2
@@ -54,7 +54,7 @@ def judge(landscape: Landscape, families: Sequence[Family], run: Run) -> Verdict
             n_emptied += int(emptied.sum())
 
     steady = ~np.isnan(space.fixed)
-    steady[space.places[boundary.distance(space, run.u) < boundary.NEAR]] = True
+    steady[space.places[np.isin(space.scale, (Scale.LOGIT, Scale.SIMPLEX))]] = True
     shaken = np.where(steady, x, x * (1 + JITTER * np.cos(np.arange(len(x)))))
     if any(fit.term.continuous for fit in posterior.fits):
         jittered = landscape.e_step.posterior(shaken).fits
@@ -109,7 +109,7 @@ def _duplicates(family: Family, states: list[int], posterior: Posterior) -> tupl
 
 
 def _poles(landscape: Landscape, run: Run, shaken: np.ndarray) -> np.ndarray:
-    """The coordinates along which the prior grows without bound, and has drawn the fit to the end."""
+    """The coordinates along which an unbounded prior has drawn the fit to the end."""
     space, prior, x = landscape.space, landscape.blueprint.prior, run.points[-1]
     if not prior.factors:
         return np.zeros(space.size, bool)

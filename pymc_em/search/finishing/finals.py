@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_em.search.climb import Run
+from pymc_em.search.climbing.climb import Run
 from pymc_em.search.field import Field
 
 MOST_FINALISTS = 4

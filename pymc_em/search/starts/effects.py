@@ -9,10 +9,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from pymc_em.estep.contract import is_sampled
-from pymc_em.search.climb import Run, climb_from
-from pymc_em.search.frozen import complete_errors
+from pymc_em.search.climbing.climb import Run, climb_from
+from pymc_em.search.climbing.frozen import complete_errors
+from pymc_em.search.finishing.plateaus import rescaled, scan_plateaus
 from pymc_em.search.landscape import Landscape
-from pymc_em.search.plateaus import rescaled, scan_plateaus
 from pymc_em.settings import Effort
 from pymc_em.structure.quadratic import curvature_inputs
 from pymc_em.structure.space import Scale, Space

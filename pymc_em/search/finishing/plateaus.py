@@ -12,8 +12,8 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_em.estep.contract import is_sampled
 from pymc_em.graphs.stable import operands
-from pymc_em.search.climb import Run, climb_from
-from pymc_em.search.frozen import thawed
+from pymc_em.search.climbing.climb import Run, climb_from
+from pymc_em.search.climbing.frozen import thawed
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Effort
 from pymc_em.structure.space import Scale
@@ -45,7 +45,7 @@ class Scan:
 def scan_plateaus(landscape: Landscape, u: np.ndarray) -> Scan:
     """Follow each level coordinate until the objective falls."""
     level, gained, limits = _level_coordinates(landscape, u), False, {}
-    height = _heights(landscape, u[None])[0] if level.size else 0.0
+    height = landscape.heights(u[None])[0] if level.size else 0.0
     for coordinate in level:
         for sign in (1, -1):
             move = sign * np.eye(1, len(u), coordinate)[0]
@@ -62,7 +62,7 @@ def scan_plateaus(landscape: Landscape, u: np.ndarray) -> Scan:
 
 def _is_at_limit(landscape: Landscape, u: np.ndarray, inward: np.ndarray, height: float) -> bool:
     """False at an optimum that is close to the limit, but falls away on both sides."""
-    inside, outside = _heights(landscape, np.stack([u + inward, u - inward]))
+    inside, outside = landscape.heights(np.stack([u + inward, u - inward]))
     return not (inside < height - 10 * ROUNDING and -np.inf < outside < height - ROUNDING / 10)
 
 
@@ -103,11 +103,6 @@ def _scales(landscape: Landscape) -> np.ndarray:
     return (space.scale == Scale.LOG) | flags & (space.scale == Scale.IDENTITY)
 
 
-def _heights(landscape: Landscape, u: np.ndarray) -> np.ndarray:
-    x = landscape.space.natural(landscape.space.bounded(u))
-    return np.concatenate([landscape.expect(x[b])[1] for b in landscape.batches(np.arange(len(x)))])
-
-
 def _follow(
     landscape: Landscape, u: np.ndarray, move: np.ndarray, height: float, steep: bool = False
 ) -> tuple[float, float, bool]:
@@ -117,7 +112,7 @@ def _follow(
     """
     best, together = 0.0, STRIDES_PER_PASS if landscape.work < SHARED_WORK else 1
     for distances in np.arange(1.0, LONGEST_SCAN + 1).reshape(-1, together):
-        for distance, found in zip(distances, _heights(landscape, u + distances[:, None] * move)):
+        for distance, found in zip(distances, landscape.heights(u + distances[:, None] * move)):
             if not found > height + (FALL if steep else -FALL) * landscape.nat:
                 return best, height, bool(np.isfinite(found))
             if found > height:
@@ -152,7 +147,7 @@ def off_plateaus(landscape: Landscape, run: Run, effort: Effort) -> tuple[Run, l
 def _nearer(landscape: Landscape, u: np.ndarray, outward: np.ndarray, tol: float) -> np.ndarray:
     """Stride towards the limits for as long as the gains shrink as they should, unlike rounding."""
     points = u + np.arange(STRIDES_PER_PASS + 1)[:, None] * outward
-    gains = np.diff(_heights(landscape, points))
+    gains = np.diff(landscape.heights(points))
     real = (gains[:-1] > tol) & (gains[1:] < gains[:-1] / 2) & (gains[1:] > -tol)
     return points[np.cumprod(real).sum()]
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pymc_em.search.collapse import Collapse, scatter
-from pymc_em.search.families import Family
+from pymc_em.search.judging.collapse import Collapse, scatter
+from pymc_em.search.judging.verdict import Verdict
+from pymc_em.search.labels.families import Family
 from pymc_em.search.landscape import Landscape
-from pymc_em.search.verdict import Verdict
 
 BOUND = 'give the scales a prior that vanishes at zero, such as InverseGamma, with objective="map"'
 
@@ -88,7 +88,8 @@ def fault_in_data(landscape: Landscape, families: Sequence[Family]) -> str | Non
         (width, n_rows), name = values.shape, f"'{term.name}'"
         n_distinct = np.unique(values, axis=1).shape[1]
         if n_rows == 1 and term.n_rows == 1:
-            return f"{name} has one row, which gives no variance. Hold the scale with `fixed=`, or {BOUND}."
+            remedy = f"Hold the scale with `fixed=`, or {BOUND}."
+            return f"{name} has one row, which gives no variance. {remedy}"
         if 1 < n_components and 0 < n_distinct <= n_components and term.labels:
             rows = _counted(n_distinct, "row" if n_distinct == n_rows else "distinct value")
             return f"{name} has only {rows} for {n_components} components. Use fewer components."
@@ -102,8 +103,8 @@ def fault_in_data(landscape: Landscape, families: Sequence[Family]) -> str | Non
             return f"{name} {what}, or {BOUND}."
         if 1 < term.draw_size == width and n_rows <= width:
             return (
-                f"{name} has {n_rows} rows and {width} columns, too few rows for a full covariance. "
-                "Use a diagonal covariance, a factor model or fewer columns."
+                f"{name} has {n_rows} rows and {width} columns, too few rows for a full "
+                "covariance. Use a diagonal covariance, a factor model or fewer columns."
             )
         variances, directions = np.linalg.eigh(covariance / size / size[:, None])
         if 1 < term.draw_size and variances[0] < 1e-11:

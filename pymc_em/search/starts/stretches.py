@@ -4,9 +4,9 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from pymc_em.estep.contract import Posterior
-from pymc_em.search import partitions
-from pymc_em.search.families import Family
-from pymc_em.search.views import Views
+from pymc_em.search.labels.families import Family
+from pymc_em.search.starts import partitions
+from pymc_em.search.starts.views import Views
 from pymc_em.structure.problem import Problem
 
 MOST_LEVELS = 20

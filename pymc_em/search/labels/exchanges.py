@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse
 from scipy.spatial import KDTree
 
-from pymc_em.search.families import Family, probe_point
+from pymc_em.search.labels.families import Family, probe_point
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
 

@@ -31,7 +31,7 @@ def escape(space: Space, u: np.ndarray, slope: np.ndarray, level: np.ndarray) ->
 
 
 def snapped(space: Space, u: np.ndarray, slope: np.ndarray) -> np.ndarray:
-    """`x` with each probability that is all but on its bound, and pulls towards it, exactly there."""
+    """`x` with each probability that is near its bound, and pulls towards it, exactly there."""
     gap, sign = distance(space, u), inward(space, u)
     arrived = (gap < 1e-12) | ((gap < NEAR) & (sign * slope < 0))
     return space.natural(np.where(arrived, -sign * np.inf, u))

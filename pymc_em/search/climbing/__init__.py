@@ -1,0 +1,1 @@
+"""Accelerated EM from given starts."""

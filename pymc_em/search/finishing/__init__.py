@@ -1,0 +1,1 @@
+"""From the best run of a search to the point that is returned."""

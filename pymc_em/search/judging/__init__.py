@@ -1,0 +1,1 @@
+"""Tell a proper optimum from a degenerate one, and say why."""

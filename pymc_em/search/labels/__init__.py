@@ -1,0 +1,1 @@
+"""What the states of a label own, which of them can trade places, and what order to give them."""

@@ -1,0 +1,1 @@
+"""Make starts from the data, and from the best fit so far."""

@@ -1,0 +1,1 @@
+"""Small weighted stand-ins for large data, on which the search runs."""
