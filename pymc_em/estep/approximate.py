@@ -21,8 +21,9 @@ def approximate_e_step(problem: Problem, method: str | None) -> EStep:
         if is_discrete(latent) and not latent.is_label and method != "sampled":
             raise UnsupportedModelError(
                 f"The latent '{latent.name}' cannot be summed out exactly: its support is "
-                'unbounded. Bound it with pm.Truncated, or pass e_step="sampled" for a Monte Carlo '
-                "fit."
+                "unbounded, or no bound can be read from its graph. Bound it with pm.Truncated, "
+                "write a chain of finitely many states as a pymc_em.MarkovChain, or pass "
+                'e_step="sampled" for a Monte Carlo fit.'
             )
     if problem.labels:
         problem.plan  # noqa: B018  Labels that cannot be summed are refused here, and not in a fit.

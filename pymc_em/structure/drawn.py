@@ -4,6 +4,7 @@ A label that is drawn becomes an effect with whole values. A factor that does no
 becomes one row that reads every site, which sampling alone can work with.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,8 @@ from pymc_em.structure.problem import Problem, split_into_units
 from pymc_em.structure.terms import Term, TermGraph, lower_factor
 from pymc_em.structure.variables import Latent, Quantity
 
+logger = logging.getLogger("pymc_em")
+
 MOST_TIED_SITES = 20_000
 
 
@@ -33,6 +36,8 @@ def split_for_e_step(blueprint: Blueprint, freq_weights: Any, method: str | None
         try:
             problem = split_into_units(blueprint, freq_weights, _rows_or_whole)
             if problem.plan:
+                if len(problem.labels) == len(problem.latents):
+                    logger.warning('e_step="sampled" draws nothing: every latent has an exact sum.')
                 return problem
         except CoupledError:
             pass

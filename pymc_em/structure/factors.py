@@ -97,7 +97,8 @@ class FactorReader:
         except NotImplementedError as error:
             raise UnsupportedModelError(
                 f"PyMC has no log-probability for '{source.name}', and EM needs one. "
-                "Give its distribution a `logp`."
+                "Give its distribution a `logp`, or write a chain of finitely many states as a "
+                "pymc_em.MarkovChain."
             ) from error
 
     def _of_variable(self, source: Source) -> list[Factor]:

@@ -14,6 +14,7 @@ from pymc_em import MarkovChain, UnsupportedModelError
 from pymc_em.estep import chain_sum
 from pymc_em.estep.chain import ChainEStep
 from tests import reference
+from tests.chains.idioms import scanned, toss
 from tests.chains.models import free_chain, normal_hmm, path, sticky
 from tests.plain import estimate, fit, scalar
 
@@ -175,3 +176,28 @@ def test_the_default_objective_puts_a_free_start_on_one_state():
     idata = fit(normal_hmm(X, 3, concentration=2), objective="map", n_starts=2)
     assert scalar(idata, "success")
     assert_array_equal(estimate(idata)["init"], np.eye(3)[STATES[0]])
+
+
+def test_a_request_to_sample_a_summable_chain_is_answered_in_the_log(caplog):
+    with pm.Model():
+        pm.Normal(
+            "y",
+            pm.Normal("mu", shape=2)[MarkovChain("z", sticky(2, 0.8), [1, 0], shape=150)],
+            observed=X,
+        )
+        pymc_em.EM(e_step="sampled")
+    assert "every latent has an exact sum" in caplog.text
+
+
+def test_a_scan_that_counts_without_end_is_refused():
+    def step(last, rng, q):
+        rng, rise = toss(q, rng)
+        return last + rise, rng
+
+    def dist(q, size):
+        return scanned(step, pt.zeros((), "int64"), non_sequences=[q], n_steps=150)
+
+    with pm.Model(), pytest.raises(UnsupportedModelError, match="'z'.*unbounded"):
+        z = pm.CustomDist("z", pm.Beta("q", 1, 1), dist=dist, signature="()->(t)")
+        pm.Normal("y", z, observed=X)
+        pymc_em.EM()
