@@ -127,7 +127,7 @@ class Landscape:
         choose = partial(MStep, triangles=find_triangles(self.blueprint), shapes=shapes)
         typical = self._possible_point()
         surrogate = self._seeded(typical, {})
-        u = pooled_fit(choose(surrogate, typical[0]), surrogate, typical, self.nat)
+        u = pooled_fit(choose(surrogate, typical[0]), self._held(surrogate), typical, self.nat)
         u = self.off_boundary(u)
         return choose(self._seeded(u, {}), u[0]), u[0]
 
@@ -152,12 +152,29 @@ class Landscape:
         value, slope = self.blueprint.prior(x)
         return np.where(value > -np.inf, value, -1e6), np.nan_to_num(slope, posinf=0, neginf=0)
 
+    def _held(self, surrogate: Surrogate) -> Surrogate:
+        """Hold the hyperparameters: equal components would take their spread to a pole."""
+
+        def prior(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            value, slope = self._lenient_prior(x)
+            return value, slope * self._in_likelihood
+
+        return replace(surrogate, prior=prior)
+
+    @cached_property
+    def _in_likelihood(self) -> np.ndarray:
+        layout = self.space.layout
+        read = {p.name for term in self.problem.terms for p in term.graph.parameters}
+        return layout.pack({n: np.full(p.shape, n in read) for n, p in layout.parameters.items()})
+
     def from_seeds(self, seeds: Mapping[str, np.ndarray], u: np.ndarray) -> np.ndarray:
         """The M-step from `u` for the labels' probabilities, given as (start, site, state)."""
         u = self.off_boundary(u)
         for batch in self.batches(np.arange(len(u))):
             surrogate = self._seeded(u[batch], {name: p[batch] for name, p in seeds.items()})
-            u[batch] = self.m_step.maximise(surrogate, u[batch], self.nat, most_sweeps=8)
+            u[batch] = self.m_step.maximise(
+                self._held(surrogate), u[batch], self.nat, most_sweeps=8
+            )
         return self.off_boundary(u)
 
     def off_boundary(self, u: np.ndarray) -> np.ndarray:

@@ -48,7 +48,8 @@ def check(found, expected):
 @pytest.mark.slow
 def test_on_dask_workers(here):
     options = {"processes": False, "threads_per_worker": 2, "dashboard_address": None}
-    with Client(n_workers=1, **options) as client:
+    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with Client(n_workers=1, protocol="tcp", host="127.0.0.1", **options) as client:
         check(results(client), here)
 
 

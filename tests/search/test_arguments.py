@@ -133,3 +133,16 @@ def test_means_that_the_model_sorts():
         w, sigma = pm.Dirichlet("w", np.ones(2)), pm.HalfNormal("sigma", 5, shape=2)
         pm.NormalMixture("X", w, mu, sigma, observed=X)
     assert_allclose(estimate(fit(model))["sorted"], [-0.077, 4.934], atol=1e-3)
+
+
+def test_component_means_and_scales_with_priors_that_are_learnt():
+    y = np.random.default_rng(0).normal(np.repeat([0, 4, 9], 60), np.repeat([0.3, 0.6, 1.2], 60))
+    with pm.Model() as model:
+        mu = pm.Normal("mu", pm.Normal("centre", 0, 10), pm.HalfNormal("spread", 5), shape=3)
+        sigma = pm.LogNormal("sigma", pm.Normal("size"), pm.HalfNormal("variety", 1), shape=3)
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(3)), mu, sigma, observed=y)
+    idata = fit(model, objective="map")
+    point = estimate(idata)
+    assert scalar(idata, "success")
+    assert_allclose(point["mu"], y.reshape(3, 60).mean(1), atol=0.05)
+    assert point["spread"] == pytest.approx(point["mu"].std(), rel=0.1)

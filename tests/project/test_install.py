@@ -1,0 +1,39 @@
+"""Installed away from the checkout, with only its declared dependencies, the package works."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PROGRAM = """
+import sys
+import numpy as np, pandas as pd, pymc as pm, xarray as xr
+import pymc_em
+
+assert "site-packages" in pymc_em.__file__
+with pm.Model():
+    w = pm.Dirichlet("w", np.ones(2))
+    mu, sigma = pm.Normal("mu", 70, 20, shape=2), pm.HalfNormal("sigma", 10, shape=2)
+    pm.NormalMixture("y", w, mu, sigma, observed=pd.read_csv(sys.argv[1])["waiting"])
+    idata = pymc_em.fit(progressbar=False)
+    pymc_em.plot_mixture(idata).savefig("fit.png")
+idata.to_netcdf("fit.nc")
+print(*xr.open_datatree("fit.nc").posterior["mu"].values.round().ravel())
+"""
+
+
+def built_wheel(folder):
+    subprocess.run(["uv", "build", "--wheel", "--out-dir", folder, ROOT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "source", [built_wheel, lambda _: f"git+{ROOT.as_uri()}"], ids=["wheel", "git"]
+)
+def test_it_fits_old_faithful_and_saves_the_result(source, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    uv = ["uv", "run", "--isolated", "--no-project", "--python", "3.13", "--with", source(tmp_path)]
+    command = [*uv, "python", "-c", PROGRAM, ROOT / "data" / "faithful.csv"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True).split() == ["55.0", "80.0"]
