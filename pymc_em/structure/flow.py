@@ -43,6 +43,8 @@ class Flow:
     """The free variables that it is computed from."""
     linear: frozenset[str] = frozenset()
     """Those of them that have only been moved, scaled and added to one another."""
+    picks: frozenset[tuple[str, int]] = frozenset()
+    """The single places that have been read from them, as `b[2]` is."""
 
 
 class Tracer:
@@ -89,7 +91,8 @@ class Tracer:
                     tracks.add(track)
                 elif component:
                     self.by_label.add(track.name)
-        return Flow(frozenset(tracks), _union(flow.names for flow in flows))
+        names, picks = _union(f.names for f in flows), _union(f.picks for f in flows)
+        return Flow(frozenset(tracks), names, picks=picks)
 
     def _drawn(self, rv: Variable) -> Flow:
         if rv in self.observed:
@@ -127,7 +130,10 @@ class Tracer:
             if any(isinstance(v, Constant) and v.data.size > 1 for v in node.inputs):
                 linear = frozenset()
         tracks = self._read(node, flows) if isinstance(op, READS) else _moved(node, out, flows)
-        return Flow(frozenset(tracks), names, linear)
+        picks = _union(flow.picks for flow in flows)
+        if isinstance(op, READS):
+            picks |= _picked(node, flows[0])
+        return Flow(frozenset(tracks), names, linear, picks)
 
     def _read(self, node: Apply, flows: list[Flow]) -> Iterator[Track]:
         source, ndim = node.inputs[0], node.outputs[0].ndim
@@ -170,8 +176,16 @@ def is_tensor(variable: Variable) -> bool:
     return isinstance(variable.type, TensorType)
 
 
-def _union(sets: Iterable[frozenset[str]]) -> frozenset[str]:
+def _union[T](sets: Iterable[frozenset[T]]) -> frozenset[T]:
     return frozenset().union(*sets)
+
+
+def _picked(node: Apply, flow: Flow) -> frozenset[tuple[str, int]]:
+    """The variables along the first axis, if a constant picks one place on it."""
+    first, axis = next(iter(numpy_index(node.op, node.inputs[1:])), None), -node.inputs[0].ndim
+    if not isinstance(first, Constant) or np.ndim(first.data):
+        return frozenset()
+    return frozenset((track.name, int(first.data)) for track in flow.tracks if track.axis == axis)
 
 
 def _is_permutation(index: Variable, length: int) -> bool:

@@ -1,5 +1,7 @@
 """Decide which continuous variables to integrate out."""
 
+import math
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -48,12 +50,14 @@ def _by_rule(
     arrays = {n: s for n, s in free.items() if n not in fixed and np.prod(s.shape) > 1}
     tracer = Tracer(model, freezer)
     per_row, along_rows, reached = set(), set(), set()
-    for flow, row_axis in _data(model, sources, tracer) if arrays else ():
+    data = list(_data(model, sources, tracer)) if arrays else []
+    for flow, row_axis in data:
         for name, axis, grouped in flow.tracks:
             if name in arrays:
                 reached.add(name)
                 along_rows.update([name] * (axis == row_axis))
                 per_row.update([name] * (axis == row_axis and not grouped))
+    reached |= _shared_out([flow for flow, _ in data]) & arrays.keys()
     reached -= tracer.by_label
     governed = {name for name in reached if _has_free_spread(arrays[name].rv, tracer)}
     scaled = {
@@ -71,20 +75,32 @@ def _by_rule(
             taken -= left - along_rows
             left &= along_rows
         if left - per_row and right - per_row:
-            raise _ambiguous(left | right)
+            raise _ambiguous([arrays[name] for name in left | right])
         effects = left & scaled - governed
         # In a[item] * (theta[person] - b[item]), either term could be the scaled effect.
         if b.names & free.keys() and len({arrays[name].shape for name in effects}) > 1:
-            raise _ambiguous(effects)
+            raise _ambiguous([arrays[name] for name in effects])
     return taken
 
 
-def _ambiguous(names: Collection[str]) -> UnsupportedModelError:
-    first, *others = sorted(names)
+def _shared_out(flows: Sequence[Flow]) -> set[str]:
+    """Those with a place for each observed variable, as in a loop over groups that reads `b[j]`."""
+    places, mixed = defaultdict(set), set()
+    for flow in flows:
+        mixed.update(name for name, count in Counter(n for n, _ in flow.picks).items() if count > 1)
+        for name, place in flow.picks:
+            places[name].add(place)
+    return {name for name, own in places.items() if len(own) > 1} - mixed
+
+
+def _ambiguous(rivals: Collection[Source]) -> UnsupportedModelError:
+    """The error suggests the largest, as there are usually more persons than items."""
+    sizes = dict(sorted((source.name, math.prod(source.shape)) for source in rivals))
+    (first, *others), largest = sizes, max(sizes, key=sizes.__getitem__)
     return UnsupportedModelError(
         f"It is not clear whether '{first}' or {' or '.join(map(repr, others))} should be "
         "integrated out: they enter one product, and none has a value for each row of the data. "
-        f'Say which with `latent=`, such as latent=["{first}"].'
+        f'Say which with `latent=`, such as latent=["{largest}"].'
     )
 
 
@@ -124,6 +140,6 @@ def _is_centred(rv: Variable, freezer: Freezer) -> bool:
     """Whether the distribution lies about zero, as that of a non-centred effect does."""
     op = rv.owner.op
     if (location := LOCATIONS.get(getattr(op, "name", ""))) is None:
-        return type(op).__name__ == "ZeroSumNormalRV"
+        return type(op).__name__ in ("ZeroSumNormalRV", "ICARRV")
     centre = freezer.value(op.dist_params(rv.owner)[location])
     return op.name not in ("lognormal", "truncated_normal") and bool(np.all(centre == 0))

@@ -96,3 +96,15 @@ def test_an_integral_that_never_settles_is_not_a_success():
     with pytest.warns(pymc_em.ConvergenceWarning, match="'b' did not settle"):
         idata = fit(model, latent=["b"], initvals={"sigma": 1.0}, max_iter=2)
     assert not scalar(idata, "success")
+
+
+def test_a_frailty_without_spread_stops_before_its_density_is_all_rounding():
+    counts = np.random.default_rng(5).binomial(6, 0.5, (12, 7))  # Less spread than a Poisson's.
+    with pm.Model():
+        shape = pm.Exponential("shape", 0.1)
+        frailty = pm.Gamma("frailty", shape, shape, shape=(12, 1))
+        pm.Poisson("y", pm.HalfNormal("rate", 5) * frailty, observed=counts)
+        result = pymc_em.fit(objective="mle", random_seed=0, progressbar=False).optimizer_result
+    limit = stats.poisson.logpmf(counts, counts.mean()).sum()
+    assert result["log_likelihood"].item() == pytest.approx(limit, abs=1e-3)
+    assert "shape is on the boundary: its optimum is inf" in result["message"].item()

@@ -88,6 +88,7 @@ MEANS = {
         lambda: ((H("tau", shape=2) * N("b", shape=(6, 2)))[GROUP] * np.c_[X, X**2]).sum(1),
         "b",
     ),
+    "neighbours": (lambda: H("tau") * pm.ICAR("b", W=1 - np.eye(6, dtype=int))[GROUP], "b"),
     "fixed effects": (lambda: N("b", 0, 10, shape=6)[GROUP], ""),
     "free mean only": (lambda: N("b", N("mu"), 1, shape=6)[GROUP], ""),
     "slopes": (lambda: N("b", shape=6)[GROUP] * X, ""),
@@ -101,6 +102,16 @@ MEANS = {
 def test_ways_to_write_a_mean(name):
     mean, expected = MEANS[name]
     assert chosen(with_mean(mean)) == set(expected)
+
+
+def test_a_loop_over_groups_has_effects_and_shared_coefficients():
+    with pm.Model() as model:
+        b, beta = N("b", 0, H("tau"), shape=6), N("beta", 0, H("shrinkage"), shape=2)
+        scaled, plain = H("t") * N("z", shape=6), N("plain", shape=6)
+        for j in range(6):
+            mean = b[j] + scaled[j] + plain[j] + beta[0] + beta[1] * X[GROUP == j]
+            N(f"y{j}", mean, 1, observed=Y[GROUP == j])
+    assert chosen(model) == {"b", "z"}
 
 
 def test_loadings_built_from_parts_stay_parameters():
@@ -127,7 +138,7 @@ def test_a_product_gives_the_factor_along_the_first_axis_even_of_square_data():
     ],
 )
 def test_an_ambiguous_product_asks_for_latent(mean):
-    with pytest.raises(UnsupportedModelError, match="'a' or 'b'.*latent="):
+    with pytest.raises(UnsupportedModelError, match=r"'a' or 'b'.*latent=\[.b.\]"):
         chosen(with_mean(mean))
 
 

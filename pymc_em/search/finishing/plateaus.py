@@ -111,13 +111,31 @@ def _follow(
     With `steep`, only for as long as each stride gains.
     """
     best, together = 0.0, STRIDES_PER_PASS if landscape.work < SHARED_WORK else 1
+    last, level, rounding = height, False, ROUNDING * landscape.nat
     for distances in np.arange(1.0, LONGEST_SCAN + 1).reshape(-1, together):
         for distance, found in zip(distances, landscape.heights(u + distances[:, None] * move)):
+            change = abs(found - last)
+            if level and rounding < change < np.inf:
+                noise = _noise(landscape, u + distance * move, move)
+                if noise > FALL / 10 * landscape.nat and noise > change / 10:
+                    return best, height, False
+                if noise > change / 10:
+                    continue
+            last, level = found, change <= rounding
             if not found > height + (FALL if steep else -FALL) * landscape.nat:
                 return best, height, bool(np.isfinite(found))
-            if found > height:
+            if found > height + level * rounding:
                 best, height = distance, found
     return best, height, False
+
+
+def _noise(landscape: Landscape, u: np.ndarray, move: np.ndarray) -> float:
+    """How much the objective varies among points that all but coincide.
+
+    A plateau may end in rounding and not in a slope, as a Gamma's does once its shape is huge.
+    """
+    heights = landscape.heights(u + 1e-5 * np.arange(STRIDES_PER_PASS)[:, None] * move)
+    return float(np.ptp(heights)) if np.isfinite(heights).all() else 0.0
 
 
 def off_plateaus(landscape: Landscape, run: Run, effort: Effort) -> tuple[Run, list[str]]:
