@@ -11,10 +11,15 @@ from pytensor.compile import ViewOp
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
+from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Shape, SpecifyShape
 
-from pymc_em.graphs.numpy_ops import absorbing, implement_node
+from pymc_em.graphs.numpy_ops import READS, WRITES, absorbing, implement_node
+
+IDLE = {ps.Add: (0, 2), ps.Mul: (1, 2), ps.Sub: (0, 1), ps.TrueDiv: (1, 1)}
+"""The number that leaves the other input as it is, and on how many sides that input may stand."""
 
 
 class Function:
@@ -104,6 +109,9 @@ class _Program:
             return [self._constant(np.array(node.inputs[0].type.shape, "int64"))]
         if isinstance(op, ViewOp | SpecifyShape):
             return arguments[:1]
+        if isinstance(op, Alloc | Sum) and node.inputs[0].type == node.outputs[0].type:
+            if None not in node.outputs[0].type.shape:
+                return arguments[:1]
         if isinstance(op, DimShuffle):
             return self._shuffle(node, arguments[0])
         if isinstance(op, Elemwise):
@@ -120,10 +128,11 @@ class _Program:
         op, kind = node.op.scalar_op, node.outputs[0].type
         if isinstance(op, ps.Second) and None not in kind.shape and node.inputs[1].type == kind:
             return arguments[1]
-        if isinstance(op, ps.Add | ps.Mul) and len(arguments) == 2:
-            for variable, own, other in zip(node.inputs, arguments, arguments[::-1]):
+        if type(op) in IDLE and len(arguments) == 2:
+            idle, n_sides = IDLE[type(op)]
+            for variable, own, other in zip(node.inputs[:n_sides], arguments, arguments[::-1]):
                 value = self.constants.get(other, np.nan)
-                if variable.type == kind and np.size(value) <= 64 and np.all(value == op.identity):
+                if variable.type == kind and np.size(value) <= 64 and np.all(value == idle):
                     return own
         return None
 
@@ -166,6 +175,18 @@ class _Program:
         )
         return [self._unfilled.get(a, a) for a in arguments] if shaped else arguments
 
+    def _with_known_indices(self, node: Apply, arguments: list[str]) -> Apply:
+        """The node with its folded indices as constants, so that their places are found once."""
+        if not isinstance(node.op, READS + WRITES):
+            return node
+        inputs = [
+            v.type.make_constant(self.constants[a])
+            if a in self.constants and v.owner and v.type.dtype.startswith("int")
+            else v
+            for v, a in zip(node.inputs, arguments)
+        ]
+        return Apply(node.op, inputs, [variable.type() for variable in node.outputs])
+
     def build(self, implement: Callable[[Apply], Callable]) -> Callable[..., list[np.ndarray]]:
         namespace, needed = dict(self.constants), set(self.results)
         lines = [f"return [{', '.join(self.results)}]"]
@@ -175,7 +196,7 @@ class _Program:
             if last_used := sorted({a for a in arguments if a[0] == "v"} - needed):
                 lines.append(f"del {', '.join(last_used)}")
             needed.update(arguments)
-            namespace[f"f{position}"] = implement(node)
+            namespace[f"f{position}"] = implement(self._with_known_indices(node, arguments))
             lines.append(f"{', '.join(results)} = f{position}({', '.join(arguments)})")
         lines.append(f"def run({', '.join(self.arguments)}):")
         exec("\n    ".join(reversed(lines)), namespace)

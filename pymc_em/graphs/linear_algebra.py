@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 from pytensor.graph import Op
@@ -26,23 +27,34 @@ def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def _solve_triangular(op: Op, matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
-    # An upper triangle needs no pivoting, so the general solver keeps full accuracy on it.
     flip = slice(None, None, -1 if op.lower else 1)
-    upper, right = np.triu(matrix[..., flip, flip]), right[..., flip, :]
-    size, batch = upper.shape[-1], np.broadcast_shapes(upper.shape[:-2], right.shape[:-2])
+    upper, right = matrix[..., flip, flip], right[..., flip, :]
+    size, batch = upper.shape[-1], np.broadcast(upper[..., :1, :1], right[..., :1, :1]).shape[:-2]
     if op.unit_diagonal:
         upper = np.triu(upper, 1) + np.eye(size)
     if math.prod(batch) < 4 * size:
+        # An upper triangle needs no pivoting, so the general solver keeps full accuracy on it.
+        upper = np.where(_upper_part(size), upper, 0)
+        if np.abs(upper.diagonal(0, -2, -1)).min(initial=1) > 0 and np.isfinite(upper).all():
+            return np.linalg.solve(upper, right)[..., flip, :]
         return _solve(upper, right)[..., flip, :]
     solution = np.empty(batch + right.shape[-2:])
     for i in reversed(range(size)):  # Many small systems go faster together, a row at a time.
-        known = np.einsum("...j,...jk->...k", upper[..., i, i + 1 :], solution[..., i + 1 :, :])
-        solution[..., i, :] = (right[..., i, :] - known) / upper[..., i, i, None]
+        rest = right[..., i, :]
+        if i + 1 < size:
+            known = upper[..., i, i + 1 :], solution[..., i + 1 :, :]
+            rest = rest - np.einsum("...j,...jk->...k", *known)
+        np.divide(rest, upper[..., i, i, None], out=solution[..., i, :])
     return solution[..., flip, :]
 
 
+@lru_cache(16)
+def _upper_part(size: int) -> np.ndarray:
+    return np.tri(size, dtype=bool).T
+
+
 def _exponential(matrix: np.ndarray) -> np.ndarray:
-    """Halve each matrix until a Taylor series is exact, then square. SciPy takes them one by one."""
+    """Halve each matrix until a Taylor series is exact, then square. SciPy has no batches."""
     square = matrix @ matrix
     powers = [np.eye(matrix.shape[-1]), matrix, square, square @ matrix, square @ square]
     # The roots of powers bound the series, and ignore the large corner block of a gradient.

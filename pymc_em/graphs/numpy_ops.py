@@ -8,7 +8,8 @@ without a rule here runs through PyTensor, once per batch entry.
 import math
 import threading
 from collections.abc import Callable
-from functools import reduce, singledispatch
+from functools import lru_cache, reduce, singledispatch
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -47,24 +48,28 @@ def batch_shape(value: Any, ndim: int) -> tuple[int, ...]:
     return shape[: len(shape) - ndim]
 
 
+_joint_shape = lru_cache(4096)(np.broadcast_shapes)
+
+
 def numpy_index(op: Op, indices: Any) -> tuple:
     """The index that a subtensor operation applies, given the values of its index inputs."""
     return tuple(subtensor.unflatten_index_variables(list(indices), op.idx_list))
 
 
 def _core_shape(value: Any, ndim: int) -> tuple[int, ...]:
-    return np.shape(value)[np.ndim(value) - ndim :]
+    shape = getattr(value, "shape", ())
+    return shape[len(shape) - ndim :]
 
 
 def _lift(value: Any, ndim: int, to: int) -> np.ndarray:
     """Insert axes after the batch axes, as broadcasting would before the first."""
-    return np.reshape(
-        value, batch_shape(value, ndim) + (1,) * (to - ndim) + _core_shape(value, ndim)
-    )
+    if to <= ndim:
+        return np.asarray(value)
+    return np.asarray(value)[(..., *[None] * (to - ndim), *[slice(None)] * ndim)]
 
 
 def _share_batch(values: Any, ndim: int) -> list[np.ndarray]:
-    batch = np.broadcast_shapes(*(batch_shape(value, ndim) for value in values))
+    batch = _joint_shape(*{batch_shape(value, ndim) for value in values})
     return [
         v if batch_shape(v, ndim) == batch else np.broadcast_to(v, batch + _core_shape(v, ndim))
         for v in values
@@ -128,7 +133,7 @@ def _log1mexp(x: np.ndarray) -> np.ndarray:
 def _second(like: Any, value: Any) -> np.ndarray:
     if np.shape(like) == np.shape(value):
         return value
-    return np.broadcast_to(value, np.broadcast_shapes(np.shape(like), np.shape(value)))
+    return np.broadcast_to(value, _joint_shape(np.shape(like), np.shape(value)))
 
 
 SCALAR_FUNCTIONS: dict[str, Implementation] = {
@@ -290,7 +295,10 @@ def _split(op: basic.Split, node: Apply) -> Implementation:
     ndim = node.inputs[0].ndim
     if len(node.outputs) == 1:
         return lambda x, sizes: x
-    return lambda x, sizes: np.split(x, np.cumsum(sizes[:-1]), op.axis % ndim - ndim)
+    after = [slice(None)] * (ndim - 1 - op.axis % ndim)
+    return lambda x, sizes: [
+        x[(..., slice(*ends), *after)] for ends in pairwise(accumulate(sizes.tolist(), initial=0))
+    ]
 
 
 @implement.register
@@ -327,6 +335,15 @@ def _locator(op: Op, indices: list) -> Callable[[tuple, tuple], np.ndarray]:
     return locate
 
 
+def _fixed_slices(op: Op, indices: list, ndim: int) -> tuple | None:
+    """The index of a view under any batch axes, if it is made of constant numbers and slices."""
+    plain = isinstance(op, subtensor.Subtensor | subtensor.IncSubtensor)
+    if not (plain and all(isinstance(index, Constant) for index in indices)):
+        return None
+    index = numpy_index(op, (int(index.data) for index in indices))
+    return ..., *index, *[slice(None)] * (ndim - len(index))
+
+
 def _taken_axis(op: Op, indices: list, ndim: int) -> int | None:
     """The axis, counted from the end, if one array of integers is the whole index."""
     if len(indices) != 1 or not rank(indices[0]) or indices[0].dtype == "bool":
@@ -341,6 +358,8 @@ def _read(op: Op, node: Apply) -> Implementation:
     one_by_one = _looped(node, lambda x, *indices: np.asarray(x)[numpy_index(op, indices)])
     basic_index, locate = isinstance(op, subtensor.Subtensor), _locator(op, node.inputs[1:])
     axis = _taken_axis(op, node.inputs[1:], ndim)
+    if (fixed := _fixed_slices(op, node.inputs[1:], ndim)) is not None:
+        return lambda x, *_: x[fixed]
 
     def run(x: np.ndarray, *indices: Any) -> np.ndarray:
         if any(map(batch_shape, indices, ranks)):
@@ -360,18 +379,21 @@ def _read(op: Op, node: Apply) -> Implementation:
 def _write(op: Op, node: Apply) -> Implementation:
     ndim, y_ndim, *ranks = map(rank, node.inputs)
     locate = _locator(op, node.inputs[2:])
+    fixed = _fixed_slices(op, node.inputs[2:], ndim)
     dtype = node.outputs[0].dtype.replace("float32", "float64")
 
     def run(x: np.ndarray, y: np.ndarray, *indices: Any) -> np.ndarray:
         if any(map(batch_shape, indices, ranks)):
             return _looped(node, run)(x, y, *indices)
-        batch = np.broadcast_shapes(batch_shape(x, ndim), batch_shape(y, y_ndim))
+        batch = _joint_shape(batch_shape(x, ndim), batch_shape(y, y_ndim))
         shape = _core_shape(x, ndim)
         out = np.empty(batch + shape, dtype)
         out[...] = x
         if isinstance(op, subtensor.IncSubtensor):
             # Plain integers, since an index that is an array of no axes would give a copy.
-            view = out[(*[slice(None)] * len(batch), *numpy_index(op, map(int, indices)), ...)]
+            view = out[
+                fixed or (*[slice(None)] * len(batch), *numpy_index(op, map(int, indices)), ...)
+            ]
             y = _lift(y, y_ndim, view.ndim - len(batch))
             view[...] = y if op.set_instead_of_inc else view + y
             return out
@@ -384,7 +406,8 @@ def _write(op: Op, node: Apply) -> Implementation:
             flat[..., where] += y
         else:
             offsets = np.arange(0, out.size, flat.shape[-1]).reshape(batch + (1,) * where.ndim)
-            where, y = _share_batch([where + offsets, y], 0)
+            where = where + offsets
+            y = y if y.shape == where.shape else np.broadcast_to(y, where.shape)
             out += np.bincount(where.ravel(), y.ravel(), out.size).reshape(out.shape).astype(dtype)
         return out
 

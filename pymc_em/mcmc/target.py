@@ -17,7 +17,8 @@ from pymc_em.inference.jacobian import jacobian_blueprint
 from pymc_em.mcmc.marginal import log_posterior
 from pymc_em.mcmc.modes import Mode, mode_of_fit
 from pymc_em.mcmc.whitening import Whitening, whiten
-from pymc_em.structure.blueprint import Blueprint, Prior
+from pymc_em.structure.blueprint import Blueprint
+from pymc_em.structure.prior import Prior
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.space import Space
 

@@ -6,6 +6,7 @@ one, and the M-step repeats it.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.special import expit
@@ -109,7 +110,7 @@ class Scatter:
     def coordinates(self) -> np.ndarray:
         return self.triangles.ravel()
 
-    @property
+    @cached_property
     def _entries(self) -> tuple[np.ndarray, np.ndarray]:
         return np.tril_indices(int(np.sqrt(2 * self.triangles.shape[1])))
 

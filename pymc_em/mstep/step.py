@@ -103,6 +103,8 @@ def _advance(
     promised = np.abs((here.gradient * step).sum(-1))
     slack = np.where(promised < NEGLIGIBLE + 1e-13 * np.abs(here.value), np.inf, 0)
     failed = np.flatnonzero(~(_usable(there) > np.fmax(here.value - slack, -np.inf)))
+    if not failed.size:
+        return moved, there
     for mine, old in zip((moved, *there), (u, *here)):
         mine[failed] = old[failed]
     for lengths in SHORTER:

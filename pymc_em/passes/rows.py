@@ -28,7 +28,7 @@ class Rows:
 
     def _blocks(self, x: np.ndarray) -> Iterator[tuple[slice, list[np.ndarray]]]:
         parameters = [self.layout.value(x, p.name) for p in self.graph.parameters]
-        if x.ndim > 2 and len(x) > 4:  # Nudges move some parameters; work on the others once.
+        if x.ndim > 2 and len(x) > 2:  # Nudges move some parameters; work on the others once.
             parameters = [p[:1] if (p[1:] == p[0]).all() else p for p in parameters]
         n_rows = max((array.shape[-1] for array in self.arrays), default=1)
         widest = max((math.prod(a.shape[:-1]) for a in self.arrays), default=1)

@@ -2,58 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
 from pytensor.graph import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer, constant
-from pymc_em.graphs.function import Function, gradient
 from pymc_em.structure.factors import Factor, FactorReader
 from pymc_em.structure.integrated import integrated_names
 from pymc_em.structure.named_axes import with_plain_tensors
 from pymc_em.structure.points import by_name, read_values
+from pymc_em.structure.prior import Prior
 from pymc_em.structure.space import Layout, Space
 from pymc_em.structure.supports import own_initial_value, read_support, typical_value
 from pymc_em.structure.variables import Latent, Source, assign_roles, read_sources
-
-
-@dataclass(frozen=True, eq=False)
-class Prior:
-    """The log-prior of the parameters on their own scale; zero under maximum likelihood."""
-
-    layout: Layout
-    factors: tuple[Factor, ...]
-
-    @cached_property
-    def _function(self) -> Function:
-        values = [parameter.value for parameter in self.layout.parameters.values()]
-        total = pt.add(constant(0.0), *(factor.logp.sum() for factor in self.factors))
-        return Function(values, [total, *gradient(total, constant(1.0), values)])
-
-    def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The value and its gradient, for `x` with any batch axes."""
-        slope = np.zeros(x.shape)
-        if not self.factors:
-            return np.zeros(x.shape[:-1]), slope
-        values = self.layout.unpack(x).values()
-        total, *slopes = self._function(*values)
-        if any(np.isnan(part).any() for part in slopes):
-            slopes = self._function.absorbing(*values)[1:]
-        for parameter, part in zip(self.layout.parameters.values(), slopes):
-            self.layout.add(slope, parameter, part)
-        return np.broadcast_to(total, x.shape[:-1]), slope
-
-    def by_factor(self, x: np.ndarray) -> dict[Factor, np.ndarray]:
-        """Each factor's log-probabilities at one point."""
-        values = [parameter.value for parameter in self.layout.parameters.values()]
-        function = Function(values, [factor.logp for factor in self.factors])
-        return dict(zip(self.factors, function(*self.layout.unpack(x).values())))
 
 
 @dataclass(frozen=True, eq=False)

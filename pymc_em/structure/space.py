@@ -50,8 +50,8 @@ class Layout:
 
     def add(self, total: np.ndarray, parameter: Quantity, value: np.ndarray) -> None:
         """Add a value of the parameter's shape, with any batch axes, into its place."""
-        batch = np.shape(value)[: np.ndim(value) - len(parameter.shape)]
-        total[..., self.slices[parameter.name]] += np.reshape(value, (*batch, parameter.size))
+        part = total[..., self.slices[parameter.name]].reshape(total.shape[:-1] + parameter.shape)
+        part += value  # Splitting one axis always gives a view.
 
     def label(self, position: int) -> str:
         """The name of one element of `x`, such as ``mu[1]``."""
@@ -121,6 +121,7 @@ class Space:
                 left = np.broadcast_to(1 - value.sum(-1, keepdims=True), value.shape).ravel()
                 self.span[block] = left[self.places[block] - layout.slices[name].start]
         self._direct = np.flatnonzero(self.scale != Scale.OTHER)
+        self._plain = self.scale == Scale.IDENTITY
         self.n_free = self.size - len(firsts)
 
     @cached_property
@@ -136,11 +137,11 @@ class Space:
 
     def simplex_total(self, values: np.ndarray, ufunc: np.ufunc = np.add) -> np.ndarray:
         """For values on the simplex entries, the total of each one's simplex."""
-        return ufunc.reduceat(values, self._starts, -1)[..., self._groups]
+        return ufunc.reduceat(values, self._starts, -1).take(self._groups, -1)
 
     def bounded(self, u: np.ndarray) -> np.ndarray:
         """The nearest `u` whose `x` is strictly inside the support in floating point."""
-        u = np.clip(u, -self._limits, self._limits)
+        u = np.minimum(np.maximum(u, -self._limits), self._limits)
         if (at := self.where[Scale.SIMPLEX]).size:
             logits = u[..., at]
             u[..., at] = np.maximum(logits - self.simplex_total(logits, np.maximum), -SIMPLEX_LIMIT)
@@ -201,13 +202,15 @@ class Space:
             result[..., block] = own.reshape(*u.shape[:-1], -1)
             for parameter, other in zip(self.layout.parameters.values(), others):
                 self.layout.add(slope, parameter, other)
-        shift = x[..., self.places] - self.origin
-        rate = np.where(self.scale == Scale.IDENTITY, 1.0, shift)
-        at = self.where[Scale.LOGIT]
-        rate[..., at] *= 1 - shift[..., at] / self.span[at]
-        chained = np.where(rate == 0, 0.0, slope[..., self.places] * rate)
+        shift = x.take(self.places, -1) - self.origin
+        rate = np.where(self._plain, 1.0, shift)
+        if (at := self.where[Scale.LOGIT]).size:
+            rate[..., at] *= 1 - shift[..., at] / self.span[at]
+        chained = np.where(rate == 0, 0.0, slope.take(self.places, -1) * rate)
         if (at := self.where[Scale.SIMPLEX]).size:
             share = shift[..., at] / np.maximum(self.span[at], 1e-300)
             chained[..., at] -= share * self.simplex_total(chained[..., at])
+        if not self._transformed:
+            return chained
         result[..., self._direct] = chained[..., self._direct]
         return result

@@ -1,0 +1,38 @@
+"""The prior runs like factors as one and reuses its last result, yet equals PyMC's own."""
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from numpy.testing import assert_allclose
+
+from pymc_em.graphs.numpy_ops import UNCOMPILED
+from pymc_em.structure.blueprint import read_model
+
+
+def test_twins_shared_parents_and_repeated_points():
+    with pm.Model() as model:
+        centre, spread = pm.Normal("centre"), pm.HalfNormal.dist(shape=2)
+        for j, eta in enumerate([2, 2, 3, 2]):
+            chol = pm.LKJCholeskyCov(f"chol_{j}", n=2, eta=eta, sd_dist=spread)[0]
+            mu = pm.Normal(f"mu_{j}", centre, 2, shape=2)
+            pm.MvNormal(f"y_{j}", mu, chol=chol, observed=np.ones(2))
+    blueprint = read_model(model, "map", [], None)
+    prior, layout = blueprint.prior, blueprint.layout
+    plain = pm.model.transform.conditioning.remove_value_transforms(model)
+    values = [plain.rvs_to_values[plain[name]] for name in layout.parameters]
+    logp = plain.logp(plain.free_RVs)
+    with pytensor.config.change_flags(cxx=""):
+        function = pytensor.function(values, [logp, *pt.grad(logp, values)], mode=UNCOMPILED)
+
+    x = np.random.default_rng(0).uniform(0.5, 2, (2, layout.size))
+    nudged = np.stack([x, x])
+    nudged[1, :, layout.slices["mu_2"]] += 0.3
+    for points in (x, x, nudged, x[::-1], x[0]):
+        value, slope = prior(points)
+        for at in np.ndindex(points.shape[:-1]):
+            expected, *slopes = function(*layout.unpack(points[at]).values())
+            assert_allclose(value[at], expected, rtol=1e-6)  # PyMC has some float32 constants.
+            assert_allclose(slope[at], np.concatenate(slopes, axis=None), rtol=1e-9)
+        slope[...] = np.nan  # A caller may write to its result.
+    assert sorted(len(group.places) for group in prior._groups) == [1, 1, 3, 4]
