@@ -116,11 +116,20 @@ def _memberships(name: str, array: xr.DataArray, ax: Axes) -> None:
 def _with_data(name: str, latents: xr.Dataset, observed: xr.Dataset) -> xr.Dataset:
     """The latents, with the first observed variable that has the chain's shape as `data`."""
     mode = latents[f"{name}_mode"]
-    alike = [array for array in observed.values() if array.shape == mode.shape]
+    whole = [_with_gaps(array, latents) for array in observed.values()]
+    alike = [array for array in whole if array.shape == mode.shape]
     alike.sort(key=lambda array: array.dims != mode.dims)
     if not alike:
         return latents
     return latents.assign(data=mode.copy(data=alike[0].values).assign_attrs(name=alike[0].name))
+
+
+def _with_gaps(observed: xr.DataArray, latents: xr.Dataset) -> xr.DataArray:
+    """Data in their full shape. Of an incomplete `y`, PyMC stores only a flat `y_observed`."""
+    name = str(observed.name).removesuffix("_observed")
+    if name == observed.name or f"{name}_sd" not in latents:
+        return observed
+    return latents[f"{name}_mean"].where(latents[f"{name}_sd"] == 0).rename(name)
 
 
 def _chain_panels(name: str, latents: xr.Dataset) -> Iterator[Panel]:

@@ -175,3 +175,12 @@ def test_marginals_are_relabelled(tmp_path):
     for ax, estimate in zip(panels, plain.estimate(idata)["mu"], strict=True):
         assert_allclose(ax.lines[0].get_xdata(), estimate)
         assert np.abs(ax.patches[0].get_data().edges - estimate).max() < 1
+
+
+def test_a_series_with_gaps_is_drawn_above_its_states():
+    y = np.array([0.1, np.nan, -0.2, 3.1, np.nan, 2.9, 3.3])
+    with pm.Model() as model, pytest.warns(pm.exceptions.ImputationWarning):
+        state = pymc_em.MarkovChain("state", [[0.8, 0.2], [0.2, 0.8]], [1, 0], shape=len(y))
+        pm.Normal("y", pm.Normal("mu", 0, 5, shape=2)[state], observed=y)
+    series, _ = axes(pymc_em.plot_latents(small.fit(model), var_names="state"))
+    assert_allclose(series.lines[0].get_ydata(), y)
