@@ -122,6 +122,7 @@ class Parameters(Scalars):
             x + reach * self.se,
         )
         other = scale == Scale.OTHER
+        other[space.places[space.circular]] = False  # An angle's interval may run past pi.
         return np.where(other, self.interval(probability), ends) if other.any() else ends
 
 

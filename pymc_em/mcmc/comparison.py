@@ -14,6 +14,7 @@ from pymc_em.inference.summary import summary
 from pymc_em.mcmc.modes import mode_of_fit, with_priors
 from pymc_em.mcmc.relabelling import packed_draws, posterior_of, relabelled
 from pymc_em.mcmc.rivals import shortfall
+from pymc_em.structure.space import shortest_turn
 
 
 def compare_to_mcmc(
@@ -67,6 +68,11 @@ def side_by_side(
     table = summary(idata, fitted.em, var_names=names)[["estimate", "se"]].copy()
     if absent := [name for name in names if name not in posterior]:
         raise ValueError(f"var_names has '{absent[0]}', but the draws do not.")
+    for name, support in fitted.analysis.space.supports.items():
+        if support.circular and name in names:  # Draws on both sides of pi are neighbours.
+            centre = fitted.analysis.layout.value(fitted.x, name)
+            turned = centre + shortest_turn(posterior[name].values - centre)
+            posterior = posterior.assign({name: posterior[name].copy(data=turned)})
     lead = posterior.sizes["chain"], posterior.sizes["draw"]
     columns = np.concatenate(
         [posterior[n].values.reshape(*lead, -1) for n in names], -1, dtype=float

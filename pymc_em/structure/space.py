@@ -82,6 +82,13 @@ class Support:
     transformed: Transformed | None = None
     order: int = 0
     """1 or -1 if the last axis must rise or fall; the search ignores that until the end."""
+    circular: bool = False
+    """Whether the elements are angles, which wrap around at -pi and pi."""
+
+
+def shortest_turn(gap: np.ndarray) -> np.ndarray:
+    """A difference of angles, taken the short way round."""
+    return (gap + np.pi) % (2 * np.pi) - np.pi
 
 
 class Space:
@@ -96,7 +103,8 @@ class Space:
         places, groups, start = [np.empty(0, int)], [np.empty(0, int)], 0
         for name, at in layout.slices.items():
             free = at.start + np.flatnonzero(np.isnan(fixed[at]))
-            if (transformed := supports[name].transformed) and free.size:
+            transformed = supports[name].transformed
+            if transformed and free.size and transformed.shape != layout.parameters[name].shape:
                 free = np.full(int(np.prod(transformed.shape)), at.start)
             width = (layout.parameters[name].shape or (1,))[-1]
             places.append(free)
@@ -131,6 +139,14 @@ class Space:
             for name, block in self.blocks.items()
             if (transformed := self.supports[name].transformed) and block.stop > block.start
         ]
+
+    @cached_property
+    def circular(self) -> np.ndarray:
+        """Whether each coordinate of `u` is an angle."""
+        flags = np.zeros(self.size, bool)
+        for name, block in self.blocks.items():
+            flags[block] = self.supports[name].circular
+        return flags
 
     def with_fixed(self, x: np.ndarray) -> np.ndarray:
         return np.where(np.isnan(self.fixed), x, self.fixed)

@@ -9,6 +9,7 @@ from pymc.distributions import transforms
 from pymc.distributions.distribution import support_point
 from pymc.logprob.transforms import (
     ChainedTransform,
+    CircularTransform,
     IntervalTransform,
     LogOddsTransform,
     LogTransform,
@@ -56,7 +57,8 @@ def read_support(
         scale[..., freezer.value(chain[0].diag_idxs)] = Scale.LOG
         return Support(scale, 0 * ones, ones)
     transformed = _through_graph(parameter, rv, transform, layout, freezer)
-    return Support(Scale.OTHER * ones, 0 * ones, ones, transformed)
+    circular = isinstance(transform, CircularTransform)
+    return Support(Scale.OTHER * ones, 0 * ones, ones, transformed, circular=circular)
 
 
 def _limits(transform: Transform | None, rv: Variable, freezer: Freezer) -> tuple | None:

@@ -131,3 +131,22 @@ def test_draws_of_another_model_are_refused(three):
         pymc_em.relabel(small.as_draws(w=values["w"], mu=values["mu"]), idata, em)
     with pytest.raises(ValueError, match="order of the arguments"):
         pymc_em.relabel(idata, idata, em)
+
+
+def test_an_angle_keeps_its_label_and_its_spread_on_both_sides_of_pi():
+    rng = np.random.default_rng(0)
+    turns = rng.vonmises(0, 8, 60)
+    y = np.r_[np.pi - np.abs(turns), np.abs(turns) - np.pi, rng.vonmises(0.5, 20, 80)]
+    with pm.Model() as model:
+        components = pm.VonMises.dist(pm.VonMises("mu", 0, 1e-3, shape=2), 8)
+        pm.Mixture("y", pm.Dirichlet("w", np.ones(2)), components, observed=y)
+    idata = small.fit(model)
+    values = around(idata, model)
+    assert np.ptp(values["mu"], (0, 1)).max() > 6
+    mixed = small.as_draws(**swapped_halves(values, lambda v: {n: v[n][..., ::-1] for n in v}))
+    assert_allclose(pymc_em.relabel(mixed, idata, model).posterior["mu"], values["mu"])
+    table = pymc_em.compare_to_mcmc(idata, mixed, model)
+    assert_allclose(table["mcmc_sd"], table["se"], rtol=0.25)
+    assert table["z"].abs().max() < 0.5
+    ends = pymc_em.summary(idata, model, var_names="mu")
+    assert_allclose(ends.iloc[:, 3] - ends.iloc[:, 2], 3.92 * ends["se"], rtol=1e-3)

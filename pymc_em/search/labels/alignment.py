@@ -13,7 +13,7 @@ from scipy.optimize import linear_sum_assignment
 from pymc_em.search.labels.exchanges import Exchange, find_exchanges, sources
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
-from pymc_em.structure.space import Scale, Space
+from pymc_em.structure.space import Scale, Space, shortest_turn
 
 
 class Aligned(NamedTuple):
@@ -99,6 +99,7 @@ def _best_orders(
     costs = np.empty((len(u), len(at), len(at)))
     for place, metric in enumerate(_information(landscape, at, reference)):
         gaps = values - targets[place]
+        gaps = np.where(space.circular[at], shortest_turn(gaps), gaps)
         costs[:, place] = (gaps @ metric * gaps).sum(-1)
     return np.array([linear_sum_assignment(cost)[1] for cost in np.nan_to_num(costs, posinf=1e300)])
 
