@@ -85,7 +85,8 @@ def _by_rule(
 
 def _shared_out(flows: Sequence[Flow]) -> set[str]:
     """Those with a place for each observed variable, as in a loop over groups that reads `b[j]`."""
-    places, mixed = defaultdict(set), set()
+    places = defaultdict(set)
+    mixed: set[str] = set()
     for flow in flows:
         mixed.update(name for name, count in Counter(n for n, _ in flow.picks).items() if count > 1)
         for name, place in flow.picks:
