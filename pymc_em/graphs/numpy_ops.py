@@ -464,6 +464,8 @@ def absorbing(node: Apply) -> Implementation | None:
 
     A state of weight zero may have an infinite derivative. It must add nothing to a gradient.
     """
+    if isinstance(node.op, CAReduce):  # It has a scalar op too, but its factors lie along an axis.
+        return None
     op = getattr(node.op, "scalar_op", None) or getattr(node.op, "core_op", node.op)
     if isinstance(op, ps.Mul):
         return lambda *factors: reduce(

@@ -16,7 +16,7 @@ def progress_bar(shown: bool) -> Iterator[Callable[[Run], None]]:
     """Gives a function to call after each iteration of any start."""
     columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
     with Progress(*columns, disable=not shown) as progress:
-        task, starts, iterations, shown_at = progress.add_task("EM", total=1), set(), 0, 0.0
+        task, starts, iterations, shown_at = progress.add_task("EM", total=1), set[Run](), 0, 0.0
 
         def text() -> str:
             return f"EM: {len(starts):,} starts, {iterations:,} iterations"

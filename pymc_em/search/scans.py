@@ -92,7 +92,7 @@ def _best_along(landscape: Landscape, u: np.ndarray, coordinate: int) -> np.ndar
         u = _along(u, coordinate, values[[best]])[0]
         if len(level) > 2 or np.ptp(around) < 100 * CLEARANCE * abs(values[best]):
             break
-        values = np.union1d(np.linspace(*around, 12), values[best])
+        values = np.union1d(np.linspace(around[0], around[1], 12), values[best])
     return u
 
 

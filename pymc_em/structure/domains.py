@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from pymc.distributions import transforms
+from pymc.distributions.multivariate import ZeroSumNormalRV
 from pymc.logprob import transforms as kinds
 from pytensor.graph import Variable
 
 from pymc_em.graphs.freeze import Freezer
+from pymc_em.structure.contrasts import Contrasts
 
 
 @dataclass(frozen=True)
@@ -18,12 +20,24 @@ class Domain:
     high: np.ndarray | float = np.inf
     simplex: int = 0
     """If not zero, each run of this many sites adds up to one."""
+    contrasts: Contrasts | None = None
+    """For an effect that sums to zero, how its elements follow from the sites, which are free."""
     obstacle: str | None = None
     """Why bounds do not describe it, and the way out."""
 
     def take(self, sites: np.ndarray) -> "Domain":
         low, high = (b[sites] if isinstance(b, np.ndarray) else b for b in (self.low, self.high))
-        return replace(self, low=low, high=high)
+        contrasts = self.contrasts and self.contrasts.take(sites)
+        return replace(self, low=low, high=high, contrasts=contrasts)
+
+
+def read_effect_domain(
+    rv: Variable, transform: kinds.Transform | None, shape: tuple[int, ...], freezer: Freezer
+) -> Domain:
+    """The domain of the sites of a continuous variable that is latent as a whole."""
+    if isinstance(rv.owner.op, ZeroSumNormalRV):
+        return Domain(contrasts=Contrasts.of(shape, rv.owner.op.ndim_supp))
+    return read_domain(rv, transform, shape, freezer)
 
 
 def read_domain(

@@ -116,6 +116,10 @@ class FactorReader:
         elif latent and (chain := read_chain(rv, self.freezer)):
             logp, *moves = chain.factors(value)
             factors += [Factor(name, "latent", self._frozen(name, part)) for part in moves]
+        elif latent and (contrasts := latent.domain.contrasts):
+            # Element by element, so that the covariances behind each one's `sd` are computed.
+            normal = pm.Normal.dist(0.0, rv.owner.op.dist_params(rv.owner)[0])
+            logp = pm.logp(normal, contrasts.graph(latent.value, with_means=True), warn_rvs=False)
         else:
             logp = self._density(source)
         if name in self.roles.gaps:

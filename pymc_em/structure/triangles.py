@@ -24,7 +24,7 @@ def find_triangles(blueprint: Blueprint) -> list[np.ndarray]:
         for variable in ancestors(roots)
         if variable not in tainted
         and not isinstance(variable, Constant)
-        and len(shape := getattr(variable.type, "shape", ())) >= 2
+        and len(shape := list(getattr(variable.type, "shape", []))) >= 2
         and shape[-1] == shape[-2] != 1
         and variable.dtype == "float64"
     ]

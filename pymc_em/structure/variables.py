@@ -16,7 +16,7 @@ from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer, constant, wide_dtype
 from pymc_em.graphs.numpy_ops import READS
 from pymc_em.structure.chains import read_chain
-from pymc_em.structure.domains import Domain, read_domain
+from pymc_em.structure.domains import Domain, read_domain, read_effect_domain
 from pymc_em.structure.gaps import can_leave_out
 from pymc_em.structure.states import finite_states, one_hot_width
 
@@ -230,8 +230,9 @@ def assign_roles(
             roles.latents[name] = Latent(name, value, source.dims)
         elif name in integrated:
             transform = model.rvs_to_transforms[source.handle]
-            domain = read_domain(source.rv, transform, source.shape, freezer)
+            domain = read_effect_domain(source.rv, transform, source.shape, freezer)
             roles.latents[name] = Latent(name, value, source.dims, domain=domain)
+            value = domain.contrasts.graph(value) if domain.contrasts else value
         else:
             value = pt.tensor(name, dtype="float64", shape=source.shape)
             roles.parameters[name] = Quantity(name, value, source.dims)

@@ -137,14 +137,29 @@ class System:
 
     def summaries(self, given: Conditional, weights: np.ndarray) -> dict[str, dict]:
         """Each latent's mean and standard deviation, for the first start's `weights`."""
-        shares = weights[0].T[self.site_blocks]
-        means, variances = (m[self.pattern.positions, 0] for m in (given.mean, given.covariance))
-        mean = np.vecdot(shares, means)
-        sd = np.sqrt(np.vecdot(shares, variances + (means - mean[:, None]) ** 2))
-        return {
-            latent.name: {"mean": mean[at : at + latent.size], "sd": sd[at : at + latent.size]}
-            for latent, at in self.offsets.items()
-        }
+        found = {}
+        for latent, at in self.offsets.items():
+            own = slice(at, at + latent.size)
+            shares = weights[0].T[self.site_blocks[own]]
+            means, variances = self._by_state(given, latent, self.pattern.positions[own])
+            mean = np.vecdot(shares, means)
+            sd = np.sqrt(np.vecdot(shares, variances + (means - mean[:, None]) ** 2))
+            found[latent.name] = {"mean": mean, "sd": sd}
+        return found
+
+    def _by_state(
+        self, given: Conditional, latent: Latent, positions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The means and variances of a latent's elements, as (element, state)."""
+        means, covariances = given.mean[positions, 0], given.covariance[:, 0]
+        if (contrasts := latent.domain.contrasts) is None:
+            return means, covariances[positions]
+        read, weights = positions[contrasts.sites], contrasts.weights
+        variances = sum(
+            np.einsum("e,le,les->es", own, weights, covariances[self.pattern.entries(at, read)])
+            for at, own in zip(read, weights)
+        )
+        return contrasts.elements(means.T).T, np.asarray(variances)
 
 
 def _block_labels(

@@ -51,6 +51,8 @@ def _moments(problem: Problem, pieces: Sequence[Nodes]) -> dict[str, dict[str, n
             if name in integrand.origins:
                 owners = integrand.problem.units.of_sites[name]
                 values = piece.values[0, :, integrand.sites.slices[name]]
+                if contrasts := effect.domain.contrasts:
+                    values = contrasts.take(integrand.origins[name]).elements(values)
                 parts.append((integrand.origins[name], values, piece.weights[0], owners))
         mean, variance = np.zeros((2, effect.size))
         for sites, values, weights, owners in parts:

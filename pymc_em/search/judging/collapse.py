@@ -58,7 +58,7 @@ def _collapses(
     absurd = (np.abs(elements - shaken) > 0.05) | (
         elements > 200 - term.draw_size * np.log(largest)
     )
-    for node in np.flatnonzero((absurd.any(0) & held).any(1)):
+    for node in np.flatnonzero((absurd.any(0) & held).any(1)).tolist():
         yield Collapse(fit, node, np.flatnonzero(absurd[:, node].any(0) & held[node]), True)
 
     draws = term.response.reshape(-1, term.draw_size, term.n_rows)
@@ -68,9 +68,9 @@ def _collapses(
     mass = weights.sum(-1)
     log_spread = -np.where(weights > 0, weights * elements, 0).sum(-1) / mass
     settled = _is_settled(landscape, run)
-    filled = np.flatnonzero(mass[0]) if term.draw_size > 1 else ()
+    filled = np.flatnonzero(mass[0]).tolist() if term.draw_size > 1 else ()
     covariances = {node: scatter(draws[0], weights[0, node])[1] for node in filled}
-    for node in np.flatnonzero((mass > 0.5).any(0)):
+    for node in np.flatnonzero((mass > 0.5).any(0)).tolist():
         rows = np.flatnonzero(fit.weights[node] > 0.1 * fit.weights[node].max())
         for draw, values in enumerate(draws):
             if not settled and _runs_away(values, weights[draw, node], log_spread[draw, node]):
@@ -160,7 +160,7 @@ def _narrowest_direction(
 ) -> float:
     """The logarithm of the least ratio of the node's spread to that within the other nodes."""
     mass = weights.sum(1)
-    others = [number for number in np.flatnonzero(mass) if number != node]
+    others = [number for number in np.flatnonzero(mass).tolist() if number != node]
     if not others or not mass[node]:
         return 0.0
     within = np.average([covariances[other] for other in others], 0, mass[others])
