@@ -37,6 +37,12 @@ class Analysis:
         return self._counted.e_step
 
     @property
+    def integrated(self) -> tuple[str, ...]:
+        """The names that `latent=` would have to list for the same analysis."""
+        free = {rv.name for rv in self.model.free_RVs}
+        return tuple(v.name for v in self.problem.latents if not v.is_label and v.name in free)
+
+    @property
     def landscape(self) -> Landscape:
         """The units of positive weight, on which every fit ends."""
         return self._landscapes[0]

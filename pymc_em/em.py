@@ -1,13 +1,12 @@
 """`EM` and `fit`: the way in."""
 
-import logging
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial, wraps
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import pymc as pm
@@ -18,27 +17,22 @@ from pytensor.graph.traversal import graph_inputs
 from pymc_em.analysis import Analysis
 from pymc_em.errors import CollapseWarning, ConvergenceWarning
 from pymc_em.estep.choose import choose_e_step
-from pymc_em.estep.contract import is_sampled
 from pymc_em.mstep.surrogate import Surrogate
 from pymc_em.results.description import describe_analysis
 from pymc_em.results.estimated import with_error
-from pymc_em.results.latents import latent_dataset, unit_log_likelihood
 from pymc_em.results.progress import progress_bar
-from pymc_em.results.stored import stored_point
-from pymc_em.results.tree import build_tree, read_var_names, report
+from pymc_em.results.stored import read_initvals
+from pymc_em.results.tree import build_tree
+from pymc_em.results.var_names import read_var_names
 from pymc_em.scale.backends import on_backend
 from pymc_em.scale.blocked import BlockedAnalysis, analyse_data
-from pymc_em.scale.checkpoint import Checkpoint
-from pymc_em.scale.climbers import choose_climber
 from pymc_em.scale.executor import Executor
-from pymc_em.scale.lazy import lazy_groups
-from pymc_em.scale.placement import in_spans, on_workers
+from pymc_em.scale.placement import in_spans
+from pymc_em.scale.reports import report_fit, report_units
+from pymc_em.scale.searcher import Searcher
 from pymc_em.search.climbing.climb import Run
-from pymc_em.search.conduct import search
-from pymc_em.search.outcome import Outcome
-from pymc_em.search.terrain import Terrain
-from pymc_em.settings import MAX_ITER, TOL, Effort, Target
-from pymc_em.structure.points import by_name, read_values
+from pymc_em.settings import MAX_ITER, TOL, Effort, Target, names_of
+from pymc_em.structure.points import by_name
 from pymc_em.structure.space import Point
 from pymc_em.threads import using_threads
 
@@ -53,23 +47,6 @@ def _working[F: Callable[..., Any]](method: F) -> F:
             return method(self, *args, **kwargs)
 
     return cast(F, wrapped)
-
-
-class UnitReport(NamedTuple):
-    """The groups of a result that describe each unit."""
-
-    latents: xr.Dataset
-    log_likelihood: xr.Dataset
-
-
-def _report_units(analysis: Analysis, x: np.ndarray, hard: bool) -> UnitReport:
-    if isinstance(analysis, BlockedAnalysis):
-        groups = lazy_groups(analysis, x, hard, None)
-        return UnitReport(groups["latent_posterior"], groups["log_likelihood"])
-    posterior = analysis.posterior(x, hard)
-    return UnitReport(
-        latent_dataset(analysis, posterior, x), unit_log_likelihood(analysis, posterior)
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +64,7 @@ class EStepResult:
     @quietly
     def latents(self) -> xr.Dataset:
         """The latents given the data, laid out as the `latent_posterior` group is."""
-        return _report_units(self._analysis, self._x, self._hard).latents
+        return report_units(self._analysis, self._x, self._hard).latents
 
     def __repr__(self) -> str:
         return f"EStepResult(log_likelihood={self.log_likelihood!r})"
@@ -138,10 +115,7 @@ class EM:
         executor: Any = None,
     ):
         self.model = pm.modelcontext(model)
-        listed = (
-            latent if isinstance(latent, Collection) and not isinstance(latent, str) else [latent]
-        )
-        names = None if latent is None else tuple(str(getattr(v, "name", v)) for v in listed)
+        names = None if latent is None else names_of(latent)
         self.target = Target(objective, names, e_step, by_name(fixed), freq_weights)
         self.executor = Executor.of(executor)
         self._data, self._backend = data, {"backend": backend, "compile_kwargs": compile_kwargs}
@@ -170,7 +144,7 @@ class EM:
             self._analysis = Analysis(model, target, make_e_step)
         else:
             self._analysis = analyse_data(model, data, target, make_e_step, self.executor)
-        self._on_workers: Terrain | None = None
+        self._searcher = Searcher(self._analysis, self.executor)
         self._analysed_data = self._held_data()
 
     @property
@@ -291,7 +265,7 @@ class EM:
     ) -> tuple[xr.DataTree, list[Warning]]:
         """As `fit`, but its warnings are returned, which is safe in any thread."""
         effort, analysis = Effort(**how), self.analysis
-        given, names = self._read_initvals(initvals), read_var_names(analysis, var_names)
+        given, names = read_initvals(analysis, initvals), read_var_names(analysis, var_names)
         rng = np.random.default_rng(random_seed)
         with progress_bar(progressbar) as show:
 
@@ -301,13 +275,8 @@ class EM:
                     point = analysis.layout.unpack(run.points[-1].copy())
                     callback(point, run.objective, run.n_iter)
 
-            outcome = self._search(effort, given, rng, observe, checkpoint)
-            x = outcome.winner.points[-1]
-            if isinstance(analysis, BlockedAnalysis):
-                by_row = lazy_groups(analysis, x, effort.hard, names)
-                totals = analysis.totals(x)
-            else:
-                by_row, totals = report(analysis, x, effort.hard, names)
+            outcome = self._searcher.search(effort, given, rng, observe, checkpoint)
+            by_row, totals = report_fit(analysis, outcome.winner.points[-1], effort.hard, names)
             idata = build_tree(analysis, outcome, effort, by_row, totals)
         raised: list[Warning] = []
         if not outcome.success and effort.tol > 0:
@@ -315,44 +284,6 @@ class EM:
         if outcome.collapse_note:
             raised.append(CollapseWarning(outcome.collapse_note))
         return idata, raised
-
-    def _search(
-        self,
-        effort: Effort,
-        given: np.ndarray,
-        rng: np.random.Generator,
-        observe: Callable[[Run], None],
-        path: Any,
-    ) -> Outcome:
-        terrain, checkpoint = self.analysis.terrain, None
-        # A sampled E-step carries its draws from one call to the next, so it stays in one place.
-        executor = self.executor
-        if is_sampled(self.analysis.e_step):
-            if path is not None:
-                logging.getLogger("pymc_em").warning("A sampled E-step saves no checkpoint.")
-            executor, path = Executor(), None
-        if executor.client:
-            terrain = self._on_workers = self._on_workers or on_workers(terrain, executor)
-        if path is not None:
-            checkpoint = Checkpoint(path, terrain.whole or terrain.landscape, effort, given, rng)
-            effort = replace(effort, n_starts=checkpoint.n_starts)
-            given, rng = checkpoint.given, checkpoint.rng
-        climber = choose_climber(terrain, executor, checkpoint)
-        outcome = search(terrain, effort, given, rng, observe, climber)
-        if checkpoint:
-            checkpoint.write()
-        return outcome
-
-    @_working
-    def report_units(self, x: np.ndarray, hard: bool = False) -> UnitReport:
-        """Each unit's latents and log-likelihood at the flat point `x`; lazy under `data`."""
-        return _report_units(self.analysis, x, hard)
-
-    def _read_initvals(self, initvals: Mapping[Any, Any] | xr.DataTree | None) -> np.ndarray:
-        layout, supports = self.analysis.layout, self.analysis.space.supports
-        if isinstance(initvals, xr.DataTree):
-            initvals = {n: v for n, v in stored_point(initvals).items() if n in layout.parameters}
-        return read_values("initvals", initvals or {}, layout, supports)
 
     @_working
     def log_likelihood(self, point: Mapping[Any, Any]) -> float:
@@ -411,5 +342,12 @@ def fit(model: pm.Model | None = None, **options: Any) -> xr.DataTree:
     -------
     xarray.DataTree
     """
-    what = {name: options.pop(name) for name in EM.__init__.__kwdefaults__ or () if name in options}
-    return EM(model, **what).fit(**options)
+    what, how = split_options(options)
+    return EM(model, **what).fit(**how)
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keyword arguments of `fit`, as those of `EM` and those of `EM.fit`."""
+    names = EM.__init__.__kwdefaults__ or {}
+    what = {name: value for name, value in options.items() if name in names}
+    return what, {name: value for name, value in options.items() if name not in names}

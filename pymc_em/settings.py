@@ -1,5 +1,6 @@
 """What to fit and how to search, checked once."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -10,16 +11,24 @@ MAX_ITER = 5000
 TOL = 1e-7
 
 
-def _check_choice(name: str, value: Any, *choices: Any) -> None:
+def check_choice(name: str, value: Any, *choices: Any) -> None:
+    """Refuse anything but one of the choices."""
     if not any(
         value is choice or (isinstance(value, str) and value == choice) for choice in choices
     ):
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
 
 
-def _check_count(name: str, value: Any, least: int) -> None:
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    """Refuse anything but a whole number."""
     if not isinstance(value, Integral) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+
+
+def names_of(variables: Any) -> tuple[str, ...]:
+    """The names in an argument that takes one variable or several, each perhaps by its name."""
+    several = isinstance(variables, Collection) and not isinstance(variables, str)
+    return tuple(str(getattr(v, "name", v)) for v in (variables if several else [variables]))
 
 
 @dataclass(frozen=True)
@@ -33,8 +42,8 @@ class Target:
     freq_weights: Any
 
     def __post_init__(self) -> None:
-        _check_choice("objective", self.objective, "map", "mle")
-        _check_choice("e_step", self.e_step, None, "sampled")
+        check_choice("objective", self.objective, "map", "mle")
+        check_choice("e_step", self.e_step, None, "sampled")
 
 
 @dataclass(frozen=True)
@@ -48,10 +57,10 @@ class Effort:
     assignment: str = "soft"
 
     def __post_init__(self) -> None:
-        _check_choice("assignment", self.assignment, "soft", "hard")
-        _check_count("max_iter", self.max_iter, 0)
+        check_choice("assignment", self.assignment, "soft", "hard")
+        check_count("max_iter", self.max_iter, 0)
         if self.n_starts is not None:
-            _check_count("n_starts", self.n_starts, 1)
+            check_count("n_starts", self.n_starts, 1)
         if not np.isfinite(self.tol) or self.tol < 0:
             raise ValueError(f"tol must be zero or a positive number of nats, not {self.tol!r}.")
 

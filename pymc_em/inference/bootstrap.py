@@ -10,7 +10,7 @@ import xarray as xr
 
 from pymc_em.errors import DegenerateFitError, UncertaintyWarning
 from pymc_em.inference.curvature import UNIDENTIFIED
-from pymc_em.inference.draws import check_count, draws_tree, spawn_seeds, tracked
+from pymc_em.inference.draws import draws_tree, spawn_seeds, tracked
 from pymc_em.inference.fitted import Fitted, ModelLike, resolve
 from pymc_em.inference.refit import Reweighter, refit, require_in_memory
 from pymc_em.inference.replicas import Replica
@@ -20,10 +20,9 @@ from pymc_em.inference.simulation import Simulator
 from pymc_em.inference.uncertainty import explain
 from pymc_em.search.labels.alignment import align
 from pymc_em.search.landscape import Landscape
-from pymc_em.settings import Effort
+from pymc_em.settings import Effort, check_choice, check_count
 from pymc_em.structure.units import Units
 
-METHODS = (None, "units", "parametric")
 LONE_TOL = 1e-4
 """In nats, which leaves a replicate within 0.015 standard errors of its optimum."""
 
@@ -63,8 +62,7 @@ def bootstrap(
         proper optimum are left out, and counted in the attribute ``n_failed`` and in a warning.
     """
     check_count("draws", draws)
-    if method not in METHODS:
-        raise ValueError(f"method must be None, 'units' or 'parametric', not {method!r}.")
+    check_choice("method", method, None, "units", "parametric")
     fitted = resolve(idata, model)
     require_in_memory(fitted.em, "bootstrap")
     effort = Effort(n_starts, assignment="hard" if fitted.hard else "soft")

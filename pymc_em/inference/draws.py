@@ -1,7 +1,6 @@
 """What the functions that draw have in common."""
 
 from collections.abc import Iterable
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -9,15 +8,9 @@ import xarray as xr
 from rich.progress import track
 
 from pymc_em.inference.fitted import Fitted
-from pymc_em.results.tree import draws_dataset
+from pymc_em.results.groups import draws_dataset
 
 COPIED = ("observed_data", "constant_data", "fit_settings")
-
-
-def check_count(name: str, value: Any, least: int = 1) -> None:
-    """Refuse anything but a whole number."""
-    if not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
 
 
 def spawn_seeds(rng: np.random.Generator, count: int) -> list[int]:

@@ -11,6 +11,7 @@ from pymc_em.em import EM
 from pymc_em.inference.fitted import MismatchError, ModelLike, matching_em
 from pymc_em.results.imputation import imputed
 from pymc_em.results.stored import is_fit
+from pymc_em.scale.reports import report_units
 
 LIKELIHOOD = ("log", "likelihood")
 
@@ -76,7 +77,7 @@ def _draws(posterior: xr.Dataset, analysis: Analysis) -> np.ndarray:
 
 
 def _labelled(em: EM, x: np.ndarray, hard: bool) -> xr.Dataset:
-    report = em.report_units(x, hard)
+    report = report_units(em.analysis, x, hard)
     parts = list(report.log_likelihood.values())
     total = _as_one([part.data for part in parts])
     same = total.shape == parts[0].shape

@@ -10,12 +10,12 @@ import pymc as pm
 from pymc_em.analysis import Analysis
 from pymc_em.em import EM
 from pymc_em.errors import DegenerateFitError, UncertaintyWarning
-from pymc_em.inference.draws import check_count, spawn_seeds, tracked
+from pymc_em.inference.draws import spawn_seeds, tracked
 from pymc_em.inference.refit import best_run, refit, require_in_memory
 from pymc_em.inference.replicas import Replica
 from pymc_em.inference.simulation import Simulator, observed_sources
 from pymc_em.search.climbing.climb import Run
-from pymc_em.settings import Effort
+from pymc_em.settings import Effort, check_count
 from pymc_em.structure.variables import Source
 
 TOL = 1e-5

@@ -1,6 +1,5 @@
 """Fit again to other weights or other data, without building a result."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -70,10 +69,3 @@ def require_in_memory(em: EM, what: str) -> None:
             f"{what} needs the data in the model, not in `data=`. At that size `standard_errors` "
             "and BIC are accurate, and cost a few passes."
         )
-
-
-def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The keyword arguments of `fit`, as those of `EM` and those of `EM.fit`."""
-    names = EM.__init__.__kwdefaults__ or {}
-    what = {name: value for name, value in options.items() if name in names}
-    return what, {name: value for name, value in options.items() if name not in names}

@@ -10,14 +10,14 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from pymc_em.em import EM
+from pymc_em.em import EM, split_options
 from pymc_em.errors import DegenerateFitError
-from pymc_em.inference.draws import check_count, spawn_seeds, tracked
+from pymc_em.inference.draws import spawn_seeds, tracked
 from pymc_em.inference.fitted import require_fit
-from pymc_em.inference.refit import Reweighter, refit, require_in_memory, split_options
+from pymc_em.inference.refit import Reweighter, refit, require_in_memory
 from pymc_em.inference.resampling import held_out
 from pymc_em.scale.executor import Executor
-from pymc_em.settings import Effort
+from pymc_em.settings import Effort, check_choice, check_count
 
 COLUMNS = ["log_likelihood", "n_params", "aic", "bic", "icl"]
 MCSE = "log_likelihood_mcse"
@@ -58,7 +58,7 @@ def compare(fits: Mapping[Any, xr.DataTree], criterion: str = "bic") -> pd.DataF
     pandas.DataFrame
         ``log_likelihood``, ``n_params``, ``aic``, ``bic`` and ``icl``, with the best fit first.
     """
-    _check_criterion(criterion, CRITERIA)
+    check_choice("criterion", criterion, *CRITERIA)
     if not isinstance(fits, Mapping) or isinstance(fits, xr.DataTree) or not fits:
         raise ValueError("compare takes a dict of one or more results, by name.")
     for idata in fits.values():
@@ -105,7 +105,7 @@ def select(
     DegenerateFitError
         If no candidate has a proper optimum.
     """
-    _check_criterion(criterion, (*CRITERIA, "cv"))
+    check_choice("criterion", criterion, *CRITERIA, "cv")
     check_count("folds", folds, 2)
     models = {candidate: _built(build, candidate) for candidate in dict.fromkeys(candidates)}
     if not models:
@@ -202,11 +202,6 @@ def _built(build: Callable[[Any], pm.Model], candidate: Any) -> pm.Model:
     if not isinstance(model, pm.Model):
         raise ValueError(f"build({candidate!r}) must return a pm.Model, not {model!r}.")
     return model
-
-
-def _check_criterion(criterion: str, known: tuple[str, ...]) -> None:
-    if criterion not in known:
-        raise ValueError(f"criterion must be {' or '.join(map(repr, known))}, not {criterion!r}.")
 
 
 def _index(names: Iterable[Any], title: str) -> pd.Index:

@@ -12,7 +12,7 @@ from pymc_em.errors import UncertaintyWarning
 from pymc_em.inference.fitted import Fitted, MismatchError, ModelLike, require_fit, resolve
 from pymc_em.inference.scalars import Parameters, Scalars
 from pymc_em.inference.uncertainty import scalar_labels
-from pymc_em.results.tree import draws_dataset
+from pymc_em.results.groups import draws_dataset
 
 LARGEST_DETERMINISTIC = 20_000
 """An interval needs every element at hundreds of points at once."""

@@ -1,12 +1,15 @@
 """Keep in the result what it was fitted with, so that a reloaded one can be used again."""
 
 import json
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from pymc_em.analysis import Analysis
 from pymc_em.settings import Effort, Target
+from pymc_em.structure.points import read_values
 from pymc_em.structure.space import Point
 
 FORMAT_VERSION = 1
@@ -15,8 +18,6 @@ FORMAT_VERSION = 1
 def store_target(analysis: Analysis, effort: Effort) -> xr.Dataset:
     """The `fit_settings` group."""
     target, layout = analysis.target, analysis.layout
-    free = {rv.name for rv in analysis.model.free_RVs}
-    integrated = [v.name for v in analysis.problem.latents if not v.is_label and v.name in free]
     fixed = {
         name: np.ma.filled(np.ma.asarray(v, float), np.nan) for name, v in target.fixed.items()
     }
@@ -27,7 +28,7 @@ def store_target(analysis: Analysis, effort: Effort) -> xr.Dataset:
         "e_step": target.e_step or "",
         "e_step_method": analysis.e_step.description,
         "parameters": json.dumps(list(layout.parameters)),
-        "latent": json.dumps(integrated),
+        "latent": json.dumps(analysis.integrated),
         "fixed": json.dumps({name: value.tolist() for name, value in fixed.items()}),
     }
     weights = np.asarray(target.freq_weights, float) if target.freq_weights is not None else None
@@ -59,3 +60,13 @@ def stored_target(idata: xr.DataTree) -> Target:
 def stored_point(idata: xr.DataTree) -> Point:
     """The first draw of every variable in `posterior`: for a fit, its estimate."""
     return {str(name): array.values[0, 0] for name, array in idata["posterior"].data_vars.items()}
+
+
+def read_initvals(
+    analysis: Analysis, initvals: Mapping[Any, Any] | xr.DataTree | None
+) -> np.ndarray:
+    """`x` from a dict or from an earlier result, with NaN where it has no value."""
+    layout = analysis.layout
+    if isinstance(initvals, xr.DataTree):
+        initvals = {n: v for n, v in stored_point(initvals).items() if n in layout.parameters}
+    return read_values("initvals", initvals or {}, layout, analysis.space.supports)

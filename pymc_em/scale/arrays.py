@@ -62,7 +62,7 @@ def as_numbers(value: Any) -> np.ndarray:
 
 def read_data(model: pm.Model, data: Any) -> dict[str, DataArray]:
     """Check `data` against the model's `pm.Data`."""
-    if not isinstance(data, Mapping | xr.Dataset):
+    if not isinstance(data, Mapping | xr.Dataset | pd.DataFrame):
         raise ValueError(f"data must be a dict from names of pm.Data to arrays, not {type(data)}.")
     held = {v.name: v for v in model.data_vars if isinstance(v, SharedVariable)}
     arrays = {}
@@ -86,6 +86,13 @@ def read_data(model: pm.Model, data: Any) -> dict[str, DataArray]:
         coords = {dim: indexes[dim] for dim in dims if dim in indexes}
         arrays[name] = DataArray(array, resized[0] if resized else 0, coords)
     return arrays
+
+
+def left_out(model: pm.Model, arrays: Mapping[str, DataArray]) -> list[str]:
+    """The other `pm.Data` that are as long, in the model, as one that `arrays` replaces."""
+    shapes = {v.name: v.get_value().shape for v in model.data_vars if isinstance(v, SharedVariable)}
+    lengths = {shapes[name][array.axis] for name, array in arrays.items() if shapes[name]}
+    return [name for name, shape in shapes.items() if name not in arrays and lengths & {*shape}]
 
 
 def as_array(value: Any, dims: tuple = ()) -> Any:

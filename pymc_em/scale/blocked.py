@@ -10,8 +10,8 @@ import pymc as pm
 
 from pymc_em.analysis import Analysis
 from pymc_em.estep.contract import EStep
-from pymc_em.results.tree import Totals
-from pymc_em.scale.arrays import read_data
+from pymc_em.results.groups import Totals
+from pymc_em.scale.arrays import left_out, read_data
 from pymc_em.scale.dataset import Dataset
 from pymc_em.scale.executor import Executor, on_worker
 from pymc_em.scale.pieces import CannotCutError, Cut, joined
@@ -148,7 +148,12 @@ def analyse_data(
                 ) from error.__cause__
     template = Template(model, dataset.shelving, target, make_e_step)
     whole = template.model(dataset.piece(dataset.whole), dataset.coords)
-    return Analysis(whole, target, make_e_step)
+    try:
+        return Analysis(whole, target, make_e_step)
+    except ValueError as error:
+        for name in left_out(model, arrays):
+            error.add_note(f"`data` leaves out '{name}'. Add it, if it has a value for each row.")
+        raise
 
 
 def _in_blocks(

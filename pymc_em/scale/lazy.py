@@ -14,7 +14,8 @@ import xarray as xr
 
 from pymc_em.analysis import Analysis
 from pymc_em.results.datasets import labelled
-from pymc_em.results.tree import Groups, chosen_latents, data_groups, estimate_groups
+from pymc_em.results.groups import Groups, data_groups, estimate_groups
+from pymc_em.results.var_names import chosen_latents
 from pymc_em.scale.arrays import as_numbers
 from pymc_em.scale.blocked import BlockedAnalysis
 from pymc_em.scale.executor import on_worker

@@ -54,10 +54,7 @@ def probe(dataset: Dataset, template: Template, block_rows: int) -> tuple[Probe,
             raise CannotCutError(
                 "A sampled E-step keeps draws for every unit, so it has no blocks."
             )
-        free = {rv.name for rv in whole.analysis.model.free_RVs}
-        latents = whole.analysis.problem.latents
-        names = tuple(v.name for v in latents if not v.is_label and v.name in free)
-        template.target = replace(template.target, latent=names)
+        template.target = replace(template.target, latent=whole.analysis.integrated)
         a, b = _probe(template, first, pieces["a"]), _probe(template, second, pieces["b"])
     except (ValueError, IndexError, AssertionError) as error:
         if isinstance(error, CannotCutError) and dataset.tangled:

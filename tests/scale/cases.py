@@ -68,7 +68,7 @@ def chains(y, lengths=None):
         w, mu, sigma = components()
         y, P = pm.Data("y", y), pm.Dirichlet("P", np.ones((2, 2)))
         lengths = None if lengths is None else pm.Data("lengths", lengths)
-        z = MarkovChain("z", P, w, shape=tuple(y.shape), lengths=lengths)
+        z = MarkovChain("z", P, w, shape=y.shape, lengths=lengths)
         pm.Normal("obs", mu[z], sigma[z], observed=y)
     return model
 

@@ -224,6 +224,22 @@ def test_bad_data(data, message):
         pymc_em.EM(mixture(np.zeros(3)), data=data)
 
 
+@pytest.mark.parametrize("n_rows", [300, 6000])
+def test_an_array_that_is_left_out_is_named(n_rows):
+    with pm.Model(), pytest.raises(ValueError, match="leaves out 'exposure'"):
+        rate = pm.Data("exposure", np.ones(5)) * pm.math.exp(
+            pm.Normal("b") * pm.Data("x", np.ones(5))
+        )
+        pm.Poisson("obs", rate, observed=pm.Data("y", np.arange(5)))
+        pymc_em.EM(data={"x": np.ones(n_rows), "y": np.arange(n_rows)})
+
+
+def test_a_data_frame_serves_as_data():
+    own = case("grouped")
+    em = pymc_em.EM(own.build(**own.few), data=pd.DataFrame(own.data))
+    np.testing.assert_allclose(em.log_likelihood(START), own.em.log_likelihood(START))
+
+
 def test_a_value_outside_the_support_is_named():
     y = np.random.default_rng(0).poisson(3, 6000)
     y[5000] = -1

@@ -1,0 +1,90 @@
+"""The groups of a result that follow from the estimate and the data, whatever the search did."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from pymc.backends.arviz import find_constants, find_observations
+
+from pymc_em.analysis import Analysis
+from pymc_em.estep.contract import Posterior
+from pymc_em.graphs.function import Function
+from pymc_em.results.datasets import by_model_dims
+from pymc_em.results.latents import latent_dataset, unit_log_likelihood
+from pymc_em.results.spans import posterior_by_spans, tally
+from pymc_em.results.var_names import chosen_latents, is_wanted
+
+Groups = dict[str, xr.Dataset]
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What the units add up to at the estimate."""
+
+    log_likelihood: float
+    label_entropy: float
+    n_units: float
+    sample_size: float
+
+
+def report(
+    analysis: Analysis, x: np.ndarray, hard: bool, var_names: Collection[str] | None
+) -> tuple[Groups, Totals]:
+    """The groups that grow with the data, and the totals, for data in memory."""
+    problem, counts = analysis.problem, analysis.problem.count_units()
+    latents = [latent for latent in problem.latents if is_wanted(latent.name, var_names)]
+    by_unit = any(is_wanted(part.name, var_names) for part in problem.units.parts)
+    incomplete = [
+        source.name for source in analysis.blueprint.sources if source.missing is not None
+    ]
+    if latents or by_unit or any(is_wanted(name, var_names) for name in incomplete):
+        posterior, height = posterior_by_spans(analysis, x, hard, latents, by_unit)
+        totals = Totals(height, posterior.label_entropy, *counts)
+    else:
+        posterior = None
+        totals = Totals(*tally(analysis.landscape.problem, analysis.e_step, x), *counts)
+    return estimate_groups(analysis, x, posterior, var_names) | data_groups(analysis.model), totals
+
+
+def estimate_groups(
+    analysis: Analysis,
+    x: np.ndarray,
+    posterior: Posterior | None,
+    var_names: Collection[str] | None,
+) -> Groups:
+    """Parameters are always kept; `var_names` selects among the rest."""
+    latents = by_unit = xr.Dataset()
+    if posterior:
+        latents = chosen_latents(latent_dataset(analysis, posterior, x), var_names)
+        by_unit = unit_log_likelihood(analysis, posterior)
+        by_unit = by_unit[[name for name in by_unit if var_names is None or name in var_names]]
+    estimate = draws_dataset(analysis, x[None, None], var_names)
+    return {"posterior": estimate, "latent_posterior": latents, "log_likelihood": by_unit}
+
+
+def data_groups(model: pm.Model) -> Groups:
+    """The data that the model holds."""
+    return {
+        "observed_data": by_model_dims(model, find_observations(model)),
+        "constant_data": by_model_dims(model, find_constants(model)),
+    }
+
+
+def draws_dataset(
+    analysis: Analysis, x: np.ndarray, var_names: Collection[str] | None = None
+) -> xr.Dataset:
+    """The parameters and deterministics at `x` (chain, draw, P), as a `posterior` group."""
+    values, layout = analysis.layout.unpack(x), analysis.layout
+    graphs = analysis.blueprint.deterministics
+    graphs = {
+        name: graph for name, graph in graphs.items() if var_names is None or name in var_names
+    }
+    inputs = [parameter.value for parameter in layout.parameters.values()]
+    results = Function(inputs, list(graphs.values()))(*values.values()) if graphs else []
+    for (name, graph), result in zip(graphs.items(), results):
+        core = np.shape(result)[np.ndim(result) - graph.ndim :]
+        values[name] = np.broadcast_to(result, x.shape[:2] + core).copy()
+    dataset = by_model_dims(analysis.model, values, ["chain", "draw"])
+    return dataset.assign_coords(chain=np.arange(x.shape[0]), draw=np.arange(x.shape[1]))

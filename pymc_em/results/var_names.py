@@ -1,0 +1,39 @@
+"""What `var_names` selects."""
+
+from collections.abc import Collection
+from typing import Any
+
+import xarray as xr
+
+from pymc_em.analysis import Analysis
+from pymc_em.settings import names_of
+
+
+def read_var_names(analysis: Analysis, var_names: Any) -> set[str] | None:
+    """The names in `var_names`, each of which must be something that a result can hold."""
+    if var_names is None:
+        return None
+    names = set(names_of(var_names))
+    latents = {latent.name for latent in analysis.problem.latents}
+    known = {*analysis.model.named_vars, *latents, *(p.name for p in analysis.problem.units.parts)}
+    for name in sorted(names - known):
+        if _stem(name) not in latents | {source.name for source in analysis.blueprint.sources}:
+            raise ValueError(f"var_names has '{name}', which is not among {sorted(known)}.")
+    return names
+
+
+def _stem(name: str) -> str:
+    """``z`` for ``z_probs``."""
+    return name.rpartition("_")[0]
+
+
+def chosen_latents(latents: xr.Dataset, var_names: Collection[str] | None) -> xr.Dataset:
+    """The outputs that are named, and all of those of a latent that is."""
+    if var_names is None:
+        return latents
+    return latents[[name for name in latents if {name, _stem(str(name))} & set(var_names)]]
+
+
+def is_wanted(name: str, var_names: Collection[str] | None) -> bool:
+    """Whether `name`, or one of its outputs, is asked for."""
+    return var_names is None or any(name in (given, _stem(given)) for given in var_names)
