@@ -3,7 +3,7 @@
 Parameters come as `x`, flat and on their own scale, one row for each start.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
@@ -39,6 +39,16 @@ class Expectation:
         for share in self.shares:
             share.add_to(value, slope, x)
         return value, slope
+
+    def slopes(self, x: np.ndarray, names: Collection[str]) -> np.ndarray:
+        """Q's gradient, right only in the named parameters. A share may offer `add_slopes`."""
+        value, slope = np.zeros(x.shape[:-1]), np.zeros(x.shape)
+        for share in self.shares:
+            if quick := getattr(share, "add_slopes", None):
+                quick(slope, x, names)
+            else:
+                share.add_to(value, slope, x)
+        return slope
 
     def take(self, starts: np.ndarray) -> "Expectation":
         shares = [share.take(starts) for share in self.shares]

@@ -1,6 +1,7 @@
 """Run a PyTensor graph as straight-line NumPy, with no compiler to wait for."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +31,7 @@ class Function:
 
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]):
         self.inputs, self.outputs = list(inputs), list(outputs)
+        self._parts: dict[tuple[int, ...], Function] = {}
 
     def __call__(self, *values: Any) -> list[np.ndarray]:
         with np.errstate(all="ignore"):
@@ -39,6 +41,15 @@ class Function:
         """Evaluate with zero times infinity taken as zero."""
         with np.errstate(all="ignore"):
             return self._absorbing(*values)
+
+    def only(self, positions: tuple[int, ...]) -> "Function":
+        """The function for some of the outputs, which skips the steps that they do not need."""
+        if positions not in self._parts:
+            part = Function(self.inputs, [self.outputs[i] for i in positions])
+            part._program = copy(self._program)
+            part._program.results = [self._program.results[i] for i in positions]
+            self._parts[positions] = part
+        return self._parts[positions]
 
     def __reduce__(self) -> tuple:
         return Function, (self.inputs, self.outputs)

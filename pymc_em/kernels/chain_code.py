@@ -18,7 +18,7 @@ import numpy as np
 
 from pymc_em.kernels.assembly import LANES, Assembler, Memory, Operand, Value, Variable
 from pymc_em.kernels.elementary import exp_up_to_one
-from pymc_em.passes.normalise import TIE
+from pymc_em.kernels.softmax import TIE
 
 MOST_UNROLLED = 36
 """Up to this many windows, loops over the pasts are written out."""

@@ -6,6 +6,8 @@ from pymc_em.kernels import elementary
 from pymc_em.kernels.assembly import Value, Variable
 from pymc_em.kernels.slate import Slate
 
+TIE = 1e-13
+"""Log-weights this close, for their size, differ by rounding alone. The first of them wins."""
 ROW_WEIGHT, TOP, MASS = range(N_ROW_LINES := 3)
 """The lines of `by_row`. A row's log-likelihood is TOP + log(MASS)."""
 

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import expit
 
-from pymc_em.mstep.surrogate import Height
+from pymc_em.mstep.surrogate import Height, finite
 from pymc_em.structure.space import Scale, Space
 
 NUDGE = 0.1
@@ -26,9 +26,6 @@ class Counts:
     coordinates: np.ndarray
     space: Space
     description = "normalised counts"
-
-    def nudge(self, u: np.ndarray) -> np.ndarray:
-        return np.zeros_like(u[..., self.coordinates])
 
     def step(self, u: np.ndarray, here: Height, nudged: np.ndarray) -> np.ndarray:
         simplex = self.space.where[Scale.SIMPLEX]
@@ -148,7 +145,7 @@ class Scatter:
             for matrix in (excess, self.excess(moved, nudged[:, self.triangles])[1])
         )
         count = np.maximum(_root(slope, slope_moved, -2)[0], SMALLEST_RATIO * np.abs(slope))
-        ratio = np.nan_to_num(excess / count[..., None, None], posinf=0, neginf=0)
+        ratio = finite(excess / count[..., None, None])
         values, vectors = np.linalg.eigh(ratio)
         values = np.maximum(1 + values, SMALLEST_RATIO * np.maximum(1, values[..., -1:] / 1e4))
         root = np.linalg.qr((vectors * np.sqrt(values)[..., None, :]).mT, mode="r").mT

@@ -5,10 +5,11 @@ a coordinate of every block, so a Hessian costs as many evaluations as the large
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from pymc_em.mstep.surrogate import Height, Surrogate
+from pymc_em.mstep.surrogate import Height, Surrogate, finite
 
 TARGET_NUDGE = 1e-2
 """In standard errors: small against the curvature's change, and large against rounding."""
@@ -27,7 +28,7 @@ class Newton:
     nudges: np.ndarray
     description = "Newton's method"
 
-    @property
+    @cached_property
     def coordinates(self) -> np.ndarray:
         return np.concatenate([block.ravel() for block in self.blocks])
 
@@ -40,16 +41,16 @@ class Newton:
         points = np.repeat(u[None], max(block.shape[1] for block in self.blocks), 0)
         for block in self.blocks:
             points[np.arange(block.shape[1]), :, block] += nudges.T[block]
-        change = slope - surrogate(points).gradient
+        change = slope - surrogate.slopes(points, self.coordinates)
         hessians, curvature = [], np.zeros_like(u)
         for block in self.blocks:
-            columns = np.moveaxis(change[: block.shape[1]][:, :, block], 0, -1)
+            columns = change[: block.shape[1]][:, :, block].transpose(1, 2, 3, 0)
             hessians.append(columns / nudges[:, block][:, :, None])
             curvature[:, block] = np.abs(np.einsum("...ii->...i", hessians[-1]))
-        size = np.nan_to_num(nudges * np.sqrt(curvature), nan=np.inf)
+        size = np.fmin(nudges * np.sqrt(curvature), np.inf)
         unsuited = ((size > 1) & (nudges > 2 * least)) | ((size < 1e-6) & (np.abs(slope) > 1e-30))
         unsuited &= self.has_units
-        scaled = nudges * np.clip(TARGET_NUDGE / size, 1e-4, 1e4)
+        scaled = nudges * np.minimum(np.maximum(TARGET_NUDGE / size, 1e-4), 1e4)
         suited = np.where(self.has_units & ((size > 0) | unsuited), scaled, nudges)
         again = np.flatnonzero(unsuited.any(1) & np.isfinite(slope).all(1))
         if tries > 1 and again.size:
@@ -80,10 +81,10 @@ def _solve(hessian: np.ndarray, slope: np.ndarray) -> np.ndarray:
     """Newton's step with every curvature taken as downward, so that it always points uphill."""
     diagonal = np.abs(np.einsum("...ii->...i", hessian))
     unit = np.where(diagonal > 1e-300, diagonal, np.inf) ** -0.5
-    slope = np.nan_to_num(slope * unit, posinf=0, neginf=0)
+    slope = finite(slope * unit)
     if hessian.shape[-1] == 1:
         return slope * unit
     scaled = (hessian + hessian.mT) / 2 * unit[..., None] * unit[..., None, :]
-    values, vectors = np.linalg.eigh(np.nan_to_num(scaled, posinf=0, neginf=0))
+    values, vectors = np.linalg.eigh(finite(scaled))
     along = (slope[..., None, :] @ vectors).mT / np.maximum(np.abs(values), 1e-10)[..., None]
     return (vectors @ along)[..., 0] * unit

@@ -4,7 +4,7 @@ import numpy as np
 
 from pymc_em.mstep.closed_forms import ClosedForm, Counts
 from pymc_em.mstep.forms import choose_updates
-from pymc_em.mstep.surrogate import Height, Surrogate
+from pymc_em.mstep.surrogate import Height, Surrogate, finite
 from pymc_em.structure.space import Scale
 
 NEGLIGIBLE = 1e-9
@@ -45,7 +45,7 @@ class MStep:
             newton = self.newton if number == 0 else None
             step = newton.step(surrogate, u, here) if newton else np.zeros_like(u)
             _closed_steps(forms, surrogate, u, here, step)
-            step = self.space.bounded(u + np.nan_to_num(step, posinf=0, neginf=0)) - u
+            step = self.space.bounded(u + finite(step)) - u
             if (step := self.capped(u, step, here.gradient)).any():
                 u, here = _advance(surrogate, u, here, step)
         return u, here
@@ -87,10 +87,10 @@ def _closed_steps(
     forms: list[ClosedForm], surrogate: Surrogate, u: np.ndarray, here: Height, step: np.ndarray
 ) -> None:
     nudged, slope = u.copy(), here.gradient
-    if not all(isinstance(form, Counts) for form in forms):
-        for form in forms:
+    if asking := [form for form in forms if not isinstance(form, Counts)]:
+        for form in asking:
             nudged[:, form.coordinates] += form.nudge(u)
-        slope = surrogate(nudged).gradient
+        slope = surrogate.slopes(nudged, np.concatenate([form.coordinates for form in asking]))
     for form in forms:
         step[:, form.coordinates] = form.step(u, here, slope)
 

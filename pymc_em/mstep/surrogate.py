@@ -12,6 +12,11 @@ from pymc_em.structure.space import Scale, Space
 LogPrior = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
+def finite(values: np.ndarray) -> np.ndarray:
+    """Zero in place of NaN and infinity, far sooner than by `np.nan_to_num`."""
+    return np.where(np.isfinite(values), values, 0)
+
+
 class Height(NamedTuple):
     """The surrogate at some points."""
 
@@ -42,6 +47,12 @@ class Surrogate:
         simplex = self.space.places[self.space.where[Scale.SIMPLEX]]
         counts = x[..., simplex] * slope[..., simplex]
         return Height(value, self.space.gradient(u, x, slope), counts)
+
+    def slopes(self, u: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
+        """The gradient at `u`, right only in these coordinates."""
+        x = self.space.natural(u)
+        slope = self.expectation.slopes(x, self.space.moved_by(coordinates))
+        return self.space.gradient(u, x, slope + self.prior(x)[1] if self.prior else slope)
 
     def take(self, starts: np.ndarray) -> "Surrogate":
         return replace(self, expectation=self.expectation.take(starts))

@@ -7,6 +7,7 @@ one code, whose entry is the sum of theirs, so a row of twenty flags needs three
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pytensor.tensor as pt
@@ -42,6 +43,10 @@ class Codes:
     def n_levels(self) -> int:
         return self.levels[0].shape[-1]
 
+    @cached_property
+    def _codes_of_levels(self) -> scipy.sparse.csr_array:
+        return self.members.T.tocsr()
+
     def entries(self, at_levels: np.ndarray) -> np.ndarray:
         """(start, code, node), from the graph's table."""
         table = at_levels.reshape(len(at_levels), self.n_elements, -1, self.n_levels)
@@ -50,7 +55,7 @@ class Codes:
 
     def level_weights(self, sums: np.ndarray) -> np.ndarray:
         """Weights for the graph's table, from those of each (start, code, node)."""
-        weights = sums.swapaxes(1, 2).reshape(-1, sums.shape[1]) @ self.members
+        weights = (self._codes_of_levels @ sums.swapaxes(0, 1).reshape(sums.shape[1], -1)).T
         weights = weights.reshape(len(sums), -1, self.n_elements, self.n_levels)
         return weights.swapaxes(1, 2).reshape(len(sums), -1, self.n_levels)
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-TIE = 1e-13
-"""Log-weights this close, for their size, differ by rounding alone. The first of them wins."""
+from pymc_em.kernels.softmax import TIE
 
 
 def normalise(table: np.ndarray, axis: int, hard: bool = False) -> np.ndarray:

@@ -1,16 +1,20 @@
 """The general pass: a term's own graph, run on its rows in blocks."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from pymc_em.structure.space import Layout
 from pymc_em.structure.terms import TermGraph
+from pymc_em.threads import in_threads
 
 BLOCK_ELEMENTS = 2**16
 """The size of one temporary array, chosen so that a few of them fit the cache."""
+LEAST_BLOCK = 256
+BATCH_ELEMENTS = 2**18
 
 
 def has_nan(slopes: Iterable[np.ndarray]) -> bool:
@@ -26,14 +30,26 @@ class Rows:
     graph: TermGraph
     arrays: tuple[np.ndarray, ...]
 
+    @cached_property
+    def _extent(self) -> tuple[int, int]:
+        """The rows, and the size of a temporary array for each row and point."""
+        widest = max((math.prod(a.shape[:-1]) for a in self.arrays), default=1)
+        n_rows = max((array.shape[-1] for array in self.arrays), default=1)
+        return n_rows, self.graph.logp.type.shape[0] * widest
+
+    def _batches(self, x: np.ndarray) -> list[slice]:
+        """Cut a first axis of nudges, if even the shortest block of rows would be too large."""
+        n_rows, width = self._extent
+        size = math.prod(x.shape[:-1]) * width * min(n_rows, LEAST_BLOCK)
+        count = min(math.ceil(size / BATCH_ELEMENTS), len(x)) if x.ndim > 2 else 1
+        return [slice(len(x) * i // count, len(x) * (i + 1) // count) for i in range(count)]
+
     def _blocks(self, x: np.ndarray) -> Iterator[tuple[slice, list[np.ndarray]]]:
         parameters = [self.layout.value(x, p.name) for p in self.graph.parameters]
         if x.ndim > 2 and len(x) > 2:  # Nudges move some parameters; work on the others once.
             parameters = [p[:1] if (p[1:] == p[0]).all() else p for p in parameters]
-        n_rows = max((array.shape[-1] for array in self.arrays), default=1)
-        widest = max((math.prod(a.shape[:-1]) for a in self.arrays), default=1)
-        per_row = math.prod(x.shape[:-1]) * self.graph.logp.type.shape[0] * widest
-        step = max(BLOCK_ELEMENTS // per_row, 256)
+        n_rows, width = self._extent
+        step = max(BLOCK_ELEMENTS // (math.prod(x.shape[:-1]) * width), LEAST_BLOCK)
         for start in range(0, n_rows, step):
             rows = slice(start, start + step) if n_rows > step else slice(None)
             yield rows, parameters + [array[..., rows] for array in self.arrays]
@@ -78,3 +94,21 @@ class WeightedRows:
             value += total
             for parameter, part in zip(graph.parameters, slopes):
                 self.rows.layout.add(slope, parameter, part)
+
+    def add_slopes(self, slope: np.ndarray, x: np.ndarray, names: Collection[str]) -> None:
+        """Add the gradient in these parameters alone, which takes far fewer steps."""
+        graph = self.rows.graph
+        wanted = {i: p for i, p in enumerate(graph.parameters, 1) if p.name in names}
+        if not wanted:
+            return
+        backward = graph.backward.only(tuple(wanted))
+
+        def add(batch: slice) -> None:
+            for rows, values in self.rows._blocks(x[batch]):
+                values.append(self.weights[..., rows])
+                if has_nan(slopes := backward(*values)):
+                    slopes = backward.absorbing(*values)
+                for parameter, part in zip(wanted.values(), slopes):
+                    self.rows.layout.add(slope[batch], parameter, part)
+
+        in_threads(add, self.rows._batches(x))

@@ -148,6 +148,12 @@ class Space:
             flags[block] = self.supports[name].circular
         return flags
 
+    def moved_by(self, coordinates: np.ndarray) -> set[str]:
+        """The parameters that these coordinates may move. A transform may read any of them."""
+        ends, names = [block.stop for block in self.blocks.values()], list(self.blocks)
+        owners = np.bincount(np.searchsorted(ends, coordinates, "right")).nonzero()[0]
+        return {names[i] for i in owners} | {name for name, *_ in self._transformed}
+
     def with_fixed(self, x: np.ndarray) -> np.ndarray:
         return np.where(np.isnan(self.fixed), x, self.fixed)
 

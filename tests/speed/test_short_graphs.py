@@ -42,3 +42,10 @@ def test_the_same_function(name):
     )
     for one, other in zip(found, expected):
         assert_allclose(one, other, rtol=1e-7, atol=1e-9)
+
+
+def test_some_of_the_outputs():
+    function = Function([A, B], [A + B, pt.exp(A) * 2, pt.cumsum(B)[::-1]])
+    a, b = np.random.default_rng(1).normal(size=(2, 4, 6))
+    assert_allclose(function.only((2, 1))(a, b), [b.cumsum(1)[:, ::-1], 2 * np.exp(a)])
+    assert_allclose(function(a, b)[0], a + b)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy  # It loads `optimize`, which is slow to import, on first use.
 
 from pymc_em.search.labels.exchanges import Exchange, find_exchanges, sources
 from pymc_em.search.landscape import Landscape
@@ -101,7 +101,8 @@ def _best_orders(
         gaps = values - targets[place]
         gaps = np.where(space.circular[at], shortest_turn(gaps), gaps)
         costs[:, place] = (gaps @ metric * gaps).sum(-1)
-    return np.array([linear_sum_assignment(cost)[1] for cost in np.nan_to_num(costs, posinf=1e300)])
+    costs = np.nan_to_num(costs, posinf=1e300)
+    return np.array([scipy.optimize.linear_sum_assignment(cost)[1] for cost in costs])
 
 
 def _stabilised(space: Space, u: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Seeds for a Markov chain's states, which use what a mixture's cannot: the order of the steps."""
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy  # It loads `optimize`, which is slow to import, on first use.
 
 from pymc_em.estep.contract import Posterior
 from pymc_em.search.labels.families import Family
@@ -65,7 +65,7 @@ class Stretches:
     def _matched(self, shares: np.ndarray) -> np.ndarray:
         """The shares in the order that agrees best with known states and forbidden moves."""
         agreement = self.expected[:, : shares.shape[1]].T @ shares
-        return shares[:, linear_sum_assignment(agreement, maximize=True)[1]]
+        return shares[:, scipy.optimize.linear_sum_assignment(agreement, maximize=True)[1]]
 
 
 def _moving_average(values: np.ndarray, width: int) -> np.ndarray:

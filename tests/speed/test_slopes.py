@@ -1,0 +1,29 @@
+"""The gradient in some coordinates alone is that part of the whole gradient."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from numpy.testing import assert_allclose
+
+import pymc_em
+from pymc_em.passes import rows
+
+
+@pytest.mark.parametrize("batch_elements", [rows.BATCH_ELEMENTS, 100])
+def test_for_each_parameter(batch_elements, monkeypatch):
+    monkeypatch.setattr(rows, "BATCH_ELEMENTS", batch_elements)
+    rng = np.random.default_rng(0)
+    with pm.Model() as model:
+        w, top = pm.Dirichlet("w", np.ones(2)), pm.HalfNormal("top", 3)
+        sigma = pm.Uniform("sigma", 0, top, shape=2)  # Its transform reads another parameter.
+        pm.NormalMixture("y", w, pm.Normal("mu", shape=2), sigma, observed=rng.normal(size=50))
+    em = pymc_em.EM(model)
+    with em.working():
+        landscape = em.analysis.landscape
+    space = landscape.space
+    u = rng.normal(size=(5, 3, space.size))
+    surrogate = landscape.expect(space.natural(u[0]))[0]
+    whole = surrogate(u).gradient
+    for block in space.blocks.values():
+        own = np.arange(space.size)[block]
+        assert_allclose(surrogate.slopes(u, own)[..., own], whole[..., own], rtol=1e-12)
