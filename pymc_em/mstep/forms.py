@@ -69,7 +69,7 @@ class Prober:
     def counts_form(self, coordinates: np.ndarray) -> Counts | None:
         counts = self.surrogate(self.moved([np.empty(0, int), np.arange(len(self.u))])).counts
         counts = counts[:, 0, np.searchsorted(self.space.where[Scale.SIMPLEX], coordinates)]
-        exact = np.allclose(*counts, rtol=1e-7, atol=1e-9 * np.abs(counts).max())
+        exact = np.allclose(counts[0], counts[1], rtol=1e-7, atol=1e-9 * np.abs(counts).max())
         return Counts(coordinates, self.space) if exact else None
 
     def scatter_form(self, triangles: np.ndarray) -> Scatter | None:
@@ -90,7 +90,7 @@ def choose_updates(
 ) -> tuple[Newton | None, list[list[ClosedForm]]]:
     """The Newton update, and the closed forms in stages. The first stage runs beside Newton's."""
     prober, space = Prober(surrogate, u), surrogate.space
-    forms: list[ClosedForm] = [form for t in triangles if (form := prober.scatter_form(t))]
+    forms: list[ClosedForm] = list(filter(None, map(prober.scatter_form, triangles)))
     left = np.ones(space.size, bool)
     for form in forms:
         left[form.coordinates] = False

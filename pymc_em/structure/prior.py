@@ -57,7 +57,8 @@ class Prior:
 def _form(output: Variable, parameters: Mapping) -> tuple[Hashable, list[Variable]]:
     """What graphs share if they differ only in their parameters, and this one's in order."""
     names: dict[Variable, Hashable] = {}
-    inputs, steps = [], []
+    inputs: list[Variable] = []
+    steps: list[tuple] = []
 
     def name(variable: Variable) -> Hashable:
         if variable not in names:
