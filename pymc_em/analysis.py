@@ -1,27 +1,26 @@
 """A model as analysed for the data that it holds now: from the graph to what a search needs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
 import pymc as pm
 
-from pymc_em.estep.contract import EStep, Posterior, is_possible
+from pymc_em.estep.contract import EStep, MakeEStep, Posterior, is_possible
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
 from pymc_em.settings import Target
 from pymc_em.structure.blueprint import read_model
 from pymc_em.structure.drawn import split_for_e_step
 from pymc_em.structure.points import read_values
-from pymc_em.structure.problem import Problem
 from pymc_em.structure.variables import first_row
 
 
 class Analysis:
     """The blueprint, the problem with all of its units, and the terrain of those that count."""
 
-    def __init__(self, model: pm.Model, target: Target, make_e_step: Callable[[Problem], EStep]):
+    def __init__(self, model: pm.Model, target: Target, make_e_step: MakeEStep):
         self.model, self.target = model, target
         self.blueprint = read_model(model, target.objective, target.latent, target.fixed)
         self.problem = split_for_e_step(self.blueprint, target.freq_weights, target.e_step)

@@ -1,13 +1,14 @@
 """The exact E-step for labels of which some form Markov chains."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from pymc_em.estep.chain_sum import ChainSum
-from pymc_em.estep.contract import Expectation, Posterior, TermFit
+from pymc_em.estep.contract import Expectation, Posterior
 from pymc_em.estep.enumerated import UNSEEDED
+from pymc_em.estep.posteriors import by_unit, label_entropy, label_summaries, term_fit
 from pymc_em.estep.summation import Summation, Summed
 from pymc_em.passes.deferred import deferred
 from pymc_em.passes.term_pass import GeneralPass, choose_pass
@@ -49,47 +50,46 @@ class ChainEStep:
 
     def seeded(self, x: np.ndarray, probabilities: Mapping[str, np.ndarray]) -> Expectation:
         tables, summaries = zip(*(way(x) for way in self.passes))
-        possible = [np.where(table > -np.inf, 0.0, RULED_OUT) for table in tables]
-        bias = {name: np.log(seed + UNSEEDED) for name, seed in probabilities.items()}
-        weights = self.problem.units.weights
-        return _expectation(self.summation(possible, weights, False, bias, self.pooled), summaries)
+        summed = seeded_sum(self.summation, tables, self.problem, probabilities, self.pooled)
+        return _expectation(summed, summaries)
 
     def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
         problem, ones = self.problem, np.broadcast_to(1.0, len(self.problem.units))
         tables = [GeneralPass(problem.layout, term)(x[None])[0] for term in problem.terms]
         summed = soft = self.summation(tables, ones, pooled=self.pooled)
-        by_unit = sum(np.bincount(units, rows[0], len(ones)) for rows, units in soft.final)
+        heights = by_unit(soft, len(ones))
         paths = self.summation.paths(tables, soft, self.pooled)
         if hard:
             summed = self.summation(tables, ones, True, pooled=self.pooled)
         probabilities = {name: p[0] for name, p in self.summation.marginals(summed).items()}
-        summaries = {}
-        for label in problem.labels:
-            found = summaries[label.name] = paths.get(label.name, {})
-            if hard or not found:
-                found["mode"] = probabilities[label.name].argmax(1)
-            found["mode"] = np.asarray(label.states)[found["mode"]]
-        fits = []
-        for number, term in enumerate(problem.terms):
-            if term.kind == "data":
-                elements = tables[number][0]
-                if term.graph.elements.ndim > 2:
-                    values = [problem.layout.value(x, p.name) for p in term.graph.parameters]
-                    (elements,) = term.graph.by_element(*values, *term.columns)
-                fits.append(TermFit(term, summed.weights[number][0], elements))
-        entropy = self._entropy(tables, soft, np.asarray(by_unit))
-        return Posterior(np.asarray(by_unit), probabilities, summaries, fits, entropy)
+        summaries = label_summaries(problem.labels, probabilities, paths, hard)
+        fits = [
+            term_fit(problem.layout, term, x, tables[number], summed.weights[number])
+            for number, term in enumerate(problem.terms)
+            if term.kind == "data"
+        ]
+        entropy = self._entropy(tables, soft, heights)
+        return Posterior(heights, probabilities, summaries, fits, entropy)
 
-    def _entropy(self, tables: list[np.ndarray], summed: Summed, by_unit: np.ndarray) -> float:
-        """The log-likelihood less Q."""
+    def _entropy(self, tables: list[np.ndarray], summed: Summed, heights: np.ndarray) -> float:
         weights = self.problem.units.weights
-        if (weights != 1).any():
+        if (weights != 1).any():  # Pooled tables have no rows left to weigh afterwards.
             summed = self.summation(tables, weights, pooled=self.pooled)
-        entropy = weights[weights > 0] @ by_unit[weights > 0]
-        for number, table in enumerate(tables):
-            used = summed.weights[number]
-            entropy -= np.where(used > 0, used * table, 0).sum()
-        return max(float(entropy), 0.0)
+        used = (summed.weights[number] for number in range(len(tables)))
+        return label_entropy(weights, heights, tables, used)
+
+
+def seeded_sum(
+    summation: Summation,
+    tables: Sequence[np.ndarray],
+    problem: Problem,
+    probabilities: Mapping[str, np.ndarray],
+    pooled: Collection[int] = (),
+) -> Summed:
+    """The sum in which seeds stand in for the tables, which say only what is possible."""
+    possible = [np.where(table > -np.inf, 0.0, RULED_OUT) for table in tables]
+    bias = {name: np.log(seed + UNSEEDED) for name, seed in probabilities.items()}
+    return summation(possible, problem.units.weights, False, bias, pooled)
 
 
 def _expectation(summed: Summed, summaries: tuple) -> Expectation:

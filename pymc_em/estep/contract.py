@@ -9,6 +9,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
+from pymc_em.structure.problem import Problem
 from pymc_em.structure.terms import Term
 
 
@@ -79,8 +80,6 @@ class Posterior:
     """For each latent, what else to report by its suffix: "mode", "filtered", "mean", "sd"."""
     fits: Sequence[TermFit] = ()
     label_entropy: float = 0.0
-    log_likelihood_error: float = 0.0
-    """The Monte Carlo standard error of the total, or what a quadrature left unsettled."""
 
 
 class EStep(Protocol):
@@ -101,6 +100,9 @@ class EStep(Protocol):
 
     def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
         """Everything about the latents at one point `x` (P,)."""
+
+
+type MakeEStep = Callable[[Problem], EStep]
 
 
 def is_sampled(e_step: EStep) -> bool:

@@ -11,8 +11,8 @@ import xarray as xr
 from pymc_em.errors import DegenerateFitError, UncertaintyWarning
 from pymc_em.inference.curvature import UNIDENTIFIED
 from pymc_em.inference.draws import draws_tree, spawn_seeds, tracked
-from pymc_em.inference.fitted import Fitted, ModelLike, resolve
-from pymc_em.inference.refit import Reweighter, refit, require_in_memory
+from pymc_em.inference.fitted import Fitted, ModelLike, require_in_memory, resolve
+from pymc_em.inference.refit import Reweighter, refit
 from pymc_em.inference.replicas import Replica
 from pymc_em.inference.resampling import resampled, too_few_to_resample
 from pymc_em.inference.scalars import Parameters

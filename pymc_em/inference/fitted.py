@@ -20,6 +20,8 @@ from pymc_em.settings import Effort
 type ModelLike = pm.Model | EM | None
 ORDER_BINDS = 1e-3
 """An ordered transform that keeps the fit this many nats short is part of the problem."""
+INSTEAD_OF_REFITS = "At that size `standard_errors` and BIC are accurate, and cost a few passes."
+INSTEAD_OF_MCMC = "At that size `laplace` gives draws for the cost of a few passes."
 
 
 class MismatchError(ValueError):
@@ -87,6 +89,12 @@ def require_fit(idata: xr.DataTree) -> None:
             "This is not a result of pymc_em.fit, which has the groups `optimizer_result` and "
             "`fit_settings`. For draws, use ArviZ."
         )
+
+
+def require_in_memory(em: EM, what: str, instead: str = INSTEAD_OF_REFITS) -> None:
+    """Refuse a model whose data are read in blocks."""
+    if em.in_blocks:
+        raise ValueError(f"{what} needs the data in the model, not in `data=`. {instead}")
 
 
 def resolve(idata: xr.DataTree, model: ModelLike = None, **changes: Any) -> Fitted:

@@ -11,7 +11,8 @@ from pymc_em.analysis import Analysis
 from pymc_em.em import EM
 from pymc_em.errors import DegenerateFitError, UncertaintyWarning
 from pymc_em.inference.draws import spawn_seeds, tracked
-from pymc_em.inference.refit import best_run, refit, require_in_memory
+from pymc_em.inference.fitted import require_in_memory
+from pymc_em.inference.refit import best_run, refit
 from pymc_em.inference.replicas import Replica
 from pymc_em.inference.simulation import Simulator, observed_sources
 from pymc_em.search.climbing.climb import Run

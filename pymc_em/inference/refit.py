@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from pymc_em.analysis import Analysis
-from pymc_em.em import EM
 from pymc_em.errors import DegenerateFitError
 from pymc_em.search.climbing.climb import Run
 from pymc_em.search.conduct import search
@@ -60,12 +59,3 @@ class Reweighter:
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave behind what the landscapes have compiled."""
         return Reweighter, (replace(self.whole, guide=None), replace(self.guide, guide=None))
-
-
-def require_in_memory(em: EM, what: str) -> None:
-    """Refuse a model whose data are read in blocks."""
-    if em.in_blocks:
-        raise ValueError(
-            f"{what} needs the data in the model, not in `data=`. At that size `standard_errors` "
-            "and BIC are accurate, and cost a few passes."
-        )

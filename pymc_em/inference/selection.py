@@ -13,8 +13,8 @@ import xarray as xr
 from pymc_em.em import EM, split_options
 from pymc_em.errors import DegenerateFitError
 from pymc_em.inference.draws import spawn_seeds, tracked
-from pymc_em.inference.fitted import require_fit
-from pymc_em.inference.refit import Reweighter, refit, require_in_memory
+from pymc_em.inference.fitted import require_fit, require_in_memory
+from pymc_em.inference.refit import Reweighter, refit
 from pymc_em.inference.resampling import held_out
 from pymc_em.scale.executor import Executor
 from pymc_em.settings import Effort, check_choice, check_count

@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 
 from pymc_em.analysis import Analysis
-from pymc_em.inference.fitted import Fitted, ModelLike
-from pymc_em.mcmc.modes import Mode, heights, mode_of_fit, require_rows, with_priors
+from pymc_em.inference.fitted import INSTEAD_OF_MCMC, Fitted, ModelLike, require_in_memory
+from pymc_em.mcmc.modes import Mode, mode_of_fit, with_priors
 from pymc_em.results.latents import latent_dataset
 from pymc_em.search.climbing import boundary
 from pymc_em.structure.space import Point, Scale, Space
@@ -56,7 +56,7 @@ def make_initvals(
     if chains is not None and (not isinstance(chains, Integral) or chains < 1):
         raise ValueError(f"chains must be None or a positive integer, not {chains!r}.")
     fitted = with_priors(idata, model)
-    require_rows(fitted, "make_initvals")
+    require_in_memory(fitted.em, "make_initvals", INSTEAD_OF_MCMC)
     with fitted.em.working():
         mode = mode_of_fit(fitted)
         if chains is None:
@@ -74,7 +74,7 @@ def _plausible_fall(mode: Mode) -> float:
 def _inner_optimum(fitted: Fitted, mode: Mode) -> np.ndarray:
     space = mode.landscape.space
     moved = np.abs(space.unconstrained(fitted.x) - mode.u)[space.scale != Scale.IDENTITY]
-    fall = mode.height - heights(mode.landscape, fitted.x[None])[0]
+    fall = mode.height - mode.landscape.objectives(fitted.x[None])[0]
     suits = (moved < FAR).all() and fall < _plausible_fall(mode)
     return fitted.x if suits else space.natural(mode.u)
 

@@ -51,7 +51,7 @@ class Mode:
 
     def falls(self, q: np.ndarray) -> np.ndarray:
         """How far below the mode the density is at each `q`, given in standard deviations."""
-        return self.height - heights(self.landscape, self.landscape.space.natural(self.at(q)))
+        return self.height - self.landscape.objectives(self.landscape.space.natural(self.at(q)))
 
     def at(self, q: np.ndarray) -> np.ndarray:
         return self.u + q @ self.root
@@ -61,11 +61,6 @@ class Mode:
         q = rng.normal(size=(64, len(self.root)))
         errors = np.abs(self.falls(q) / (np.vecdot(q, q) / 2) - 1)
         return float(np.quantile(np.fmin(errors, 1e6), 0.75))
-
-
-def heights(landscape: Landscape, x: np.ndarray) -> np.ndarray:
-    """The objective at each row of `x`."""
-    return np.concatenate([landscape.expect(batch)[1] for batch in landscape.batches(x)])
 
 
 def climb(landscape: Landscape, x: np.ndarray) -> list[Run]:
@@ -82,15 +77,6 @@ def with_priors(idata: xr.DataTree, model: ModelLike) -> Fitted:
     with suppress(UnsupportedModelError):
         return resolve(idata, model, objective="map", e_step=None)
     return resolve(idata, model, objective="map")
-
-
-def require_rows(fitted: Fitted, what: str) -> None:
-    """Refuse data that are read in blocks."""
-    if fitted.em.in_blocks:
-        raise ValueError(
-            f"{what} needs the data in the model, not in `data=`. At that size `laplace` gives "
-            "draws for the cost of a few passes."
-        )
 
 
 def mode_of_fit(fitted: Fitted) -> Mode:

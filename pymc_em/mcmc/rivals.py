@@ -3,7 +3,7 @@
 import numpy as np
 
 from pymc_em.inference.fitted import Fitted
-from pymc_em.mcmc.modes import SAME_HEIGHT, Mode, climb, heights
+from pymc_em.mcmc.modes import SAME_HEIGHT, Mode, climb
 
 NEARBY = 15.0
 """Starts that ended further below the best than this many nats are not followed up."""
@@ -49,7 +49,7 @@ def _rivals(fitted: Fitted, mode: Mode) -> list[Mode]:
 def shortfall(mode: Mode, draws: np.ndarray) -> float:
     """By how many nats a chain (draw, P) sits in a worse mode; zero if it visits one as good."""
     draws = _spaced(draws, 200)
-    levels = heights(mode.landscape, draws)
+    levels = mode.landscape.objectives(draws)
     typical = mode.height - mode.landscape.space.n_free / 2
     below = typical - float(np.median(levels))
     if below < WORSE:

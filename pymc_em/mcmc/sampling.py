@@ -13,14 +13,14 @@ from pymc.stats.convergence import log_warnings, run_convergence_checks
 from pymc_em.analysis import Analysis
 from pymc_em.em import EM
 from pymc_em.errors import ModeWarning, UnsupportedModelError
-from pymc_em.inference.fitted import Fitted, ModelLike
+from pymc_em.inference.fitted import INSTEAD_OF_MCMC, Fitted, ModelLike, require_in_memory
 from pymc_em.mcmc.initvals import make_initvals
 from pymc_em.mcmc.marginal import has_graph
-from pymc_em.mcmc.modes import require_rows, with_priors
+from pymc_em.mcmc.modes import with_priors
 from pymc_em.mcmc.rivals import unvisited_mass
 from pymc_em.mcmc.target import NAME, Whitened
+from pymc_em.results.groups import draws_dataset
 from pymc_em.results.latents import unit_log_likelihood
-from pymc_em.results.tree import draws_dataset
 
 NEARLY_GAUSSIAN = 0.2
 """The greatest `Mode.misfit` for which a short tuning is enough."""
@@ -84,7 +84,7 @@ def sample(
         model = model if isinstance(model, EM) else EM(model)
         idata = model.fit(random_seed=rng, progressbar=progressbar)
     fitted = with_priors(idata, model)
-    require_rows(fitted, "sample")
+    require_in_memory(fitted.em, "sample", INSTEAD_OF_MCMC)
     var_names = _checked_names(fitted.analysis.model, var_names)
     options: dict[str, Any] = {
         "draws": draws,

@@ -11,7 +11,7 @@ import xarray as xr
 from arviz_plots import PlotCollection
 from matplotlib.axes import Axes
 
-from pymc_em.inference.fitted import ModelLike, resolve
+from pymc_em.inference.fitted import ModelLike, require_in_memory, resolve
 from pymc_em.plots import views
 from pymc_em.plots.canvas import most_panels, panels
 from pymc_em.plots.components import Observed, read_observed
@@ -56,11 +56,8 @@ def plot_mixture(
         For Matplotlib's `subplots`, such as ``figsize``.
     """
     fitted = resolve(idata, model)
-    if fitted.em.in_blocks:
-        raise ValueError(
-            "plot_mixture needs the data in the model, not in `data=`. Fit a sample of the rows "
-            "with this result as `initvals`, and plot that."
-        )
+    instead = "Fit a sample of the rows with this result as `initvals`, and plot that."
+    require_in_memory(fitted.em, "plot_mixture", instead)
     with fitted.em.working():
         fitted.check_data()
         variables = _chosen(list(read_observed(fitted)), var_names)

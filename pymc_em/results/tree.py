@@ -7,7 +7,7 @@ import xarray as xr
 
 from pymc_em.analysis import Analysis
 from pymc_em.results.datasets import by_model_dims
-from pymc_em.results.groups import Groups, Totals, draws_dataset  # noqa: F401
+from pymc_em.results.groups import Groups, Totals
 from pymc_em.results.stored import store_target
 from pymc_em.search.outcome import Outcome
 from pymc_em.settings import Effort

@@ -11,12 +11,10 @@ import pytensor
 from pymc.pytensorf import resolve_backend_compile_kwargs
 from pytensor.graph import Variable
 
-from pymc_em.estep.contract import EStep
+from pymc_em.estep.contract import EStep, MakeEStep
 from pymc_em.graphs.function import Function
 from pymc_em.graphs.numpy_ops import batch_shape
 from pymc_em.structure.problem import Problem
-
-MakeEStep = Callable[[Problem], EStep]
 
 
 def on_backend(

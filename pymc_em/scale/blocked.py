@@ -1,6 +1,6 @@
 """Analyse a model for `data=`: search on a sample of the rows, and finish on all of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn
@@ -9,7 +9,7 @@ import numpy as np
 import pymc as pm
 
 from pymc_em.analysis import Analysis
-from pymc_em.estep.contract import EStep
+from pymc_em.estep.contract import MakeEStep
 from pymc_em.results.groups import Totals
 from pymc_em.scale.arrays import left_out, read_data
 from pymc_em.scale.dataset import Dataset
@@ -22,7 +22,6 @@ from pymc_em.scale.survey import in_block, read_block
 from pymc_em.scale.template import Template
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Target
-from pymc_em.structure.problem import Problem
 
 BLOCK_CELLS = 2**23
 """A block's rows times what each costs: its numbers, its states and `ROW_CELLS`."""
@@ -41,7 +40,7 @@ class BlockedAnalysis(Analysis):
         model: pm.Model,
         dataset: Dataset,
         target: Target,
-        make_e_step: Callable[[Problem], EStep],
+        make_e_step: MakeEStep,
         block_rows: int,
     ):
         import dask
@@ -122,7 +121,7 @@ def analyse_data(
     model: pm.Model,
     data: Mapping[str, Any],
     target: Target,
-    make_e_step: Callable[[Problem], EStep],
+    make_e_step: MakeEStep,
     executor: Executor,
 ) -> Analysis:
     """The analysis of `model` with `data` in its `pm.Data`: in blocks, unless they are small."""
@@ -160,7 +159,7 @@ def _in_blocks(
     model: pm.Model,
     dataset: Dataset,
     target: Target,
-    make_e_step: Callable[[Problem], EStep],
+    make_e_step: MakeEStep,
     block_rows: int,
 ) -> BlockedAnalysis:
     dataset = dataset.in_order().with_weights(target.freq_weights)

@@ -9,7 +9,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from pymc_em.estep.contract import EStep, is_sampled
+from pymc_em.estep.contract import EStep, MakeEStep, is_sampled
 from pymc_em.results.spans import SPAN_ENTRIES, table_entries
 from pymc_em.scale.executor import Executor, on_worker
 from pymc_em.scale.shards import Block, Shard, ShardedEStep, Shards
@@ -68,7 +68,7 @@ def place_blocks(blocks: Sequence[Any], executor: Executor) -> Shards:
     return WorkerShards(executor, futures, homes, f"{described} on Dask's workers")
 
 
-def in_spans(make_e_step: Callable[[Problem], EStep], problem: Problem) -> EStep:
+def in_spans(make_e_step: MakeEStep, problem: Problem) -> EStep:
     """The E-step, a span of units at a time if its tables would otherwise be large."""
     count = min(table_entries(problem) // SPAN_ENTRIES, len(problem.units))
     if count < LEAST_SPANS:
@@ -89,7 +89,7 @@ def is_on_workers(e_step: EStep) -> bool:
 
 def on_workers(terrain: Terrain, executor: Executor) -> Terrain:
     """The terrain with its passes over all of the data on the workers, if those are large."""
-    whole = terrain.whole or terrain.landscape
+    whole = terrain.full
     if is_on_workers(whole.e_step) or len(whole.problem.units) < 2:
         return terrain
     if whole is not terrain.landscape:

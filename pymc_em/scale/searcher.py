@@ -49,7 +49,7 @@ class Searcher:
             return search(self.analysis.terrain, effort, given, rng, observe)
         terrain, checkpoint = self._terrain, None
         if path is not None:
-            checkpoint = Checkpoint(path, terrain.whole or terrain.landscape, effort, given, rng)
+            checkpoint = Checkpoint(path, terrain.full, effort, given, rng)
             effort = replace(effort, n_starts=checkpoint.n_starts)
             given, rng = checkpoint.given, checkpoint.rng
         climber = choose_climber(terrain, self.executor, checkpoint)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from pymc_em.estep.contract import EStep, Expectation, Posterior, Share
+from pymc_em.estep.contract import EStep, Expectation, MakeEStep, Posterior, Share
 from pymc_em.passes.rows import WeightedRows
 from pymc_em.results.spans import tally
 from pymc_em.scale.stowage import Stowage, heap_bytes
@@ -32,7 +32,7 @@ class Block:
     def __init__(
         self,
         problem: Problem | None,
-        make_e_step: Callable[[Problem], EStep],
+        make_e_step: MakeEStep,
         stowage: Stowage | None = None,
         survey: Any = None,
     ):

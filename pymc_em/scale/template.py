@@ -1,6 +1,6 @@
 """The user's model as a pattern for blocks: a private copy of it takes each piece of the data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from pytensor.graph.basic import equal_computations
 from pytensor.graph.traversal import ancestors
 
 from pymc_em.analysis import Analysis
-from pymc_em.estep.contract import EStep
+from pymc_em.estep.contract import MakeEStep
 from pymc_em.scale.pieces import CannotCutError, Piece, Shelving
 from pymc_em.scale.stowage import Stowage
 from pymc_em.settings import Target
@@ -31,7 +31,7 @@ class Template:
         model: pm.Model,
         shelving: Shelving,
         target: Target,
-        make_e_step: Callable[[Problem], EStep],
+        make_e_step: MakeEStep,
     ):
         self.shelving, self.make_e_step, self.stowage = shelving, make_e_step, Stowage()
         self.target = replace(target, freq_weights=None)

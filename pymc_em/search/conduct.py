@@ -28,9 +28,9 @@ def search(
     climber: Callable[..., Climb] = Climb,
 ) -> Outcome:
     """The best proper optimum. `given` is `x` from `initvals`, NaN where there is none."""
-    if is_sampled((terrain.whole or terrain.landscape).e_step):
+    if is_sampled(terrain.full.e_step):
         return stochastic_search(terrain, effort, given, rng, observe)
-    heats = finals = Field(terrain, terrain.whole or terrain.landscape, effort, observe, climber)
+    heats = finals = Field(terrain, terrain.full, effort, observe, climber)
     if finals.landscape is not terrain.landscape:
         in_full = replace(effort, tol=effort.tol or TOL, max_iter=MAX_ITER, accelerate=True)
         heats = Field(terrain, terrain.landscape, in_full, lambda run: None, climber)

@@ -1,12 +1,12 @@
 """The objective of one problem, with the E-step and M-step that climb it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
-from pymc_em.estep.contract import EStep, Expectation, is_possible
+from pymc_em.estep.contract import EStep, Expectation, MakeEStep, is_possible
 from pymc_em.mstep.step import MStep
 from pymc_em.mstep.surrogate import Surrogate
 from pymc_em.search.pooling import pooled_fit
@@ -30,7 +30,7 @@ class Landscape:
 
     blueprint: Blueprint
     problem: Problem
-    make_e_step: Callable[[Problem], EStep]
+    make_e_step: MakeEStep
     guide: "Landscape | None" = None
     """A summary of the data, on which to choose the M-step and make the pooled fit."""
     nat_size: float | None = None
@@ -69,10 +69,13 @@ class Landscape:
         objective = expectation.log_likelihood + self.blueprint.prior(x)[0]
         return self.surrogate(expectation), np.fmax(objective, -np.inf)
 
-    def heights(self, u: np.ndarray) -> np.ndarray:
+    def objectives(self, x: np.ndarray) -> np.ndarray:
         """The objective at any number of points."""
-        x = self.space.natural(self.space.bounded(u))
-        return np.concatenate([self.expect(x[at])[1] for at in self.batches(np.arange(len(x)))])
+        return np.concatenate([self.expect(batch)[1] for batch in self.batches(x)])
+
+    def heights(self, u: np.ndarray) -> np.ndarray:
+        """The same, at points on the unconstrained scale."""
+        return self.objectives(self.space.natural(self.space.bounded(u)))
 
     @cached_property
     def roughness(self) -> Roughness:

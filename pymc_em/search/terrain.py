@@ -23,6 +23,11 @@ class Terrain:
     whole: Landscape | None = None
     """Where it finishes, if `landscape` is a summary."""
 
+    @property
+    def full(self) -> Landscape:
+        """The landscape of all the data, whether or not there is a summary."""
+        return self.whole or self.landscape
+
     @cached_property
     def centre(self) -> np.ndarray:
         """The point that starts are made from: all components alike, at the data's scale."""

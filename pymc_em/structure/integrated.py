@@ -12,6 +12,7 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer
+from pymc_em.settings import names_of
 from pymc_em.structure.factors import summands
 from pymc_em.structure.flow import SERIES, Flow, Tracer, is_draw, is_tensor
 from pymc_em.structure.variables import Source
@@ -34,8 +35,7 @@ def integrated_names(
     """The variables that `latent` lists, or by default those with a value for each row or group."""
     if latent is None:
         return _by_rule(model, sources, fixed, freezer)
-    listed = [latent] if isinstance(latent, str | Variable) else latent
-    names = {getattr(variable, "name", variable) for variable in listed}
+    names = set(names_of(latent))
     for name in names - {rv.name for rv in model.free_RVs}:
         raise ValueError(f"latent names '{name}', which is not a free variable of the model.")
     for name in names.intersection(fixed) - {s.name for s in sources if s.discrete}:

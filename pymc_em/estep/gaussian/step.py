@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_em.estep.chain import RULED_OUT
+from pymc_em.estep.chain import seeded_sum
 from pymc_em.estep.chain_paths import paths_at_means
-from pymc_em.estep.contract import Expectation, Posterior, Share, TermFit
-from pymc_em.estep.enumerated import UNSEEDED
+from pymc_em.estep.contract import Expectation, Posterior, Share
 from pymc_em.estep.gaussian.pattern import TooDenseError
 from pymc_em.estep.gaussian.system import Conditional, System
+from pymc_em.estep.posteriors import by_unit, label_entropy, label_summaries, term_fit
 from pymc_em.estep.summation import Summation, Summed
 from pymc_em.passes.term_pass import GeneralPass, choose_pass
 from pymc_em.structure.lowering.slots import CoupledError
@@ -104,9 +104,7 @@ class GaussianEStep:
     def seeded(self, x: np.ndarray, probabilities: Mapping[str, np.ndarray]) -> Expectation:
         given, passed = [system(x) for system in self.systems], [way(x) for way in self.passes]
         tables = [each.table for each in given] + [table for table, _ in passed]
-        possible = [np.where(table > -np.inf, 0.0, RULED_OUT) for table in tables]
-        bias = {name: np.log(seed + UNSEEDED) for name, seed in probabilities.items()}
-        summed = self.summation(possible, self.problem.units.weights, bias=bias)
+        summed = seeded_sum(self.summation, tables, self.problem, probabilities)
         return Expectation(summed.log_likelihood, self._shares(given, passed, summed))
 
     def _shares(self, given: list[Conditional], passed: list, summed: Summed) -> list[Share]:
@@ -125,15 +123,11 @@ class GaussianEStep:
         tables = [each.table for each in given]
         tables += [GeneralPass(problem.layout, term)(x[None])[0] for term in plain]
         soft = self.summation(tables, ones)
-        by_unit = np.sum([np.bincount(units, rows[0], len(ones)) for rows, units in soft.final], 0)
+        heights = by_unit(soft, len(ones))
         summed = self.summation(tables, ones, hard=True) if hard else soft
         probabilities = {name: p[0] for name, p in self.summation.marginals(summed).items()}
-        summaries = self.summation.paths(tables, soft)
-        for label in problem.labels:
-            found = summaries.setdefault(label.name, {})
-            if hard or not found:
-                found["mode"] = probabilities[label.name].argmax(1)
-            found["mode"] = np.take(label.states, found["mode"])  # type: ignore[arg-type]
+        paths = self.summation.paths(tables, soft)
+        summaries = label_summaries(problem.labels, probabilities, paths, hard)
         fits = []
         for number, (system, own) in enumerate(zip(self.systems, given)):
             weights = summed.weights[number]
@@ -145,20 +139,15 @@ class GaussianEStep:
                     )
         for number, term in enumerate(plain, len(given)):
             if term.kind == "data":
-                values = [problem.layout.value(x, p.name) for p in term.graph.parameters]
-                (elements,) = term.graph.by_element(*values, *term.columns)
-                fits.append(TermFit(term, summed.weights[number][0], elements))
+                fits.append(
+                    term_fit(problem.layout, term, x, tables[number], summed.weights[number])
+                )
         if any(len(term.labels) > 1 for term in problem.terms[: len(given)]):
             # An effect has merged the data of several steps, so no table holds the past alone.
             for name, path in paths_at_means(self.problem, x, summaries).items():
                 summaries[name]["filtered"] = path["filtered"]
-        entropy = self._label_entropy(by_unit, tables, soft) if problem.labels else 0.0
-        return Posterior(by_unit, probabilities, summaries, fits, entropy)
-
-    def _label_entropy(self, by_unit: np.ndarray, tables: list, summed: Summed) -> float:
-        unit_weights = self.problem.units.weights
-        entropy = float(unit_weights[unit_weights > 0] @ by_unit[unit_weights > 0])
-        for number, table in enumerate(tables):
-            weights = summed.weights[number][0] * self.integrated.row_weights(number)
-            entropy -= np.where(weights > 0, weights * table[0], 0).sum()
-        return max(entropy, 0.0)
+        used = (soft.weights[n][0] * problem.row_weights(n) for n in range(len(tables)))
+        entropy = (
+            label_entropy(problem.units.weights, heights, tables, used) if problem.labels else 0.0
+        )
+        return Posterior(heights, probabilities, summaries, fits, entropy)

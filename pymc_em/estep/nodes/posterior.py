@@ -9,6 +9,7 @@ from scipy.special import entr
 from pymc_em.estep.chain_paths import paths_at_means
 from pymc_em.estep.contract import Posterior, TermFit
 from pymc_em.estep.nodes.weighted import Nodes
+from pymc_em.estep.posteriors import label_summaries
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.terms import Term
 
@@ -17,7 +18,7 @@ UNWEIGHTED = 1e-150
 
 
 def posterior_of(
-    problem: Problem, x: np.ndarray, pieces: Sequence[Nodes], by_unit: np.ndarray, error: float
+    problem: Problem, x: np.ndarray, pieces: Sequence[Nodes], by_unit: np.ndarray
 ) -> Posterior:
     """The posterior at `x` (P,), whose nodes are `pieces`."""
     probabilities = {v.name: np.zeros((v.size, v.n_states)) for v in problem.labels}
@@ -26,19 +27,19 @@ def posterior_of(
         for chunk in piece.integrand.chunks(x[None], piece.values.shape[1]):
             _add_nodes(piece, chunk, x, probabilities, fits)
     summaries = _moments(problem, pieces)
-    entropy, paths = 0.0, paths_at_means(problem, x, summaries)
-    for label in problem.labels:
-        assert label.states is not None
-        found = paths.get(label.name) or {"mode": probabilities[label.name].argmax(1)}
-        summaries[label.name] = found | {"mode": label.states[found["mode"]]}
-        entropy += problem.site_weights(label) @ entr(probabilities[label.name]).sum(1)
+    summaries |= label_summaries(
+        problem.labels, probabilities, paths_at_means(problem, x, summaries)
+    )
+    entropy = sum(
+        problem.site_weights(label) @ entr(probabilities[label.name]).sum(1)
+        for label in problem.labels
+    )
     return Posterior(
         by_unit,
         probabilities,
         summaries,
         [sums.fit(x, pieces) for sums in fits.values()],
         float(entropy),
-        log_likelihood_error=error,
     )
 
 

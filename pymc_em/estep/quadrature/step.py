@@ -62,14 +62,13 @@ class QuadratureEStep:
 
     def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
         pieces: list[Nodes] = []
-        by_unit, errors = np.zeros((2, len(self.problem.units)))
+        by_unit = np.zeros(len(self.problem.units))
         for block in self._blocks:
-            nodes, heights, changes = _integrated(block, x[None], hard)
+            nodes, heights, _ = _integrated(block, x[None], hard)
             units = block.integrand.units
-            pieces, errors[units] = pieces + nodes, changes[0]
+            pieces += nodes
             by_unit[units] = (_integrated(block, x[None], False)[1] if hard else heights)[0]
-        error = float(errors @ self.problem.units.weights)
-        return posterior_of(self.problem, x, pieces, by_unit, error)
+        return posterior_of(self.problem, x, pieces, by_unit)
 
 
 def _expectation(

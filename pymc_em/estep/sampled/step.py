@@ -148,10 +148,8 @@ class SampledEStep:
 
     def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
         refuse_hard(hard)
-        anchor, found, error = self._near(x)
-        posterior = posterior_of(
-            self.problem, x, [found.nodes], anchor.by_unit + found.gains, error
-        )
+        anchor, found, _ = self._near(x)
+        posterior = posterior_of(self.problem, x, [found.nodes], anchor.by_unit + found.gains)
         summaries = dict(posterior.summaries)
         for effect in self.density.sites.effects:
             at = self.density.sites.slices[effect.name]

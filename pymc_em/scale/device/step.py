@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pymc_em.estep.contract import EStep, Expectation, Posterior, is_sampled
+from pymc_em.estep.contract import EStep, Expectation, MakeEStep, Posterior, is_sampled
 from pymc_em.estep.quadrature.step import QuadratureEStep
 from pymc_em.scale.device.effects import EffectKernel
 from pymc_em.scale.device.labels import LabelKernel
@@ -23,7 +23,7 @@ MOST_POINTS = 64
 """The points in one call. They come padded to this number, so that one compilation serves all."""
 
 
-def device_e_step(make_e_step: Callable[[Problem], EStep], problem: Problem) -> EStep:
+def device_e_step(make_e_step: MakeEStep, problem: Problem) -> EStep:
     """The E-step on the device, or the usual one if there is no pass for this problem."""
     host = make_e_step(problem)
     try:

@@ -72,3 +72,13 @@ def keeps_order(space: Space, x: np.ndarray) -> bool:
     return all(
         (order * np.diff(space.layout.value(x, n)) >= 0).all() for n, order in orders.items()
     )
+
+
+def in_order(space: Space, x: np.ndarray) -> np.ndarray:
+    """`x` with the values of each parameter that has an ordered transform sorted."""
+    x = x.copy()
+    for name, support in space.supports.items():
+        if support.order:
+            value = support.order * np.sort(support.order * space.layout.value(x, name))
+            x[space.layout.slices[name]] = value.ravel()
+    return x

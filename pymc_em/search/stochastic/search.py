@@ -10,6 +10,7 @@ from pymc_em.estep.sampled.step import SampledEStep, refuse_hard
 from pymc_em.search.climbing.climb import Run
 from pymc_em.search.judging.explanations import describe, explain
 from pymc_em.search.judging.verdict import Verdict, judge
+from pymc_em.search.labels.ordering import in_order
 from pymc_em.search.outcome import Outcome
 from pymc_em.search.stochastic.averaging import Averager
 from pymc_em.search.stochastic.starts import choose_starts
@@ -33,7 +34,7 @@ def stochastic_search(
 ) -> Outcome:
     """Bring each start near an optimum, and finish the best that proves to be proper."""
     refuse_hard(effort.hard)
-    landscape = terrain.whole or terrain.landscape
+    landscape = terrain.full
     e_step, walks, verdicts = landscape.e_step, [], {}
     assert isinstance(e_step, SampledEStep)
     for known in (e_step, terrain.landscape.e_step):
@@ -71,13 +72,10 @@ def _ranked(walks: list[Walk]) -> list[Walk]:
 
 def _keep_order(walk: Walk) -> None:
     """The starts ignore ordered transforms. Sort the values, and keep their order from now on."""
-    landscape, x = walk.landscape, walk.run.points[-1].copy()
+    landscape = walk.landscape
     if (space := landscape.blueprint.ordered_space) is None:
         return
-    for name, support in landscape.space.supports.items():
-        if support.order:
-            value = support.order * np.sort(support.order * space.layout.value(x, name))
-            x[space.layout.slices[name]] = value.ravel()
+    x = in_order(landscape.space, walk.run.points[-1])
     walk.landscape, walk.u = landscape.in_space(space), space.unconstrained(x)
     walk.chains.move_to(space.natural(walk.u))
     for _ in range(10):
