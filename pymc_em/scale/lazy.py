@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import xarray as xr
@@ -39,7 +40,7 @@ def lazy_groups(
     ):
         job = _as_arrays, report, analysis.delayed_template
         blocks = [
-            dask.delayed(on_worker)(*job, cut, analysis.dataset.unread(cut))
+            dask.delayed(on_worker)(*job, cut, _under_new_keys(analysis.dataset.unread(cut)))
             for cut in analysis.cuts
         ]
         for group, dataset in longer.items():
@@ -49,6 +50,16 @@ def lazy_groups(
             }
             groups[group] = xr.Dataset({n: a for n, a in arrays.items() if a is not None})
     return groups
+
+
+def _under_new_keys(parts: Mapping[str, Any]) -> dict[str, Any]:
+    """The scheduler remembers the fit's slices, and warns if their keys come fused another way."""
+    return {
+        name: part.map_blocks(np.asanyarray, name=f"rows-{uuid4().hex}", dtype=part.dtype)
+        if hasattr(part, "dask")
+        else part
+        for name, part in parts.items()
+    }
 
 
 def _estimates(

@@ -120,6 +120,15 @@ def test_an_array_that_lives_on_the_cluster(client, small_blocks):
     assert_same(em.fit(initvals=START, **STEPS), own.stepped, groups=["posterior"])
 
 
+def test_lazy_outputs_are_computed_without_a_clash_of_keys(client, small_blocks, caplog):
+    own = case("mixture")
+    em = own.in_blocks({"y": da.from_array(own.data["y"], 900)}, executor=client)
+    probs = em.fit(initvals=own.start, **STEPS)["latent_posterior"]["obs_component_probs"]
+    wanted = own.stepped["latent_posterior"]["obs_component_probs"]
+    np.testing.assert_allclose(client.compute(probs.data).result(), wanted, atol=1e-7)
+    assert "run_spec" not in caplog.text
+
+
 @pytest.mark.parametrize("executor", [0, -1, True, 1.5, "dask"])
 def test_bad_executor(executor):
     with pytest.raises(ValueError, match="executor must be"):
