@@ -66,5 +66,9 @@ def test_the_reference_has_every_public_name():
 
 def test_the_map_has_every_folder_and_top_level_module():
     guide = (ROOT / "docs" / "contributing.md").read_text()
-    parts = [path for path in (ROOT / "pymc_em").iterdir() if path.name[0] != "_" and path.suffix != ".typed"]
+    parts = [
+        path
+        for path in (ROOT / "pymc_em").iterdir()
+        if path.name[0] != "_" and path.suffix != ".typed"
+    ]
     assert [part.name for part in parts if f"`{part.name}" not in guide] == []
