@@ -55,6 +55,26 @@ class Prober:
         reached = self.reach([coordinates[half] for half in halves])[:, coordinates]
         return ~(reached & ~halves).any(0)
 
+    def linked_groups(self, coordinates: np.ndarray) -> np.ndarray:
+        """Number the groups that Q links, with a few probes for each group."""
+        size, links = len(coordinates), []
+
+        def probe(groups: list[np.ndarray]) -> np.ndarray:
+            moved, reached = self.reach([coordinates[g] for g in groups])[:, coordinates].nonzero()
+            links.append((np.array([group[0] for group in groups])[moved], reached))
+            return reached
+
+        unseen = np.arange(size)
+        while unseen.size:
+            seeds = unseen[:: -(-unseen.size // _BATCH)]
+            unseen = np.setdiff1d(unseen, np.r_[seeds, probe(list(seeds[:, None]))])
+        numbers, count = components(size, links), size
+        while size > _BATCH and 1 < (found := numbers.max() + 1) < count:
+            # Some coordinates have not moved yet, so move whole groups until none reaches another.
+            probe([np.flatnonzero(numbers == number) for number in range(found)])
+            numbers, count = components(size, links), found
+        return numbers
+
     def scalar_form(self, coordinates: np.ndarray) -> Odds | Power | None:
         points = np.concatenate([self.moved([coordinates], times) for times in (0, 1, -2)])
         slopes = self.likelihood(points).gradient[:, 0, coordinates]
@@ -123,9 +143,7 @@ def _newton(prober: Prober, coordinates: np.ndarray) -> Newton:
     linked = coordinates[~lonely]
     groups = np.zeros(len(linked), int)
     if 0 < len(linked) <= MOST_PROBES:
-        groups = components(
-            len(linked), [np.nonzero(prober.reach(list(linked[:, None]))[:, linked])]
-        )  # type: ignore[list-item]
+        groups = prober.linked_groups(linked)
     by_width: dict[int, list] = {1: list(coordinates[lonely, None])} if lonely.any() else {}
     for group in np.unique(groups):
         members = linked[groups == group]

@@ -1,4 +1,4 @@
-"""The gradient in some coordinates alone is that part of the whole gradient."""
+"""The M-step's shortcuts: the gradient in some coordinates alone, and links found by groups."""
 
 import numpy as np
 import pymc as pm
@@ -27,3 +27,14 @@ def test_for_each_parameter(batch_elements, monkeypatch):
     for block in space.blocks.values():
         own = np.arange(space.size)[block]
         assert_allclose(surrogate.slopes(u, own)[..., own], whole[..., own], rtol=1e-12)
+
+
+def test_blocks_that_only_neighbours_link():
+    y = np.random.default_rng(0).normal(size=(4, 49))
+    with pm.Model() as model:
+        level = pm.Flat("level", shape=(4, 50))
+        pm.Normal("y", level[:, 1:] + 2 * level[:, :-1], observed=y)
+    em = pymc_em.EM(model, latent=[])
+    with em.working():
+        (blocks,) = em.analysis.landscape.m_step.newton.blocks
+    assert blocks.tolist() == np.arange(200).reshape(4, 50).tolist()
