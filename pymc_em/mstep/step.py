@@ -88,8 +88,8 @@ def _closed_steps(
 ) -> None:
     nudged, slope = u.copy(), here.gradient
     if asking := [form for form in forms if not isinstance(form, Counts)]:
-        for form in asking:
-            nudged[:, form.coordinates] += form.nudge(u)
+        for asker in asking:
+            nudged[:, asker.coordinates] += asker.nudge(u)
         slope = surrogate.slopes(nudged, np.concatenate([form.coordinates for form in asking]))
     for form in forms:
         step[:, form.coordinates] = form.step(u, here, slope)
