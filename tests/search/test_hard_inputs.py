@@ -139,6 +139,7 @@ def test_probabilities_of_zero_are_reached():
     assert scalar(idata) / 600 == pytest.approx(-2.322, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_rows_whose_probability_underflows():
     idata = fit_input("many_items", latent_classes)
     assert scalar(idata) / 200 == pytest.approx(-1253.747, abs=1e-3)
