@@ -6,6 +6,7 @@ import pytest
 from distributed import Client, LocalCluster, get_task_stream
 
 import pymc_em
+from pymc_em.scale import placement
 from pymc_em.scale.executor import Executor
 from tests.scale.cases import KINDS, QUIET, SOME_SLOW, START, STEPS, assert_same, case, mixture
 
@@ -54,7 +55,8 @@ def test_threads(kind):
 
 
 @pytest.mark.parametrize("kind", SOME_SLOW)
-def test_data_in_memory(kind, client):
+def test_data_in_memory(kind, client, monkeypatch):
+    monkeypatch.setattr(placement, "LEAST_SHARED_WORK", 0)  # Else these few rows stay whole.
     own = case(kind)
     em = own.em.with_settings(executor=client)
     with get_task_stream(client) as tasks:
