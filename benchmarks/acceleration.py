@@ -13,7 +13,7 @@ WITHIN = 1e-3
 
 
 def main():
-    n_starts = 3 if options(__doc__).quick else 50
+    n_starts = 3 if options(__doc__).quick else 20
     notices = pd.read_csv(Path(__file__).parents[1] / "data" / "death_notices.csv")
     with pm.Model():
         components = pm.Poisson.dist(pm.Gamma("lam", 2, 0.5, shape=2))
@@ -21,16 +21,18 @@ def main():
         em = pymc_em.EM(objective="mle", freq_weights=notices["freq"])
     best = em.fit(random_seed=0, progressbar=False).optimizer_result["log_likelihood"].item()
 
+    def stop(point, objective, iteration):
+        if objective > best - WITHIN:
+            raise KeyboardInterrupt
+
     rng = np.random.default_rng(0)
     starts = [{"w": rng.dirichlet([2, 2]), "lam": rng.uniform(0.5, 4, 2)} for _ in range(n_starts)]
     row = table("Iteration", f"Median passes to {WITHIN} nats", "Most")
     for name, accelerate in {"accelerated": True, "plain": False}.items():
         passes = []
         for start in starts:
-            history = em.fit(
-                initvals=start, accelerate=accelerate, tol=1e-4, progressbar=False
-            ).history
-            passes.append(history["n_passes"].values[history["log_likelihood"] > best - WITHIN][0])
+            how = {"accelerate": accelerate, "tol": 0, "callback": stop, "progressbar": False}
+            passes.append(em.fit(initvals=start, **how).history["n_passes"].values[-1])
         row(name, f"{np.median(passes):g}", max(passes))
 
 

@@ -1,11 +1,13 @@
 """Installed away from the checkout, with only its declared dependencies, the package works."""
 
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
+UV = [sys.executable, "-m", "uv"]
 PROGRAM = """
 import sys
 import numpy as np, pandas as pd, pymc as pm, xarray as xr
@@ -24,7 +26,7 @@ print(*xr.open_datatree("fit.nc").posterior["mu"].values.round().ravel())
 
 
 def built_wheel(folder):
-    subprocess.run(["uv", "build", "--wheel", "--out-dir", folder, ROOT], check=True)
+    subprocess.run([*UV, "build", "--wheel", "--out-dir", folder, ROOT], check=True)
     return next(folder.glob("*.whl"))
 
 
@@ -34,6 +36,6 @@ def built_wheel(folder):
 )
 def test_it_fits_old_faithful_and_saves_the_result(source, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    uv = ["uv", "run", "--isolated", "--no-project", "--python", "3.13", "--with", source(tmp_path)]
+    uv = [*UV, "run", "--isolated", "--no-project", "--python", "3.13", "--with", source(tmp_path)]
     command = [*uv, "python", "-c", PROGRAM, ROOT / "data" / "faithful.csv"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True).split() == ["55.0", "80.0"]

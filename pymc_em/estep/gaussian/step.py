@@ -97,8 +97,9 @@ class GaussianEStep:
         given, passed = [system(x) for system in self.systems], [way(x) for way in self.passes]
         tables = [each.table for each in given] + [table for table, _ in passed]
         summed = self.summation(tables, self.problem.units.weights, hard)
-        resolved = sum(each.rounding for each in given) < MOST_ROUNDING
-        total = np.where(resolved, summed.log_likelihood, np.nan)
+        # With the bound taken off, a climb towards a scale of zero ends where the noise begins.
+        rounding = sum(each.rounding for each in given)
+        total = np.where(rounding < MOST_ROUNDING, summed.log_likelihood - rounding, np.nan)
         return Expectation(total, self._shares(given, passed, summed))
 
     def seeded(self, x: np.ndarray, probabilities: Mapping[str, np.ndarray]) -> Expectation:

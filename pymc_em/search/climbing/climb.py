@@ -162,7 +162,7 @@ class Climb:
         gain, slope = objective - self.objective[starts], np.nan_to_num(slope, posinf=0, neginf=0)
         self.n_iter[starts] += np.isfinite(gain)
         self.idle[starts] = np.where(gain > ROUNDING * np.abs(objective), 0, self.idle[starts] + 1)
-        self.left_before[starts] = self.left[starts] if self.accelerate else 0
+        self.left_before[starts] = self.left[starts]
         if self.accelerate:
             self._aim(starts, u, slope, em_step)
             self.escapes[starts[gain > 1e-3 * self.landscape.nat]] = 0
