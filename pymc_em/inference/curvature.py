@@ -23,6 +23,8 @@ UNRESOLVED = 1e-5
 """And one with less than this has to be measured again, with longer steps."""
 WEAK_IF_SAMPLED = 0.02
 """The observed information is a difference, of which draws give one side to about this share."""
+DEEP = 5.0
+"""A logarithm this far below its typical value may lie on the plateau that ends at zero."""
 SHORT_OF_MAXIMUM = 0.1
 """In nats. A point further below the maximum is half a standard error from it."""
 
@@ -78,7 +80,10 @@ def find_curvature(
     if is_sampled(landscape.e_step):
         return _measure_from_draws(chart, held)
     found, swamped = _measure(chart, held)
+    # So close to zero, a scale may have no likelihood to probe on its far side.
+    deep = (found.held == "") & (space.scale == Scale.LOG) & (found.inward > DEEP)
     sunk = (found.held == BOUNDARY) & (held == "") & np.isin(space.scale, (Scale.LOG, Scale.LOGIT))
+    sunk |= deep
     if not (swamped and sunk.any()):
         return found
     # Latents with a scale near zero pin their mean, whose score then has no digits left.

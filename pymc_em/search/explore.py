@@ -88,7 +88,7 @@ class Explorer:
         field, best = self.field, self.field.best
         n_states = sum(max(len(family.components), 2) for family in self.families)
         if best is None:
-            return 3 * self.round_size
+            return max(3 * self.round_size, PATIENCE_PER_STATE * n_states / 2)
         agreement = len(field.reached(best)) / len(field.runs)
         if not self.families:
             return 0 if agreement > 0.8 else 2 * self.round_size
@@ -119,12 +119,20 @@ class Explorer:
         found = space.unconstrained(space.with_fixed(np.where(np.isnan(x), space.natural(u), x)))
         return np.where(np.isnan(found), u, found)
 
+    def _best_with_a_spare(self) -> Run | None:
+        """The highest run that only wastes a component, which a move can put to work."""
+        field = self.field
+        ended = [run for run in field.runs if run in field.finished and run.points]
+        spare = [run for run in ended if field.verdict(run).fault in ("empty", "duplicated")]
+        return max(spare, key=lambda run: run.objective, default=None)
+
     def _seeds(self, size: int) -> list[Seed]:
-        best = self.field.best
+        best = self.field.best or self._best_with_a_spare()
         if best is None:
             fresh = [self.seeder.fresh() for _ in range(size)]
             return [self.seeder.untied(seed) for seed in fresh] if self.field.runs else fresh
         if self.mover is None or best not in self.field.reached(self.moved_from or best):
             posterior = self.landscape.e_step.posterior(best.points[-1])
             self.mover, self.moved_from = Mover(self.seeder, best.u, posterior), best
-        return [self.seeder.fresh() if i % 3 == 2 else self.mover.propose() for i in range(size)]
+        seeds = [self.seeder.fresh() if i % 3 == 2 else self.mover.propose() for i in range(size)]
+        return seeds if self.field.best else [self.seeder.untied(seed) for seed in seeds]

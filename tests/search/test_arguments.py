@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import pymc_em
 from tests import reference
-from tests.plain import estimate, fit, normal_mixture, scalar
+from tests.plain import estimate, fit, normal_mixture, poisson_mixture, scalar
 from tests.reference import hard_inputs
 
 X = hard_inputs.base()["X"]
@@ -146,3 +146,11 @@ def test_component_means_and_scales_with_priors_that_are_learnt():
     assert scalar(idata, "success")
     assert_allclose(point["mu"], y.reshape(3, 60).mean(1), atol=0.05)
     assert point["spread"] == pytest.approx(point["mu"].std(), rel=0.1)
+
+
+def test_starts_that_all_waste_a_component_are_moved_on():
+    rates = np.array([21, 38, 49, 96, 212, 336, 1060, 1245])
+    y = np.random.default_rng(0).poisson(np.repeat(rates, [200, 200, 30, 140, 420, 160, 230, 160]))
+    model = poisson_mixture(y, 8)
+    known = fit(model, initvals={"w": np.full(8, 1 / 8), "lam": rates})
+    assert scalar(fit(model)) > scalar(known) - 0.01
