@@ -91,7 +91,7 @@ def iterate(em: pymc_em.EM, n_iter: int) -> tuple[float, float, float, float]:
 
 def workers(quick: bool) -> None:
     """The median iteration on a LocalCluster with one thread in each worker."""
-    n_rows, times = (6 if quick else 80) * 10**6, {}
+    n_rows, times = (6 if quick else 200) * 10**6, {}
     row = table("Rows", "Workers", "Iteration", "Speed", "Round trips", "Payload", "On loopback")
     cluster_options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     cluster_options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
