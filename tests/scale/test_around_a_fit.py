@@ -18,6 +18,15 @@ def closed_form(y, point):
     return np.log(parts @ point["w"]).sum()
 
 
+@pytest.fixture
+def heeding_ctrl_c():
+    """A process started in the background inherits an order to ignore it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("heeding_ctrl_c")
 @pytest.mark.parametrize(("n_rows", "in_blocks"), [(300, False), (6000, False), (6000, True)])
 def test_ctrl_c_returns_the_best_point_so_far(n_rows, in_blocks, small_blocks):
     y, heights = case("mixture").data["y"][:n_rows], []
