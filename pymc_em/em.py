@@ -15,7 +15,7 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.traversal import graph_inputs
 
 from pymc_em.analysis import Analysis
-from pymc_em.errors import CollapseWarning, ConvergenceWarning
+from pymc_em.errors import CollapseWarning, ConvergenceWarning, UncertaintyWarning
 from pymc_em.estep.choose import choose_e_step
 from pymc_em.mstep.surrogate import Surrogate
 from pymc_em.results.description import describe_analysis
@@ -31,6 +31,7 @@ from pymc_em.scale.placement import in_spans
 from pymc_em.scale.reports import report_fit, report_units
 from pymc_em.scale.searcher import Searcher
 from pymc_em.search.climbing.climb import Run
+from pymc_em.search.outcome import with_infinite_estimates
 from pymc_em.settings import MAX_ITER, TOL, Effort, Target, names_of
 from pymc_em.structure.points import by_name
 from pymc_em.structure.space import Point
@@ -228,6 +229,8 @@ class EM:
         -----
         ConvergenceWarning
             If `success` is False.
+        UncertaintyWarning
+            If some parameters have no finite estimate.
 
         Raises
         ------
@@ -276,6 +279,7 @@ class EM:
                     callback(point, run.objective, run.n_iter)
 
             outcome = self._searcher.search(effort, given, rng, observe, checkpoint)
+            outcome = with_infinite_estimates(outcome, analysis.terrain, effort)
             by_row, totals = report_fit(analysis, outcome.winner.points[-1], effort.hard, names)
             idata = build_tree(analysis, outcome, effort, by_row, totals)
         raised: list[Warning] = []
@@ -283,6 +287,8 @@ class EM:
             raised.append(ConvergenceWarning(outcome.message))
         if outcome.collapse_note:
             raised.append(CollapseWarning(outcome.collapse_note))
+        if outcome.infinite_note and outcome.success:
+            raised.append(UncertaintyWarning(outcome.infinite_note))
         return idata, raised
 
     @_working

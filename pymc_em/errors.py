@@ -18,7 +18,7 @@ class CollapseWarning(UserWarning):
 
 
 class UncertaintyWarning(UserWarning):
-    """Some parameters have no standard error, or some replicates had no proper optimum."""
+    """Some parameters have no finite estimate or no standard error, or some replicates failed."""
 
 
 class ModeWarning(UserWarning):

@@ -1,16 +1,18 @@
 """Say what came of a search."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pymc_em.estep.contract import is_sampled
 from pymc_em.search.climbing.climb import Run
 from pymc_em.search.field import Field
 from pymc_em.search.finishing.finals import all_starts
 from pymc_em.search.finishing.plateaus import off_plateaus
 from pymc_em.search.finishing.settle import on_boundary, relabelled, reordered, within_order
 from pymc_em.search.finishing.survivors import fit_survivors
-from pymc_em.search.judging.explanations import describe
+from pymc_em.search.judging.explanations import describe, describe_infinite
+from pymc_em.search.judging.infinite import infinite_estimates, infinite_shapes
 from pymc_em.search.judging.unresolved import unresolved
 from pymc_em.search.labels.ordering import best_labelling, keeps_order
 from pymc_em.search.starts.effects import has_effects
@@ -18,6 +20,8 @@ from pymc_em.search.terrain import Terrain
 from pymc_em.settings import Effort
 
 MANY_COLLAPSED = 0.2
+CERTAIN = 0.01
+"""In nats below a likelihood of one."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Outcome:
     mcse: np.ndarray | None = None
     """Under a sampled E-step, the Monte Carlo standard error of each element of `x`."""
     log_likelihood_mcse: float = 0.0
+    infinite_note: str | None = None
+    """What to tell the user if some parameters have no finite estimate."""
 
 
 def conclude(heats: Field, finals: Field, best: Run, interrupted: bool) -> Outcome:
@@ -68,6 +74,7 @@ def conclude(heats: Field, finals: Field, best: Run, interrupted: bool) -> Outco
         winner = within_order(landscape, winner, effort)
     if winner.state == "converged" and not notes:
         winner = on_boundary(landscape, winner, effort)
+        notes = infinite_shapes(landscape, winner.u)
     if verdict.fault and not interrupted:
         notes.append(describe(landscape, verdict))
 
@@ -83,6 +90,25 @@ def conclude(heats: Field, finals: Field, best: Run, interrupted: bool) -> Outco
     return Outcome(
         winner, success, message, n_params, runs, fates, np.array(ends), n_passes, note, interrupted
     )
+
+
+def with_infinite_estimates(outcome: Outcome, terrain: Terrain, effort: Effort) -> Outcome:
+    """The outcome with a note on any estimates that are infinite.
+
+    They stand for probabilities or rates of 0 or 1, so the rest of the fit is an optimum on the
+    boundary. If all of the data are then certain, no such rest is left.
+    """
+    winner, landscape = outcome.winner, terrain.full
+    unfinished = outcome.interrupted or winner.state == "climbing"
+    if unfinished or effort.hard or is_sampled(landscape.e_step):
+        return outcome
+    if not (positions := infinite_estimates(terrain, winner.points[-1])).size:
+        return outcome
+    note = describe_infinite(landscape, positions)
+    if abs(winner.log_likelihoods[-1]) < CERTAIN * landscape.nat:
+        message = f"The model predicts every observation with certainty. {note}"
+        return replace(outcome, success=False, message=message)
+    return replace(outcome, message=f"{outcome.message} {note}", infinite_note=note)
 
 
 def _end(terrain: Terrain, run: Run) -> np.ndarray:

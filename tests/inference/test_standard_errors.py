@@ -149,8 +149,10 @@ def test_separated_data_have_no_finite_error():
     x = np.linspace(-1, 1, 20)
     with pm.Model() as model:
         pm.Bernoulli("y", logit_p=pm.Flat("slope") * x, observed=x > 0)
+    with pytest.warns(pymc_em.ConvergenceWarning):
+        idata = plain.fit(model)
     with pytest.warns(pymc_em.UncertaintyWarning, match="slope is"):
-        assert np.isnan(errors_of(model).slope)
+        assert np.isnan(pymc_em.standard_errors(idata, model).slope)
 
 
 @pytest.mark.slow

@@ -68,7 +68,7 @@ def _is_at_limit(landscape: Landscape, u: np.ndarray, inward: np.ndarray, height
 
 def rescaled(landscape: Landscape, u: np.ndarray) -> np.ndarray:
     """The point after a coarse search along all scales together, and then each parameter's."""
-    space, scales = landscape.space, _scales(landscape)
+    space, scales = landscape.space, log_scales(landscape)
     numbers = np.arange(space.size)
     own = [scales & (numbers >= at.start) & (numbers < at.stop) for at in space.blocks.values()]
     distance, slope, height = 1.0, np.zeros(space.size), 0.0
@@ -85,13 +85,13 @@ def rescaled(landscape: Landscape, u: np.ndarray) -> np.ndarray:
 
 def _level_coordinates(landscape: Landscape, u: np.ndarray) -> np.ndarray:
     """The scales that still have no slope after all of them have moved."""
-    space, scales = landscape.space, _scales(landscape)
+    space, scales = landscape.space, log_scales(landscape)
     moved = (u + scales / 2)[None]
     slope = landscape.expect(space.natural(moved))[0](moved).gradient[0]
     return np.flatnonzero(scales & (np.abs(slope) < LEVEL * landscape.nat))
 
 
-def _scales(landscape: Landscape) -> np.ndarray:
+def log_scales(landscape: Landscape) -> np.ndarray:
     """Whether each coordinate is a logarithm: ours, or one that the model itself exponentiates."""
     space, graphs = landscape.space, [t.graph.logp for t in landscape.problem.terms if t.effects]
     flags = np.zeros(space.size, bool)
@@ -181,7 +181,7 @@ def sunk_scale(landscape: Landscape, run: Run) -> int | None:
         return None
     space, fall = landscape.space, run.u - landscape.pooled
     sunk = (
-        _scales(landscape)
+        log_scales(landscape)
         & (np.abs(fall) > SUNK)
         & (run.slope * np.sign(fall) > 0.4 * landscape.nat)
     )

@@ -55,6 +55,16 @@ def describe(landscape: Landscape, verdict: Verdict) -> str:
     )
 
 
+def describe_infinite(landscape: Landscape, positions: np.ndarray) -> str:
+    """Which elements of `x` have no finite estimate, with the remedy."""
+    names = _joined([landscape.space.layout.label(position) for position in positions])
+    return (
+        f"There is no finite estimate of {names}: the likelihood rises to a limit on the boundary, "
+        "as when a predictor separates the outcomes or a group has no events. The values given are "
+        'where the climb stopped. Use proper priors with objective="map", or merge such groups.'
+    )
+
+
 def _describe_collapse(collapse: Collapse) -> str:
     term, rows = collapse.fit.term, collapse.rows
     assert term.response is not None
@@ -119,7 +129,11 @@ def _counted(count: int, noun: str) -> str:
 
 def _listed(noun: str, numbers: np.ndarray) -> str:
     words = [str(number) for number in np.unique(numbers)]
+    return f"{noun}{'s' * (len(words) > 1)} {_joined(words)}"
+
+
+def _joined(words: list[str]) -> str:
     if len(words) == 1:
-        return f"{noun} {words[0]}"
+        return words[0]
     last = words[-1] if len(words) <= 6 else f"{len(words) - 5} more"
-    return f"{noun}s {', '.join(words[:-1][:5])} and {last}"
+    return f"{', '.join(words[:-1][:5])} and {last}"

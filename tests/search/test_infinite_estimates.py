@@ -1,0 +1,112 @@
+"""Likelihoods that rise to a limit, against those with a ridge or an ordinary optimum."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import expit, logit
+
+import pymc_em
+from tests.plain import estimate, fit, scalar
+
+GROUP = np.arange(60) % 3
+EVENTS = np.where(GROUP == 2, 0, np.arange(60) % 5 < 2 + GROUP)
+
+
+def by_group(levels, likelihood, unit=1.0):
+    dummies = np.equal.outer(GROUP, levels) * unit
+    with pm.Model() as model:
+        likelihood(pm.Normal("a") + dummies @ pm.Normal("b", shape=2))
+    return model
+
+
+def logistic(eta):
+    pm.Bernoulli("y", logit_p=eta, observed=EVENTS)
+
+
+def poisson(eta):
+    pm.Poisson("y", pm.math.exp(eta), observed=EVENTS)
+
+
+def survival(eta):
+    pm.Censored("y", pm.Exponential.dist(pm.math.exp(eta)), None, 2, observed=2.0 - EVENTS)
+
+
+@pytest.mark.parametrize(("likelihood", "unit"), [(logistic, 1), (poisson, 1e4), (survival, 1)])
+@pytest.mark.parametrize(
+    ("levels", "names"), [([1, 2], r"b\[1\]"), ([0, 1], r"a, b\[0\] and b\[1\]")]
+)
+def test_a_group_with_no_events_is_named(likelihood, unit, levels, names):
+    with pytest.warns(pymc_em.UncertaintyWarning, match=f"no finite estimate of {names}:"):
+        idata = fit(by_group(levels, likelihood, unit))
+    assert "no finite estimate" in scalar(idata, "message")
+
+
+def test_the_other_estimates_are_those_of_the_other_groups():
+    with pytest.warns(pymc_em.UncertaintyWarning):
+        idata = fit(by_group([1, 2], logistic))
+    assert scalar(idata, "success")
+    assert_allclose(estimate(idata)["a"], logit(EVENTS[GROUP == 0].mean()), atol=1e-4)
+
+
+def test_a_proper_prior_makes_the_estimate_finite():
+    assert "finite" not in scalar(fit(by_group([1, 2], logistic), objective="map"), "message")
+
+
+def test_complete_separation_is_no_success():
+    x = np.random.default_rng(0).normal(size=(40, 2))
+    with pm.Model() as model:
+        eta = pm.Flat("a") + x @ pm.Flat("b", shape=2)
+        pm.Bernoulli("y", logit_p=eta, observed=x.sum(1) > 0.3)
+    with pytest.warns(pymc_em.ConvergenceWarning, match="certainty"):
+        assert not scalar(fit(model, objective="map"), "success")
+
+
+def rasch(answers):
+    person, item = np.indices(answers.shape).reshape(2, -1)
+    with pm.Model() as model:
+        ability = pm.Normal("ability", shape=len(answers))
+        difficulty = pm.Normal("difficulty", shape=answers.shape[1])
+        pm.Bernoulli("y", logit_p=ability[person] - difficulty[item], observed=answers.ravel())
+    return model
+
+
+def test_a_perfect_score_is_told_from_the_ridge_beside_it():
+    answers = np.add.outer(np.arange(12), np.arange(6)) % 5 < 2
+    model = rasch(answers)
+    idata = fit(model, latent=[], n_starts=2)
+    assert "finite" not in scalar(idata, "message")
+    assert (pymc_em.summary(idata, model)["note"] == "not identified").all()
+    answers[3] = True
+    with pytest.warns(pymc_em.UncertaintyWarning, match=r"estimate of ability\[3\]:"):
+        fit(rasch(answers), latent=[], n_starts=2)
+
+
+def test_a_curved_ridge_gives_errors_only_for_what_is_identified():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60, 2))
+    y = x @ [1, 2] + rng.normal(size=60)
+    with pm.Model() as model:
+        beta = pm.Deterministic("beta", pm.Normal("tau", 1) * pm.Normal("z", shape=2))
+        pm.Normal("y", x @ beta, 1, observed=y)
+    table = pymc_em.summary(fit(model, latent=[]), model)
+    assert table["se"][["tau", "z[0]", "z[1]"]].isna().all()
+    exact = np.diag(np.linalg.inv(x.T @ x)) ** 0.5
+    assert_allclose(table["se"][["beta[0]", "beta[1]"]], exact, rtol=1e-3)
+
+
+def test_five_rows_of_large_data_can_separate():
+    rng, rare = np.random.default_rng(0), np.arange(100_000) % 20_000 == 7
+    x = rng.normal(size=len(rare))
+    y = (rng.random(len(x)) < expit(3 * x - 4)) | rare
+    with pm.Model() as model:
+        pm.Bernoulli("y", logit_p=np.c_[x**0, x, rare] @ pm.Flat("b", shape=3), observed=y)
+    with pytest.warns(pymc_em.UncertaintyWarning, match=r"estimate of b\[2\]:"):
+        fit(model)
+
+
+def test_an_infinite_shape_is_named():
+    counts = np.random.default_rng(0).binomial(5, 0.5, 60)
+    with pm.Model() as model:
+        pm.NegativeBinomial("y", pm.HalfFlat("mu"), pm.HalfFlat("alpha"), observed=counts)
+    assert "alpha is on the boundary: its optimum is inf." in scalar(fit(model), "message")
