@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 import numpy as np
 import pymc as pm
 
-from pymc_em.estep.contract import EStep, MakeEStep, Posterior, is_possible
+from pymc_em.estep.contract import EStep, MakeEStep, Posterior, is_possible, is_sampled
+from pymc_em.search.judging.undetermined import improper_latents, refuse_undetermined
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
 from pymc_em.settings import Target
@@ -55,10 +56,15 @@ class Analysis:
     def _landscapes(self) -> tuple[Landscape, Landscape]:
         counted, summary = self._counted, self._counted.summary()
         if summary is not counted and self._is_possible(summary.pooled):
-            return counted.guided(summary), summary
-        if not self._is_possible(counted.pooled):
+            counted = counted.guided(summary)
+        elif self._is_possible(counted.pooled):
+            summary = counted
+        else:
             self._refuse_impossible(self.space.natural(counted.pooled))
-        return counted, counted
+        if improper_latents(self.blueprint) and not is_sampled(self.e_step):
+            posterior = self.posterior(self.space.natural(counted.pooled))
+            refuse_undetermined(self.blueprint, posterior, possible=True)
+        return counted, summary
 
     def _is_possible(self, u: np.ndarray) -> bool:
         return is_possible(self.e_step, self.space.natural(u))
@@ -87,6 +93,7 @@ class Analysis:
                 flags = ruled_out.reshape(*ruled_out.shape[:-1], *term.row_shape)
                 ends = range(flags.ndim - len(term.row_axes), flags.ndim)
                 raise ValueError(self._outside(term.name, np.moveaxis(flags, ends, term.row_axes)))
+        refuse_undetermined(self.blueprint, posterior, possible=False)
         unit = int(np.argmin(np.nan_to_num(posterior.unit_log_likelihood, nan=-np.inf)))
         part = next(part for part in self.problem.units.parts if unit < part.units.stop)
         raise ValueError(

@@ -84,7 +84,7 @@ class EM:
         The continuous variables to integrate out. By default, those with a value for each row,
         time step or group.
     e_step : {None, "sampled"}
-        "sampled" forces stochastic approximation EM.
+        "sampled" draws the continuous latents, and the labels unless all of them have an exact sum.
     data : dict, optional
         The full data by the name of each `pm.Data`, for a model written on a few rows: memory maps,
         Dask, Zarr or xarray arrays. They are read in blocks, and per-unit results are lazy.

@@ -100,7 +100,7 @@ class _Simulated:
     replica: Replica
 
     def __call__(self, rng: np.random.Generator) -> Landscape:
-        return self.replica(self.simulator(rng))
+        return self.replica(self.replica.simulate(self.simulator, rng))
 
 
 @dataclass(frozen=True, eq=False)

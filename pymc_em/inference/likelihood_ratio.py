@@ -1,7 +1,7 @@
 """The likelihood-ratio test, with its null distribution simulated."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import pymc as pm
 from pymc_em.analysis import Analysis
 from pymc_em.em import EM
 from pymc_em.errors import DegenerateFitError, UncertaintyWarning
+from pymc_em.inference.copies import REMEDY, Copies
 from pymc_em.inference.draws import spawn_seeds, tracked
 from pymc_em.inference.fitted import require_in_memory
 from pymc_em.inference.refit import best_run, refit
@@ -76,6 +77,7 @@ def lr_test(
     with small.working():
         names = _matching_data(small.analysis, large.analysis)
         replicas = Replica.of(small.analysis), Replica.of(large.analysis)
+        _check_copies(replicas[0].copies, replicas[1].copies, names)
         base = best_run(small.analysis.terrain, effort, rng)
         simulator = Simulator.of(small.analysis, base.points[-1])
         notes = []
@@ -118,10 +120,13 @@ class _Replicate:
     def __call__(self, seed: int) -> tuple[float, bool]:
         """The statistic, and whether either fit failed."""
         rng = np.random.default_rng(seed)
-        data = self.simulator(rng)
-        if (base := refit(self.null(data), self.effort, rng)) is None:
+        layers = self.null.simulate(self.simulator, rng)
+        if (base := refit(self.null(layers), self.effort, rng)) is None:
             return np.nan, True
-        renamed = {own: data[name] for own, name in self.names.items()}
+        renamed = [
+            replace(layer, data={own: layer.data[name] for own, name in self.names.items()})
+            for layer in layers
+        ]
         larger = refit(self.alternative(renamed), self.effort, rng)
         return (_gain(base, larger), False) if larger else (0.0, True)
 
@@ -155,6 +160,15 @@ def _matching_data(null: Analysis, alternative: Analysis) -> dict[str, str]:
     if left:
         raise ValueError(f"The null observes '{left[0].name}', but the alternative does not.")
     return names
+
+
+def _check_copies(null: Copies | None, alternative: Copies | None, names: dict[str, str]) -> None:
+    if not null and not alternative:
+        return
+    if not (null and alternative and np.array_equal(null.counts, alternative.counts)) or any(
+        (alternative.of_values[own] != null.of_values[name]).any() for own, name in names.items()
+    ):
+        raise ValueError(f"The two models need the same freq_weights on the same units. {REMEDY}")
 
 
 def _same_values(a: Source, b: Source) -> bool:

@@ -1,6 +1,6 @@
 """The landscape of a model for simulated data, with all that the new values do not change."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,10 +8,14 @@ import pymc as pm
 from pytensor.graph.basic import equal_computations
 
 from pymc_em.analysis import Analysis
+from pymc_em.inference.copies import Copies, Data, Layer
 from pymc_em.inference.refit import Reweighter
-from pymc_em.inference.simulation import observed_sources, with_data
+from pymc_em.inference.simulation import Simulator, observed_sources, with_data
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Target
+from pymc_em.structure.blueprint import read_model
+from pymc_em.structure.drawn import split_for_e_step
+from pymc_em.structure.joining import join_problems
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.terms import Term
 
@@ -24,28 +28,45 @@ class Replica:
     target: Target
     original: Reweighter
     missing: dict[str, np.ndarray | None]
+    copies: Copies | None
 
     @classmethod
     def of(cls, analysis: Analysis) -> "Replica":
-        if not np.isin(analysis.problem.units.weights, (0, 1)).all():
-            raise ValueError(
-                "Data cannot be simulated under freq_weights, because the copies of a unit would "
-                "all be alike. Repeat each row as often as its weight says, and drop the weights."
-            )
-        missing = {source.name: source.missing for source in observed_sources(analysis)}
-        return cls(analysis.model, analysis.target, Reweighter.of(analysis), missing)
+        sources = observed_sources(analysis)
+        missing, copies = {s.name: s.missing for s in sources}, Copies.of(analysis, sources)
+        return cls(analysis.model, analysis.target, Reweighter.of(analysis), missing, copies)
 
-    def __call__(self, data: Mapping[str, np.ndarray]) -> Landscape:
+    def simulate(self, simulator: Simulator, rng: np.random.Generator) -> list[Layer]:
+        """One replicate of the data."""
+        if self.copies is None:
+            return [Layer(simulator(rng), np.empty(0))]
+        return self.copies.deal([simulator(rng) for _ in range(self.copies.counts.max())])
+
+    def __call__(self, layers: Sequence[Layer]) -> Landscape:
+        landscapes = [self._landscape(layer.data) for layer in layers]
+        first = landscapes[0]
+        if self.copies is None:
+            weights = first.problem.units.weights
+            return first if weights.all() else first.on_units(np.flatnonzero(weights))
+        problems = []
+        for landscape, layer in zip(landscapes, layers):
+            weights = np.append(layer.counts, landscape is first)[self.copies.of_units]
+            units = np.flatnonzero(weights)
+            problems.append(landscape.problem.subset(units, weights[units].astype(float)))
+        return replace(first, problem=join_problems(problems))
+
+    def _landscape(self, data: Data) -> Landscape:
         masked = {
             name: data[name] if missing is None else np.where(missing, np.nan, data[name])
             for name, missing in self.missing.items()
         }
-        old = self.original.whole
-        landscape = Analysis(with_data(self.model, masked), self.target, old.make_e_step).whole
-        if problem := _with_old_graphs(landscape.problem, old.problem):
-            landscape = replace(old, problem=problem, guide=self.original.guide)
-        weights = landscape.problem.units.weights
-        return landscape if weights.all() else landscape.on_units(np.flatnonzero(weights))
+        old, target = self.original.whole, self.target
+        model = with_data(self.model, masked)
+        blueprint = read_model(model, target.objective, target.latent, target.fixed)
+        new = split_for_e_step(blueprint, target.freq_weights, target.e_step)
+        if problem := _with_old_graphs(new, old.problem):
+            return replace(old, problem=problem, guide=self.original.guide)
+        return Landscape(blueprint, new, old.make_e_step)
 
 
 def _with_old_graphs(new: Problem, old: Problem) -> Problem | None:

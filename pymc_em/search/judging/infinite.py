@@ -44,7 +44,7 @@ def infinite_estimates(terrain: Terrain, x: np.ndarray) -> np.ndarray:
     free &= prior(space.natural(u))[1][space.places] == 0
     if not free.any():
         return none
-    inner = np.where(free, typical, u)
+    inner = np.asarray(np.where(free, typical, u))
     # Rows only add curvature, so a summary that has it in every direction settles the matter.
     if terrain.landscape is not landscape and _lost(terrain.landscape, u, inner, free)[2]:
         return none
@@ -84,9 +84,10 @@ def _lost(
         turns, kept, _ = np.linalg.svd(finite(basis.mT @ (now * unit * unit.mT) @ basis))
         travelled = np.vecmat(np.vecmat(size * (u - inner)[block], axes) * lengths, turns)
         level = (kept < RIDGE) | (kept < FADED) & (kept * travelled**2 < LEVEL * landscape.nat)
-        directions = basis @ turns * level[:, None]
-        outward[block] = unit[..., 0] * np.matvec(directions, travelled)
-        spanning, spans, _ = np.linalg.svd(directions)
-        shares[block] = np.matvec(spanning**2, spans > 1e-6)
         n_curved += np.sum(~level)
+        directions = basis @ turns * level[:, None]
+        if directions.any():
+            outward[block] = unit[..., 0] * np.matvec(directions, travelled)
+            spanning, spans, _ = np.linalg.svd(directions)
+            shares[block] = np.matvec(spanning**2, spans > 1e-6)
     return outward, shares, n_curved == free.sum()
