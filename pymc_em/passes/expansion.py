@@ -121,7 +121,7 @@ class _Expander:
                 pieces.append(variable.reshape((size,)))
             else:
                 pieces.append(disconnected_grad(variable.reshape((size,)).astype("float64")))
-        return pt.concatenate([*pieces, np.zeros(1)])
+        return pt.concatenate([*pieces, pt.constant(np.zeros(1))])
 
     def _output(self, logp: Variable) -> np.ndarray:
         """The log-probability, with the terms and checks that no row changes as one coefficient."""

@@ -8,6 +8,8 @@ import pytensor.tensor as pt
 import pytest
 from hmmlearn.hmm import GaussianHMM
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import logsumexp
+from scipy.stats import poisson
 
 import pymc_em
 from pymc_em import MarkovChain, UnsupportedModelError
@@ -201,3 +203,18 @@ def test_a_scan_that_counts_without_end_is_refused():
         z = pm.CustomDist("z", pm.Beta("q", 1, 1), dist=dist, signature="()->(t)")
         pm.Normal("y", z, observed=X)
         pymc_em.EM()
+
+
+def test_a_switchpoint_as_a_chain_of_known_moves():
+    """Long enough to be compiled, though its moves read no parameter."""
+    n, rates = 6000, np.array([3.0, 2.5])
+    y = np.random.default_rng(0).poisson(np.where(np.arange(n) < 2000, *rates))
+    hazard = 1 / np.arange(n, 0, -1)
+    P = np.array([[1 - hazard, hazard], [np.zeros(n), np.ones(n)]]).transpose(2, 0, 1)
+    with pm.Model():
+        after = MarkovChain("after", P, P[0, 0])
+        pm.Poisson("y", pm.Exponential("rate", 1, shape=2)[after], observed=y)
+        found = pymc_em.EM().log_likelihood({"rate": rates})
+    first, second = poisson.logpmf(y, rates[:, None])
+    by_switchpoint = second.sum() + np.cumsum(first - second) - (first - second)
+    assert_allclose(found, logsumexp(by_switchpoint) - np.log(n), rtol=1e-10)
