@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 from llvmlite import binding, ir
 
-from pymc_em.kernels.elementary import DOUBLE, call, like
+from pymc_em.kernels.constants import DOUBLE, Builder
+from pymc_em.kernels.elementary import call, like
 
 _FEATURES = binding.get_host_cpu_features()
 LANES = 8 if _FEATURES.get("avx512f") else 4
@@ -53,7 +54,7 @@ def _comparison(symbol: str) -> Callable:
 class Value:
     """An integer, a float64 or a truth value, or a vector of them. It has NumPy's operators."""
 
-    builder: ir.IRBuilder
+    builder: Builder
     raw: ir.Value
 
     __add__ = __radd__ = _binary("fadd", "add")
@@ -123,19 +124,18 @@ class Value:
         first = self.builder.insert_element(_vector(DOUBLE, width)(None), self.raw, _LANE(0))
         return self.new(self.builder.shuffle_vector(first, first, _vector(_LANE, width)(None)))
 
-    def folded(self) -> "Value":
-        """The sum of the two halves."""
+    def halves(self) -> tuple["Value", "Value"]:
         half, shuffle = self.width // 2, self.builder.shuffle_vector
         low, high = (_vector(_LANE, half)(list(range(i, i + half))) for i in (0, half))
         first, second = (self.new(shuffle(self.raw, self.raw, picks)) for picks in (low, high))
-        return first + second
+        return first, second
 
     def total(self) -> "Value":
         """The sum of the lanes, which number a power of two."""
-        if self.width > 2:
-            return self.folded().total()
-        first, second = self.lanes()
-        return first + second
+        if self.width == 1:
+            return self
+        first, second = self.halves() if self.width > 2 else self.lanes()
+        return (first + second).total()
 
 
 def _vector(element: ir.Type, width: int) -> ir.Type:
@@ -156,7 +156,7 @@ def pack(numbers: Sequence[Value]) -> Value:
 class Memory:
     """The numbers from some address on. ``memory + n`` starts `n` numbers later."""
 
-    builder: ir.IRBuilder
+    builder: Builder
     pointer: ir.Value
     dtype: np.dtype
 
@@ -183,6 +183,13 @@ class Memory:
             convert = self.builder.sitofp if self.dtype.kind == "i" else self.builder.uitofp
             raw = convert(raw, _vector(DOUBLE, width))
         return Value(self.builder, raw)
+
+    def prefetch(self, offset: Operand) -> None:
+        """Start to bring this place into the second-level cache. Any address is safe."""
+        pointer, flags = (self + offset).pointer, [_LANE(flag) for flag in (0, 2, 1)]
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, *[_LANE] * 3])
+        function = self.builder.module.declare_intrinsic("llvm.prefetch", (), signature)
+        self.builder.call(function, [pointer, *flags])
 
     def add(self, offset: Operand, value: Value) -> None:
         self[offset] = self.load(offset, value.width) + value
@@ -217,7 +224,7 @@ class Assembler:
         self._module = ir.Module()
         signature = ir.FunctionType(ir.VoidType(), [INDEX] * n_arguments)
         function = ir.Function(self._module, signature, "kernel")
-        self.builder = ir.IRBuilder(function.append_basic_block())
+        self.builder = Builder(function)
         self.arguments = [Value(self.builder, argument) for argument in function.args]
         body = function.append_basic_block()
         self.builder.branch(body)
@@ -250,6 +257,19 @@ class Assembler:
         b.branch(test)
         b.position_at_end(after)
 
+    def claims(self, counter: Memory, stop: Value) -> Iterator[Value]:
+        """A loop that threads share: each turn takes the next number below `stop` from memory."""
+        b = self.builder
+        test, body, after = (b.append_basic_block() for _ in "123")
+        b.branch(test)
+        b.position_at_end(test)
+        index = Value(b, b.atomic_rmw("add", counter.pointer, INDEX(1), "monotonic"))
+        b.cbranch((index < stop).raw, body, after)
+        b.position_at_end(body)
+        yield index
+        b.branch(test)
+        b.position_at_end(after)
+
     def each(self, start: int, stop: int, unrolled: int = 8) -> Iterable[Operand]:
         """A loop whose length is known, written out in full if it is short."""
         return range(start, stop) if stop - start <= unrolled else self.range(start, stop)
@@ -272,7 +292,7 @@ class Assembler:
 
     def compile(self) -> Callable[..., None]:
         """The function as machine code for this processor. It runs free of the GIL."""
-        self.builder.ret_void()
+        self.builder.finish()
         with _llvm:
             binding.initialize_native_target()
             binding.initialize_native_asmprinter()

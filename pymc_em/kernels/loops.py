@@ -5,8 +5,8 @@ import operator
 from functools import cached_property
 
 from pymc_em.kernels.assembly import LANES, STRIP, Memory, Value, Variable, pack
-from pymc_em.kernels.elementary import DOUBLE
-from pymc_em.kernels.program import OPERATIONS, TRUTH_INPUTS, Program
+from pymc_em.kernels.constants import DOUBLE
+from pymc_em.kernels.program import OPERATIONS, TRUTH_INPUTS, Program, Step
 from pymc_em.kernels.slate import BLOCK, Slate
 
 LONGEST_LOOP = 60
@@ -21,9 +21,7 @@ class Loops:
     def __init__(self, program: Program, guarded: bool = True):
         self.program, steps = program, program.steps
         self._times = _absorbing if guarded else operator.mul
-        costly = (
-            n for n, s in enumerate(steps) if s.name in OPERATIONS and OPERATIONS[s.name].costly
-        )
+        costly = (n for n, step in enumerate(steps) if _is_costly(step) or n in program.outputs)
         self.kept = {number: line for line, number in enumerate(costly, program.n_cells)}
         read = sorted(int(step.number) for step in steps if step.name == "coefficient")
         self.summed = {coefficient: place for place, coefficient in enumerate(read)}
@@ -100,12 +98,13 @@ class Loops:
         for number, step in reversed(list(enumerate(self.program.steps))):
             for node in seeds.get(number, ()):
                 weight = weights[node].load(strip.row)
-                total += self._times(weight, strip.number(number))
+                total += _absorbing(weight, strip.number(number))
                 _collect(adjoints, number, weight)
             if (adjoint := adjoints.pop(number, None)) is None or number not in self.varying:
                 continue
             if step.name == "coefficient":
-                running.add(self.summed[int(step.number)] * LANES, adjoint.folded())
+                offset, (low, high) = self.summed[int(step.number)] * LANES, adjoint.halves()
+                running[offset] = running.load(offset, LANES) + low + high
             elif step.name == "lookup":
                 for place, amount in zip(strip.places(number), adjoint.lanes()):
                     sums.add(place, amount)
@@ -129,6 +128,10 @@ class Loops:
                 _collect(adjoints, source, self._times(adjoint, partial))
             elif partial:
                 _collect(adjoints, source, adjoint if partial == 1 else -adjoint)
+
+
+def _is_costly(step: Step) -> bool:
+    return len(step.inputs) > 3 or (step.name in OPERATIONS and OPERATIONS[step.name].costly)
 
 
 def _absorbing(weight: Value, factor: Value) -> Value:

@@ -13,6 +13,7 @@ from scipy.special import cython_special
 
 from pymc_em.kernels import elementary
 from pymc_em.kernels.assembly import INDEX, Value, pack
+from pymc_em.kernels.constants import DOUBLE
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,18 @@ class Program:
     n_coefficients: int
     replaces_features: bool = False
     """Whether it only fills the table, in place of features that still give the sums."""
+
+    @property
+    def routes_rows(self) -> bool:
+        """Whether rows take different branches as a rule, and not only when a check fails."""
+        moves: list[bool] = []
+        for step in self.steps:
+            moves.append(step.name == "coefficient" or any(moves[i] for i in step.inputs))
+        switches = (step.inputs for step in self.steps if step.name == "Switch")
+        return any(
+            not moves[test] or all(self.steps[branch].inputs for branch in branches)
+            for test, *branches in switches
+        )
 
 
 @dataclass(frozen=True)
@@ -101,7 +114,7 @@ def _from_scipy(name: str) -> Callable[[Value], Value]:
         address = kind(("PyCapsule_GetPointer", ctypes.pythonapi))(
             function.function, function.signature.encode()
         )
-        signature = ir.FunctionType(elementary.DOUBLE, [elementary.DOUBLE, ir.IntType(32)])
+        signature = ir.FunctionType(DOUBLE, [DOUBLE, ir.IntType(32)])
         callee, flag = x.builder.inttoptr(INDEX(address), signature.as_pointer()), ir.IntType(32)(0)
         return pack([x.new(x.builder.call(callee, [lane.raw, flag])) for lane in x.lanes()])
 

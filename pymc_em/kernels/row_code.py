@@ -59,7 +59,7 @@ class Arguments(NamedTuple):
     """Counts, and addresses of arrays. An address of zero means that there is no such array."""
 
     cells: Any
-    """(cell, 3): its address, its line, and the place of its dtype in the design."""
+    """(cell, 4): its address, its line, the place of its dtype in the design, and its item size."""
     scaling: Any
     """(cell, 2): what to subtract, and what to multiply by."""
     n_cells: Any
@@ -67,21 +67,23 @@ class Arguments(NamedTuple):
     """(feature, 2): the lines whose product it is. For a cell, the second is the line of ones."""
     codes: Any
     n_rows: Any
-    first_row: Any
-    last_row: Any
     chunk: Any
     """The rows that share one set of sums."""
+    n_chunks: Any
+    group: Any
+    """A task is one chunk for this many starts. No two tasks write to the same sums."""
+    n_claimed: Any
+    """The count of tasks that threads have taken, so that a slow thread takes fewer."""
     n_turns: Any
     """Turn 0 sets the nodes' weights, and later turns weigh other coefficients with them."""
     n_starts: Any
-    first_start: Any
-    last_start: Any
     size: Any
     coefficients: Any
     """(turn, start, size)"""
     sums: Any
     """(chunk, turn, start, size + 1)"""
-    slate: Any
+    slate: Any = 0
+    """Each thread has its own."""
     row_weights: Any = 0
     hard: Any = 0
     given_weights: Any = 0
@@ -99,19 +101,25 @@ def machine_code(design: Design) -> Callable[..., None]:
     """The pass as a function of `Arguments`."""
     assembler = Assembler(len(Arguments._fields))
     given = Arguments(*assembler.arguments)
-    for first in assembler.range(given.first_row, given.last_row, BLOCK):
-        block = _Block(design, assembler, given, first)
-        block.read()
-        for start in assembler.range(given.first_start, given.last_start):
-            for turn in assembler.range(0, given.n_turns):
-                block.visit(start, turn)
+    n_tasks = given.n_chunks * ((given.n_starts + given.group - 1) // given.group)
+    for task in assembler.claims(assembler.memory(given.n_claimed, "int64"), n_tasks):
+        group = task // given.n_chunks
+        first_row, first_start = (task - group * given.n_chunks) * given.chunk, group * given.group
+        last_row = (first_row + given.chunk).at_most(given.n_rows)
+        last_start = (first_start + given.group).at_most(given.n_starts)
+        for first in assembler.range(first_row, last_row, BLOCK):
+            block = _Block(design, assembler, given, first)
+            block.read()
+            for start in assembler.range(first_start, last_start):
+                for turn in assembler.range(0, given.n_turns):
+                    block.visit(start, turn)
     return assembler.compile()
 
 
 class _Block:
     def __init__(self, design: Design, assembler: Assembler, given: Arguments, first: Value):
         self.design, self.assembler, self.given, self.first = design, assembler, given, first
-        count = (given.last_row - first).at_most(BLOCK)
+        count = (given.n_rows - first).at_most(BLOCK)
         self.features = Slate(assembler, assembler.memory(given.slate), count)
         *lines, table_line = design.lines
         self.loops = [
@@ -127,7 +135,7 @@ class _Block:
     def read(self) -> None:
         assembler, given, slate = self.assembler, self.given, self.features
         for cell in assembler.range(0, given.n_cells):
-            entry = assembler.memory(given.cells, "int64") + 3 * cell
+            entry = assembler.memory(given.cells, "int64") + 4 * cell
             scaling, line = assembler.memory(given.scaling) + 2 * cell, slate[entry[1]]
             centre, factor = scaling[0], scaling[1]
             for number, dtype in enumerate(self.design.dtypes):
@@ -142,6 +150,13 @@ class _Block:
                     slate[feature][row] = slate[left].load(row) * slate[right].load(row)
         with assembler.when(given.row_weights.differs(0)):
             self.by_row.read(softmax.ROW_WEIGHT, assembler.memory(given.row_weights) + self.first)
+
+    def _look_ahead(self, row: Value) -> None:
+        """Ask for a strip of the next block, so that memory works while the processor does."""
+        assembler, given = self.assembler, self.given
+        for cell in assembler.range(0, given.n_cells):
+            entry = assembler.memory(given.cells, "int64") + 4 * cell
+            assembler.memory(entry[0], "int8").prefetch((self.first + BLOCK + row) * entry[3])
 
     def visit(self, start: Value, turn: Value) -> None:
         assembler, given, n_nodes = self.assembler, self.given, self.design.n_nodes
@@ -190,7 +205,8 @@ class _Block:
 
     def _share_out(self, start: Value) -> Value:
         assembler, given, n_nodes = self.assembler, self.given, self.design.n_nodes
-        softmax.share_out(self.table, n_nodes, self.by_row, self.weights, given.hard.differs(0))
+        hard = given.hard.differs(0)
+        softmax.share_out(self.table, n_nodes, self.by_row, self.weights, hard, self._look_ahead)
         height = Variable(assembler.number(0, 1))
         plain = (given.row_weights | given.heights).equals(0)
         with assembler.when(plain):

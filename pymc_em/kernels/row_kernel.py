@@ -13,7 +13,7 @@ from pymc_em.kernels.slate import BLOCK, PITCH
 from pymc_em.threads import in_threads, thread_count
 
 MOST_CHUNKS = 64
-LEAST_CHUNK = 16 * BLOCK
+LEAST_CHUNK = 32 * BLOCK
 LEAST_SHARED_WORK = 100_000
 """Waking a thread takes as long as a pass over a table of this many entries."""
 
@@ -48,8 +48,8 @@ class RowKernel:
         n_features = 1 + sum(len(p.cells) + len(p.pairs) for p in parts if not p.program)
         programs = tuple(part.program for part in parts if part.program)
         per_row = sum(part.codes.shape[1] for part in parts if part.codes is not None)
-        branches = any(step.name == "Switch" for program in programs for step in program.steps)
-        design = Design(n_nodes, n_features, programs, tuple(dtypes), per_row, branches)
+        guarded = any(program.routes_rows for program in programs)
+        design = Design(n_nodes, n_features, programs, tuple(dtypes), per_row, guarded)
         self._design, self._code, self._n_lines = design, machine_code(design), design.n_lines
         self._lay_out(design)
         least = max(n_rows / MOST_CHUNKS, LEAST_CHUNK, 8 * self.size / n_nodes)
@@ -94,7 +94,7 @@ class RowKernel:
         column, cell, dtype, line = self._cells.T
         starts = np.array([(c.ctypes.data, c.itemsize) for c in self._columns], "int64")
         address, itemsize = starts.reshape(-1, 2)[column].T
-        return np.column_stack([address + cell * self.n_rows * itemsize, line, dtype])
+        return np.column_stack([address + cell * self.n_rows * itemsize, line, dtype, itemsize])
 
     def __call__(
         self, coefficients: np.ndarray, hard: bool = False, **arrays: np.ndarray | None
@@ -115,38 +115,36 @@ class RowKernel:
     ) -> np.ndarray:
         n_turns, n_starts, size = coefficients.shape
         n_chunks = -(-self.n_rows // self._chunk)
-        sums = np.zeros((n_chunks, n_turns, n_starts, size + 1))
-        cells = self._locate_cells()
-        addresses = {name: a.ctypes.data for name, a in arrays.items() if a is not None}
-
-        def run(share: tuple[int, int, int, int]) -> None:
-            first_chunk, last_chunk, first_start, last_start = share
-            slate = np.ones(self._n_lines * PITCH + 8)
-            arguments = Arguments(
-                cells=cells.ctypes.data,
-                scaling=self._scaling.ctypes.data,
-                n_cells=len(self._cells),
-                factors=self._factors.ctypes.data,
-                codes=self._codes.ctypes.data,
-                n_rows=self.n_rows,
-                first_row=first_chunk * self._chunk,
-                last_row=min(last_chunk * self._chunk, self.n_rows),
-                chunk=self._chunk,
-                n_turns=n_turns,
-                n_starts=n_starts,
-                first_start=first_start,
-                last_start=last_start,
-                size=size,
-                coefficients=coefficients.ctypes.data,
-                sums=sums.ctypes.data,
-                slate=-(-slate.ctypes.data // 64) * 64,
-                hard=hard,
-                **addresses,
-            )
-            code(*arguments)
-
         work = self.n_rows * self._n_lines * n_turns * n_starts // 3
-        in_threads(run, _shares(n_chunks, n_starts, work))
+        n_threads = max(min(thread_count(), max(n_chunks, n_starts), work // LEAST_SHARED_WORK), 1)
+        group = -(-n_starts // n_threads) if n_chunks < 4 * n_threads else n_starts
+        sums = np.zeros((n_chunks, n_turns, n_starts, size + 1))
+        cells, n_claimed = self._locate_cells(), np.zeros(1, "int64")
+        arguments = Arguments(
+            cells=cells.ctypes.data,
+            scaling=self._scaling.ctypes.data,
+            n_cells=len(self._cells),
+            factors=self._factors.ctypes.data,
+            codes=self._codes.ctypes.data,
+            n_rows=self.n_rows,
+            chunk=self._chunk,
+            n_chunks=n_chunks,
+            group=group,
+            n_claimed=n_claimed.ctypes.data,
+            n_turns=n_turns,
+            n_starts=n_starts,
+            size=size,
+            coefficients=coefficients.ctypes.data,
+            sums=sums.ctypes.data,
+            hard=hard,
+            **{name: array.ctypes.data for name, array in arrays.items() if array is not None},
+        )
+
+        def run(thread: int) -> None:
+            slate = np.ones(self._n_lines * PITCH + 8)
+            code(*arguments._replace(slate=-(-slate.ctypes.data // 64) * 64))
+
+        in_threads(run, range(n_threads))
         return sums.sum(0)
 
 
@@ -154,11 +152,3 @@ def _readable(column: np.ndarray) -> np.ndarray:
     """The column as the machine code can read it, with no copy if it already can."""
     native = column.dtype.kind != "f" and column.dtype.isnative
     return np.ascontiguousarray(column, None if native else float)
-
-
-def _shares(n_chunks: int, n_starts: int, work: int) -> list[tuple[int, int, int, int]]:
-    """A range of chunks and of starts for each thread. No two threads write to the same sums."""
-    longer = max(n_chunks, n_starts)
-    count = max(min(thread_count(), longer, work // LEAST_SHARED_WORK), 1)
-    ranges = [(longer * i // count, longer * (i + 1) // count) for i in range(count)]
-    return [(*r, 0, n_starts) if longer == n_chunks else (0, n_chunks, *r) for r in ranges]

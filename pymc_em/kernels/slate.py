@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from pymc_em.kernels.assembly import STRIP, Assembler, Memory, Operand, Value
 
-BLOCK = 256
+BLOCK = 128
 PITCH = BLOCK + 8
 """The spare length keeps the lines from competing for the same places in the cache."""
 

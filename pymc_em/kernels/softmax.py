@@ -12,8 +12,18 @@ ROW_WEIGHT, TOP, MASS = range(N_ROW_LINES := 3)
 """The lines of `by_row`. A row's log-likelihood is TOP + log(MASS)."""
 
 
-def share_out(table: Slate, n_nodes: int, by_row: Slate, weights: Slate, hard: Value) -> None:
-    """Fill `weights`, which may be the table's own lines. With `hard`, the first best takes all."""
+def share_out(
+    table: Slate,
+    n_nodes: int,
+    by_row: Slate,
+    weights: Slate,
+    hard: Value,
+    meanwhile: Callable[[Value], None] = lambda row: None,
+) -> None:
+    """Fill `weights`, which may be the table's own lines. With `hard`, the first best takes all.
+
+    `meanwhile` is written once for each strip, beside its exponentials.
+    """
     assembler = table.assembler
     for row in table.rows():
         top = Variable(table[0].load(row))
@@ -21,9 +31,12 @@ def share_out(table: Slate, n_nodes: int, by_row: Slate, weights: Slate, hard: V
             top.value = table[node].load(row).at_least(top.value)
         by_row[TOP][row] = top.value
     with assembler.when(hard):
-        _fill_shares(table, n_nodes, by_row, weights, _all_or_nothing)
+        for row in table.rows():
+            _fill_shares(table, n_nodes, by_row, weights, row, _all_or_nothing)
     with assembler.when(~hard):
-        _fill_shares(table, n_nodes, by_row, weights, _in_proportion)
+        for row in table.rows():
+            meanwhile(row)
+            _fill_shares(table, n_nodes, by_row, weights, row, _in_proportion)
     for row in table.spare_rows():
         by_row[ROW_WEIGHT][row] = by_row[TOP][row] = assembler.number(0, 1)
         by_row[MASS][row] = assembler.number(1, 1)
@@ -42,14 +55,18 @@ def _in_proportion(height: Value, top: Value, taken: Value) -> Value:
 
 
 def _fill_shares(
-    table: Slate, n_nodes: int, by_row: Slate, weights: Slate, rule: Callable[..., Value]
+    table: Slate,
+    n_nodes: int,
+    by_row: Slate,
+    weights: Slate,
+    row: Value,
+    rule: Callable[..., Value],
 ) -> None:
-    for row in table.rows():
-        top, mass = by_row[TOP].load(row), Variable(table.assembler.number(0))
-        for node in table.assembler.range(0, n_nodes):
-            weights[node][row] = share = rule(table[node].load(row), top, mass.value)
-            mass.value += share
-        by_row[MASS][row] = mass.value.at_least(1)
+    top, mass = by_row[TOP].load(row), Variable(table.assembler.number(0))
+    for node in table.assembler.range(0, n_nodes):
+        weights[node][row] = share = rule(table[node].load(row), top, mass.value)
+        mass.value += share
+    by_row[MASS][row] = mass.value.at_least(1)
 
 
 def total_height(by_row: Slate) -> Value:

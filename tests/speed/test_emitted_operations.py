@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import special
 
-from pymc_em.kernels import elementary
+from pymc_em.kernels import constants
 from pymc_em.kernels.assembly import Assembler
 from pymc_em.kernels.program import OPERATIONS, TRUTH_INPUTS
 
@@ -71,7 +71,7 @@ def emitted(name):
         if operation.partial:
             results += [operation.partial(i, results[0], *inputs) for i in range(n_inputs)]
         for line, result in enumerate(map(inputs[0].like, results)):
-            number = result if result.element == elementary.DOUBLE else result.choose(1, 0)
+            number = result if result.element == constants.DOUBLE else result.choose(1, 0)
             assembler.memory(target)[line * count + row] = number
     code = assembler.compile()
 
