@@ -13,10 +13,11 @@ from pymc_em.errors import (
     UnsupportedModelError,
 )
 from pymc_em.inference.bootstrap import bootstrap
+from pymc_em.inference.criteria import compare
 from pymc_em.inference.laplace import laplace
 from pymc_em.inference.latents import compute_latents
 from pymc_em.inference.likelihood_ratio import LikelihoodRatioTest, lr_test
-from pymc_em.inference.selection import Selection, compare, select
+from pymc_em.inference.selection import Selection, select
 from pymc_em.inference.summary import summary
 from pymc_em.inference.uncertainty import standard_errors
 from pymc_em.markov_chain import MarkovChain

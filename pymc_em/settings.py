@@ -31,6 +31,14 @@ def names_of(variables: Any) -> tuple[str, ...]:
     return tuple(str(getattr(v, "name", v)) for v in (variables if several else [variables]))
 
 
+def chosen_names(var_names: Any, known: Collection[str]) -> list[str]:
+    """The names in `var_names`, each of which must be known; by default, all that are."""
+    names = list(known if var_names is None else names_of(var_names))
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"var_names has {unknown[0]!r}, which is not among {', '.join(known)}.")
+    return names
+
+
 @dataclass(frozen=True)
 class Target:
     """What to fit. A result stores these, so that later steps use the same."""

@@ -24,8 +24,8 @@ from pytensor.xtensor.type import XTensorType
 from pymc_em.graphs import stable
 from pymc_em.graphs.black_boxes import BlackBox, lacks_gradient
 from pymc_em.graphs.numpy_ops import implement_node
-from pymc_em.graphs.plain import spelled_out
-from pymc_em.graphs.triangular import given_factor
+from pymc_em.graphs.simplify import given_factor
+from pymc_em.graphs.spelled_out import spelled_out
 
 
 class ShapeMismatchError(ValueError):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
-from pytensor.graph import Apply, Constant, Variable
+from pytensor.graph import Apply, Constant, Op, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.scalar import LogicalComparison
 from pytensor.tensor import TensorConstant, TensorType
@@ -27,6 +27,22 @@ def simplified(output: Variable) -> Variable:
     """The same function with repeats merged, long runs of moves as one, and no idle Cholesky."""
     simplifier = _Simplifier()
     return simplifier.gathered(simplifier.rebuilt(output))
+
+
+def given_factor(op: Op, inputs: list[Variable]) -> Variable | None:
+    """L with a positive diagonal, if `op` factors ``L @ L.mT`` for one L that is plainly lower.
+
+    A stack waits for `simplified`, by when its labels have picked from it.
+    """
+    if not _is_cholesky(op) or not all(inputs[0].type.broadcastable[:-2]):
+        return None
+    factor = simplified(Apply(op, inputs, [inputs[0].type()]).outputs[0])
+    return None if _is_cholesky(factor.owner.op) else factor
+
+
+def _is_cholesky(op: Op) -> bool:
+    core = getattr(op, "core_op", op)
+    return type(core).__name__ == "Cholesky" and core.lower
 
 
 @dataclass(frozen=True)
@@ -112,8 +128,7 @@ class _Simplifier:
 
     def _without_cholesky(self, node: Apply, inputs: list[Variable]) -> list[Variable] | None:
         """PyMC squares a Cholesky factor only to factor it again, which also costs digits."""
-        op = getattr(node.op, "core_op", node.op)
-        root = self._root(inputs[0]) if type(op).__name__ == "Cholesky" and op.lower else None
+        root = self._root(inputs[0]) if _is_cholesky(node.op) else None
         if root is None or root.type != node.outputs[0].type or root not in self._moved:
             return None
         sources, places = self._gather(self._moved[root])

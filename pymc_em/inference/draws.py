@@ -7,7 +7,8 @@ import numpy as np
 import xarray as xr
 from rich.progress import track
 
-from pymc_em.inference.fitted import Fitted
+from pymc_em.analysis import Analysis
+from pymc_em.inference.fitted import Fitted, MismatchError
 from pymc_em.results.groups import draws_dataset
 
 COPIED = ("observed_data", "constant_data", "fit_settings")
@@ -30,3 +31,20 @@ def draws_tree(fitted: Fitted, x: np.ndarray, **attrs: Any) -> xr.DataTree:
     groups = {name: idata[name].to_dataset() for name in COPIED if name in idata.children}
     posterior = posterior.assign_attrs(idata["posterior"].attrs | attrs)
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), "posterior": posterior} | groups)
+
+
+def packed_draws(analysis: Analysis, posterior: xr.Dataset) -> np.ndarray:
+    """`x` as (chain, draw, P). Fixed values that the draws leave out are filled in."""
+    layout, lead = analysis.layout, (posterior.sizes["chain"], posterior.sizes["draw"])
+    x = np.broadcast_to(analysis.space.fixed, (*lead, layout.size)).copy()
+    for name, at in layout.slices.items():
+        shape = layout.parameters[name].shape
+        drawn = posterior[name].transpose("chain", "draw", ...) if name in posterior else None
+        if drawn is not None and drawn.shape[2:] == shape:
+            x[..., at] = drawn.values.reshape(*lead, -1)
+        elif np.isnan(x[0, 0, at]).any():
+            raise MismatchError(
+                f"The draws have no '{name}' of shape {shape}, which is a parameter of this model. "
+                "A variable with a value for each row must be in `latent=`."
+            )
+    return x

@@ -9,10 +9,14 @@ from pytensor.graph import Variable
 
 from pymc_em.analysis import Analysis
 from pymc_em.graphs.freeze import Freezer, constant
+from pymc_em.search.climbing.climb import Climb, Run
 from pymc_em.search.landscape import Landscape
+from pymc_em.settings import Effort
 from pymc_em.structure.blueprint import Blueprint
 from pymc_em.structure.factors import Factor
 from pymc_em.structure.space import Scale, Space
+
+ROUGHLY = Effort(tol=1e-4, max_iter=300)
 
 
 def with_jacobian(analysis: Analysis) -> Landscape:
@@ -22,6 +26,15 @@ def with_jacobian(analysis: Analysis) -> Landscape:
     landscape = replace(plain, blueprint=blueprint, guide=guide)
     vars(landscape)["e_step"] = plain.e_step
     return landscape
+
+
+def climb_to_modes(landscape: Landscape, x: np.ndarray, effort: Effort = ROUGHLY) -> list[Run]:
+    """Run EM from each row of `x`, which may lie on a boundary or at a tie of an order."""
+    u = np.nan_to_num(landscape.space.unconstrained(x), neginf=-10, posinf=10)
+    runs = [Run("draw") for _ in u]
+    climb = Climb(landscape, landscape.off_boundary(u), runs, effort)
+    climb.advance(np.arange(len(u)), effort.tol, effort.max_iter)
+    return runs
 
 
 def jacobian_blueprint(analysis: Analysis) -> Blueprint:

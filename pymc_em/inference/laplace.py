@@ -13,10 +13,9 @@ from pymc_em.inference.chart import Chart
 from pymc_em.inference.curvature import BOUNDARY, Curvature, find_curvature
 from pymc_em.inference.draws import draws_tree
 from pymc_em.inference.fitted import Fitted, ModelLike, resolve
-from pymc_em.inference.jacobian import with_jacobian
+from pymc_em.inference.jacobian import climb_to_modes, with_jacobian
 from pymc_em.inference.scalars import Parameters
 from pymc_em.inference.uncertainty import explain
-from pymc_em.search.climbing.climb import Run, climb_from
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Effort, check_count
 from pymc_em.structure.space import Scale
@@ -90,13 +89,10 @@ def _gaussian(fitted: Fitted) -> Curvature:
 
 def _at_posterior_mode(fitted: Fitted) -> Curvature:
     """The Gaussian at the mode that lies uphill from the estimate. It keeps ordered transforms."""
-    plain, landscape = fitted.analysis.landscape, with_jacobian(fitted.analysis)
+    landscape = with_jacobian(fitted.analysis)
     if is_sampled(landscape.e_step):
         return _after_newtons_step(landscape, fitted.x)
-    inside = plain.space.natural(plain.off_boundary(plain.space.unconstrained(fitted.x)))
-    u = landscape.space.unconstrained(inside)
-    u = np.where(np.isfinite(u), u, landscape.space.unconstrained(fitted.x))
-    run = climb_from(landscape, np.nan_to_num(u, neginf=-5), Run("fit"), Effort())
+    (run,) = climb_to_modes(landscape, fitted.x[None], Effort())
     return find_curvature(landscape, run.points[-1] if run.points else fitted.x)
 
 

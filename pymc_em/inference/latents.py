@@ -8,7 +8,8 @@ import xarray as xr
 
 from pymc_em.analysis import Analysis
 from pymc_em.em import EM
-from pymc_em.inference.fitted import MismatchError, ModelLike, matching_em
+from pymc_em.inference.draws import packed_draws
+from pymc_em.inference.fitted import ModelLike, matching_em
 from pymc_em.results.imputation import imputed
 from pymc_em.results.stored import is_fit
 from pymc_em.scale.reports import report_units
@@ -51,7 +52,7 @@ def compute_latents(
     else:
         em = EM(model, latent=latent)
     with em.working():
-        x = _draws(idata["posterior"].to_dataset(), em.analysis)
+        x = np.concatenate(packed_draws(em.analysis, idata["posterior"].to_dataset()))
         latents = _labelled(em, x[0], hard)
         if len(x) == 1:
             return latents
@@ -60,20 +61,6 @@ def compute_latents(
         means = _averaged(em.analysis, x)
     latents = latents[[name for name in latents if name in means]]
     return latents.copy(data={n: means[str(n)].reshape(a.shape) for n, a in latents.items()})
-
-
-def _draws(posterior: xr.Dataset, analysis: Analysis) -> np.ndarray:
-    """(draw, P), with the chains end to end."""
-    columns = [np.empty((posterior.sizes["chain"] * posterior.sizes["draw"], 0))]
-    for name, parameter in analysis.layout.parameters.items():
-        values = posterior[name].transpose("chain", "draw", ...) if name in posterior else None
-        if values is None or values.shape[2:] != parameter.shape:
-            raise MismatchError(
-                f"The posterior has no '{name}' of shape {parameter.shape}, which is a parameter "
-                "of this model. A variable with a value for each row must be in `latent=`."
-            )
-        columns.append(values.values.reshape(len(columns[0]), -1))
-    return np.hstack(columns)
 
 
 def _labelled(em: EM, x: np.ndarray, hard: bool) -> xr.Dataset:

@@ -1,7 +1,7 @@
-"""Choose between models by an information criterion or by held-out likelihood."""
+"""`select`: fit each candidate, and choose by a criterion or by held-out likelihood."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -12,16 +12,13 @@ import xarray as xr
 
 from pymc_em.em import EM, split_options
 from pymc_em.errors import DegenerateFitError
+from pymc_em.inference.criteria import COLUMNS, CRITERIA, MCSE, index_of, scores, warn_of_other_data
 from pymc_em.inference.draws import spawn_seeds, tracked
-from pymc_em.inference.fitted import require_fit, require_in_memory
+from pymc_em.inference.fitted import require_in_memory
 from pymc_em.inference.refit import Reweighter, refit
 from pymc_em.inference.resampling import held_out
 from pymc_em.scale.executor import Executor
 from pymc_em.settings import Effort, check_choice, check_count
-
-COLUMNS = ["log_likelihood", "n_params", "aic", "bic", "icl"]
-MCSE = "log_likelihood_mcse"
-CRITERIA = ("aic", "bic", "icl")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,31 +38,6 @@ class Selection:
         lines.append(self.table.drop(columns="message").round(2).to_string())
         failed = self.table["message"][self.table[self.criterion].isna()]
         return "\n".join(lines + [f"{name}: {message}" for name, message in failed.items()])
-
-
-def compare(fits: Mapping[Any, xr.DataTree], criterion: str = "bic") -> pd.DataFrame:
-    """Rank fits of the same data.
-
-    Parameters
-    ----------
-    fits : dict
-        Results by name. Their models are not needed.
-    criterion : {"bic", "aic", "icl"}
-        What to sort by. Smaller is better.
-
-    Returns
-    -------
-    pandas.DataFrame
-        ``log_likelihood``, ``n_params``, ``aic``, ``bic`` and ``icl``, with the best fit first.
-    """
-    check_choice("criterion", criterion, *CRITERIA)
-    if not isinstance(fits, Mapping) or isinstance(fits, xr.DataTree) or not fits:
-        raise ValueError("compare takes a dict of one or more results, by name.")
-    for idata in fits.values():
-        require_fit(idata)
-    _warn_of_other_data(fits)
-    table = pd.DataFrame([_scores(idata) for idata in fits.values()], _index(fits, "model"))
-    return table.sort_values(criterion, kind="stable")
 
 
 def select(
@@ -152,7 +124,7 @@ class _Trial:
         except DegenerateFitError as error:
             return _Tried(None, {"success": False, "message": str(error)})
         result = idata["optimizer_result"]
-        row = _scores(idata) | {name: result[name].item() for name in ("success", "message")}
+        row = scores(idata) | {name: result[name].item() for name in ("success", "message")}
         if folds is None:
             return _Tried(idata, row, tuple(cautions))
         with em.working():
@@ -179,7 +151,7 @@ def _selection(trials: dict[Any, _Tried], criterion: str) -> Selection:
     rows = [trial.row for trial in trials.values()]
     estimated = [MCSE] if any(MCSE in row for row in rows) else []
     columns = [*dict.fromkeys([*COLUMNS, criterion]), *estimated, "success", "message"]
-    table = pd.DataFrame(rows, _index(trials, "candidate")).reindex(columns=columns)
+    table = pd.DataFrame(rows, index_of(trials, "candidate")).reindex(columns=columns)
     if table[criterion].isna().all():
         first = next(iter(trials))
         message = f"No candidate has a proper optimum. For {first}: {rows[0]['message']}"
@@ -190,7 +162,7 @@ def _selection(trials: dict[Any, _Tried], criterion: str) -> Selection:
             "same rows. Give each the same latents, even if a label then has a single state."
         )
     fits = {name: trial.idata for name, trial in trials.items() if trial.idata is not None}
-    _warn_of_other_data(fits, stacklevel=4)
+    warn_of_other_data(fits, stacklevel=4)
     best = list(trials)[np.nanargmin(table[criterion].to_numpy())]
     for caution in trials[best].cautions:
         warnings.warn(f"For {best}: {caution}", type(caution), stacklevel=3)
@@ -202,32 +174,3 @@ def _built(build: Callable[[Any], pm.Model], candidate: Any) -> pm.Model:
     if not isinstance(model, pm.Model):
         raise ValueError(f"build({candidate!r}) must return a pm.Model, not {model!r}.")
     return model
-
-
-def _index(names: Iterable[Any], title: str) -> pd.Index:
-    return pd.Index(list(names), name=title, tupleize_cols=False)
-
-
-def _scores(idata: xr.DataTree) -> dict[str, Any]:
-    result = idata["optimizer_result"]
-    return {name: result[name].item() for name in (*COLUMNS, MCSE) if name in result}
-
-
-def _warn_of_other_data(fits: Mapping[Any, xr.DataTree], stacklevel: int = 3) -> None:
-    """Models may arrange the same values differently, so this looks at their moments alone."""
-    moments = {}
-    for name, idata in fits.items():
-        weights = idata["fit_settings"].get("freq_weights")
-        if "observed_data" in idata.children and weights is None:
-            arrays = [array.values.ravel() for array in idata["observed_data"].data_vars.values()]
-            values = np.concatenate(arrays, dtype=float)
-            moments[name] = [np.isfinite(values).sum(), np.nansum(np.abs(values))]
-    first, *others = [*moments] or [None]
-    for name in others:
-        if not np.allclose(moments[name], moments[first], rtol=1e-6, atol=0):
-            warnings.warn(
-                f"{first!r} and {name!r} were fitted to different observations, so their "
-                "likelihoods cannot be compared.",
-                stacklevel=stacklevel,
-            )
-            return

@@ -13,6 +13,7 @@ from pymc_em.inference.fitted import Fitted, MismatchError, ModelLike, require_f
 from pymc_em.inference.scalars import Parameters, Scalars
 from pymc_em.inference.uncertainty import scalar_labels
 from pymc_em.results.groups import draws_dataset
+from pymc_em.settings import chosen_names
 
 LARGEST_DETERMINISTIC = 20_000
 """An interval needs every element at hundreds of points at once."""
@@ -47,7 +48,8 @@ def summary(
     require_fit(idata)
     if not 0 < ci_prob < 1:
         raise ValueError(f"ci_prob must lie between 0 and 1, not {ci_prob!r}.")
-    arrays = _chosen(idata["posterior"].to_dataset(), var_names)
+    known = {str(name): array for name, array in idata["posterior"].to_dataset().items()}
+    arrays = {name: known[name] for name in chosen_names(var_names, known)}
     table = pd.DataFrame(
         {"estimate": np.concatenate([[], *(array.values.ravel() for array in arrays.values())])},
         index=[label for array in arrays.values() for label in scalar_labels(array)],
@@ -66,15 +68,6 @@ def summary(
     ends = f"ci{100 * ci_prob:g}"
     table["se"], table[f"{ends}_lb"], table[f"{ends}_ub"], notes = columns
     return table.assign(note=notes) if (notes != "").any() else table
-
-
-def _chosen(posterior: xr.Dataset, names: str | Sequence[str] | None) -> dict[str, xr.DataArray]:
-    known = [str(name) for name in posterior.data_vars]
-    names = known if names is None else [names] if isinstance(names, str) else names
-    for name in names:
-        if name not in known:
-            raise ValueError(f"var_names has {name!r}, but the fit has {', '.join(known)}.")
-    return {name: posterior[name] for name in names}
 
 
 def _uncertainty(

@@ -9,11 +9,13 @@ import pandas as pd
 import xarray as xr
 
 from pymc_em.errors import ModeWarning
+from pymc_em.inference.draws import packed_draws
 from pymc_em.inference.fitted import ModelLike, resolve
 from pymc_em.inference.summary import summary
 from pymc_em.mcmc.modes import mode_of_fit, with_priors
-from pymc_em.mcmc.relabelling import packed_draws, posterior_of, relabelled
+from pymc_em.mcmc.relabelling import posterior_of, relabelled
 from pymc_em.mcmc.rivals import shortfall
+from pymc_em.settings import chosen_names
 from pymc_em.structure.space import shortest_turn
 
 
@@ -64,10 +66,8 @@ def side_by_side(
         posterior = relabelled(fitted, mcmc)
     if var_names is None:
         var_names = [name for name in fitted.analysis.layout.parameters if name in posterior]
-    names = [var_names] if isinstance(var_names, str) else list(var_names)
+    names = chosen_names(var_names, list(map(str, posterior)))
     table = summary(idata, fitted.em, var_names=names)[["estimate", "se"]].copy()
-    if absent := [name for name in names if name not in posterior]:
-        raise ValueError(f"var_names has '{absent[0]}', but the draws do not.")
     for name, support in fitted.analysis.space.supports.items():
         if support.circular and name in names:  # Draws on both sides of pi are neighbours.
             centre = fitted.analysis.layout.value(fitted.x, name)

@@ -1,6 +1,5 @@
 """`make_initvals`: starting values for `pm.sample`."""
 
-from numbers import Integral
 from typing import Any, overload
 
 import numpy as np
@@ -11,6 +10,7 @@ from pymc_em.inference.fitted import INSTEAD_OF_MCMC, Fitted, ModelLike, require
 from pymc_em.mcmc.modes import Mode, mode_of_fit, with_priors
 from pymc_em.results.latents import latent_dataset
 from pymc_em.search.climbing import boundary
+from pymc_em.settings import check_count
 from pymc_em.structure.space import Point, Scale, Space
 
 FAR = 5.0
@@ -53,8 +53,8 @@ def make_initvals(
     -------
     dict, or list of dict
     """
-    if chains is not None and (not isinstance(chains, Integral) or chains < 1):
-        raise ValueError(f"chains must be None or a positive integer, not {chains!r}.")
+    if chains is not None:
+        check_count("chains", chains)
     fitted = with_priors(idata, model)
     require_in_memory(fitted.em, "make_initvals", INSTEAD_OF_MCMC)
     with fitted.em.working():

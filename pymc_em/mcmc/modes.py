@@ -10,16 +10,11 @@ import xarray as xr
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.inference.curvature import find_curvature
 from pymc_em.inference.fitted import Fitted, ModelLike, resolve
-from pymc_em.inference.jacobian import with_jacobian
-from pymc_em.search.climbing.climb import Climb, Run
+from pymc_em.inference.jacobian import climb_to_modes, with_jacobian
 from pymc_em.search.labels.ordering import best_labelling
 from pymc_em.search.landscape import Landscape
-from pymc_em.settings import Effort
 from pymc_em.structure.space import Scale
 
-TOL = 1e-4
-MAX_ITER = 300
-SAME_HEIGHT = 0.02
 DECISIVE = 3.0
 """A label order that the priors favour by this many nats replaces that of the fit."""
 
@@ -63,15 +58,6 @@ class Mode:
         return float(np.quantile(np.fmin(errors, 1e6), 0.75))
 
 
-def climb(landscape: Landscape, x: np.ndarray) -> list[Run]:
-    """Run EM from each row of `x`."""
-    u = np.nan_to_num(landscape.space.unconstrained(x), neginf=-10, posinf=10)
-    runs = [Run("draw") for _ in u]
-    ascent = Climb(landscape, landscape.off_boundary(u), runs, Effort(tol=TOL, max_iter=MAX_ITER))
-    ascent.advance(np.arange(len(u)), TOL, MAX_ITER)
-    return runs
-
-
 def with_priors(idata: xr.DataTree, model: ModelLike) -> Fitted:
     """The fit, joined with the model's posterior. The E-step is exact wherever it can be."""
     with suppress(UnsupportedModelError):
@@ -82,7 +68,7 @@ def with_priors(idata: xr.DataTree, model: ModelLike) -> Fitted:
 def mode_of_fit(fitted: Fitted) -> Mode:
     """The mode that the estimate leads to. `fitted` must include the priors."""
     landscape = with_jacobian(fitted.analysis)
-    (run,) = climb(landscape, _in_order_of_priors(fitted)[None])
+    (run,) = climb_to_modes(landscape, _in_order_of_priors(fitted)[None])
     if not run.points:
         raise ValueError(
             "The model's priors rule out this estimate, so a sampler cannot start there. "

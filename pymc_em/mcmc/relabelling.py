@@ -7,9 +7,9 @@ import xarray as xr
 from pymc.util import is_transformed_name
 from pytensor.graph.traversal import ancestors
 
-from pymc_em.analysis import Analysis
 from pymc_em.graphs.freeze import Freezer, constant, wide_dtype
 from pymc_em.graphs.function import Function
+from pymc_em.inference.draws import packed_draws
 from pymc_em.inference.fitted import Fitted, ModelLike
 from pymc_em.mcmc.modes import with_priors
 from pymc_em.search.labels.alignment import align
@@ -43,22 +43,6 @@ def relabel(mcmc: xr.DataTree, idata: xr.DataTree, model: ModelLike = None) -> x
     result = mcmc.copy()
     result["posterior"] = xr.DataTree(posterior)
     return result
-
-
-def packed_draws(analysis: Analysis, posterior: xr.Dataset) -> np.ndarray:
-    """`x` as (chain, draw, P). Fixed values that the draws leave out are filled in."""
-    layout, lead = analysis.layout, (posterior.sizes["chain"], posterior.sizes["draw"])
-    x = np.broadcast_to(analysis.space.fixed, (*lead, layout.size)).copy()
-    for name, at in layout.slices.items():
-        shape = layout.parameters[name].shape
-        if name in posterior and posterior[name].shape[2:] == shape:
-            x[..., at] = posterior[name].values.reshape(*lead, -1)
-        elif np.isnan(x[0, 0, at]).any():
-            raise ValueError(
-                f"The draws have no '{name}' of shape {shape}. They must come from this model, "
-                "with all of its parameters."
-            )
-    return x
 
 
 def posterior_of(mcmc: xr.DataTree) -> xr.Dataset:

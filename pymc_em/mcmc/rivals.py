@@ -3,7 +3,8 @@
 import numpy as np
 
 from pymc_em.inference.fitted import Fitted
-from pymc_em.mcmc.modes import SAME_HEIGHT, Mode, climb
+from pymc_em.inference.jacobian import climb_to_modes
+from pymc_em.mcmc.modes import Mode
 
 NEARBY = 15.0
 """Starts that ended further below the best than this many nats are not followed up."""
@@ -11,6 +12,7 @@ MOST_STARTS = 12
 MOST_RIVALS = 3
 COMPARABLE = 0.1
 """The least mass of a rival, as a multiple of that of the fit's mode."""
+SAME_HEIGHT = 0.02
 WORSE = 2.0
 
 
@@ -20,7 +22,8 @@ def unvisited_mass(fitted: Fitted, mode: Mode, draws: np.ndarray) -> float:
     ratios = {rival: ratio for rival, ratio in ratios.items() if ratio >= COMPARABLE}
     if not ratios:
         return 0.0
-    reached = np.array([run.objective for run in climb(mode.landscape, _spaced(draws, 48))])
+    runs = climb_to_modes(mode.landscape, _spaced(draws, 48))
+    reached = np.array([run.objective for run in runs])
     return sum(
         float(ratio)
         for rival, ratio in ratios.items()
@@ -39,7 +42,7 @@ def _rivals(fitted: Fitted, mode: Mode) -> list[Mode]:
     points = fitted.idata["starts"].to_dataset().isel(start=starts)
     x = np.hstack([points[name].values.reshape(len(starts), -1) for name in layout.parameters])
     found = [mode]
-    for run in sorted(climb(mode.landscape, x), key=lambda run: -run.objective):
+    for run in sorted(climb_to_modes(mode.landscape, x), key=lambda run: -run.objective):
         new = all(abs(run.objective - other.height) > SAME_HEIGHT for other in found)
         if new and run.state == "converged":
             found.append(Mode(mode.landscape, run.u, run.objective))
@@ -58,7 +61,7 @@ def shortfall(mode: Mode, draws: np.ndarray) -> float:
     if len(draws) >= 50 and levels.max() < typical - WORSE:
         return below
     tries = np.concatenate([draws[np.argsort(levels)[-3:]], _spaced(draws, 5)])
-    gap = mode.height - max(run.objective for run in climb(mode.landscape, tries))
+    gap = mode.height - max(run.objective for run in climb_to_modes(mode.landscape, tries))
     return gap if gap > WORSE else 0.0
 
 

@@ -21,6 +21,7 @@ from pymc_em.mcmc.rivals import unvisited_mass
 from pymc_em.mcmc.target import NAME, Whitened
 from pymc_em.results.groups import draws_dataset
 from pymc_em.results.latents import unit_log_likelihood
+from pymc_em.settings import chosen_names
 
 NEARLY_GAUSSIAN = 0.2
 """The greatest `Mode.misfit` for which a short tuning is enough."""
@@ -85,7 +86,8 @@ def sample(
         idata = model.fit(random_seed=rng, progressbar=progressbar)
     fitted = with_priors(idata, model)
     require_in_memory(fitted.em, "sample", INSTEAD_OF_MCMC)
-    var_names = _checked_names(fitted.analysis.model, var_names)
+    if var_names is not None:
+        var_names = chosen_names(var_names, fitted.analysis.model.named_vars)
     options: dict[str, Any] = {
         "draws": draws,
         "tune": tune,
@@ -124,13 +126,6 @@ def sample(
             stacklevel=2,
         )
     return mcmc
-
-
-def _checked_names(model: pm.Model, var_names: Collection[str] | None) -> list[str] | None:
-    names = [var_names] if isinstance(var_names, str) else var_names
-    if unknown := [name for name in names or () if name not in model.named_vars]:
-        raise ValueError(f"var_names has '{unknown[0]}', which is not a variable of the model.")
-    return None if names is None else list(names)
 
 
 def _sample_latents_too(fitted: Fitted, options: dict, rng: np.random.Generator) -> xr.DataTree:

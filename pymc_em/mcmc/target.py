@@ -11,7 +11,7 @@ from pytensor.graph import Apply, Op, Variable
 
 from pymc_em.analysis import Analysis
 from pymc_em.errors import UnsupportedModelError
-from pymc_em.estep.contract import EStep
+from pymc_em.estep.contract import EStep, is_sampled
 from pymc_em.inference.fitted import Fitted
 from pymc_em.inference.jacobian import jacobian_blueprint
 from pymc_em.mcmc.marginal import log_posterior
@@ -85,7 +85,7 @@ class Whitened:
                 joint = fitted.em.with_settings(latent=[], e_step=None).analysis
             except UnsupportedModelError:
                 return None
-        if getattr(joint.e_step, "sampled", False):
+        if is_sampled(joint.e_step):
             return None
         mode, blueprint = mode_of_fit(fitted), jacobian_blueprint(joint)
         return cls(mode, joint, blueprint, whiten(mode, fitted.analysis, blueprint.space))

@@ -1,6 +1,6 @@
 """What the figures share: a grid of panels, colours, and labels that stay plain text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import matplotlib as mpl
@@ -9,6 +9,9 @@ import xarray as xr
 from arviz_base import rcParams
 from arviz_plots import PlotCollection
 from matplotlib.axes import Axes
+
+Panel = tuple[str, Callable[[Axes], None]]
+"""A name, and what draws it."""
 
 GREY = "0.55"
 MOST_MARKS = 5000

@@ -1,6 +1,6 @@
 """`plot_latents`: memberships, states over time, and continuous latents with their errors."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -11,9 +11,7 @@ from arviz_plots import PlotCollection
 from matplotlib.axes import Axes
 
 from pymc_em.inference.fitted import ModelLike, require_fit
-from pymc_em.plots.canvas import GREY, colours, legend, name_ticks, panels, plain, thinned
-
-Panel = tuple[str, Callable[[Axes], None]]
+from pymc_em.plots.canvas import GREY, Panel, colours, legend, name_ticks, panels, plain, thinned
 
 MOST_PER_LATENT = 4
 """Sequences of a chain, or columns of a continuous latent."""

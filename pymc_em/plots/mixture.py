@@ -1,6 +1,6 @@
 """`plot_mixture`: choose a view of each observed variable, and draw it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import combinations, groupby
 from typing import Any
@@ -9,14 +9,12 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 from arviz_plots import PlotCollection
-from matplotlib.axes import Axes
 
 from pymc_em.inference.fitted import ModelLike, require_in_memory, resolve
 from pymc_em.plots import views
-from pymc_em.plots.canvas import most_panels, panels
+from pymc_em.plots.canvas import Panel, most_panels, panels
 from pymc_em.plots.components import Observed, read_observed
-
-Panel = tuple[str, Callable[[Axes], None]]
+from pymc_em.settings import chosen_names
 
 MOST_COLUMNS = 3
 MOST_ANSWERS = 10
@@ -81,10 +79,7 @@ def _chosen(variables: list[Observed], names: str | Sequence[str] | None) -> lis
     if not variables:
         raise ValueError("The model has no observed variable with rows, so there is none to plot.")
     known = {variable.name: variable for variable in variables}
-    names = [names] if isinstance(names, str) else names or list(known)
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"var_names has {unknown[0]!r}, but the data are {', '.join(known)}.")
-    return [known[name] for name in names]
+    return [known[name] for name in chosen_names(names or None, known)]
 
 
 def _covariate(x: Any, model: pm.Model, variables: list[Observed]) -> tuple[str, np.ndarray] | None:

@@ -19,6 +19,8 @@ from pymc_em.search.starts.effects import has_effects
 from pymc_em.search.terrain import Terrain
 from pymc_em.settings import Effort
 
+INTERRUPTED = "Interrupted: this is the best point so far."
+CUT_SHORT = "Stopped after max_iter={} iterations, before converging."
 MANY_COLLAPSED = 0.2
 CERTAIN = 0.01
 """In nats below a likelihood of one."""
@@ -121,7 +123,7 @@ def _end(terrain: Terrain, run: Run) -> np.ndarray:
 
 def _lead(winner: Run, interrupted: bool, effort: Effort, fates: list[str]) -> str:
     if interrupted:
-        return "Interrupted: this is the best point so far."
+        return INTERRUPTED
     if winner.state == "converged":
         return f"Converged; {fates.count('best')} of {len(fates)} starts reached this optimum."
     if winner.state == "stalled":
@@ -129,7 +131,7 @@ def _lead(winner: Run, interrupted: bool, effort: Effort, fates: list[str]) -> s
             "Stalled: the gradient is not zero, but no step raises the objective. It may have a "
             "kink or a jump here, or parameters on very different scales."
         )
-    return f"Stopped after max_iter={effort.max_iter} iterations, before converging."
+    return CUT_SHORT.format(effort.max_iter)
 
 
 def _collapse_note(field: Field) -> str | None:

@@ -16,7 +16,7 @@ from pymc_em.structure.integrated import integrated_names
 from pymc_em.structure.named_axes import with_plain_tensors
 from pymc_em.structure.points import by_name, read_values
 from pymc_em.structure.prior import Prior
-from pymc_em.structure.space import Layout, Space
+from pymc_em.structure.space import Layout, Scale, Space
 from pymc_em.structure.supports import own_initial_value, read_support, typical_value
 from pymc_em.structure.variables import Latent, Source, assign_roles, read_sources
 
@@ -130,5 +130,5 @@ def _typical(space: Space, rvs: dict[str, Variable], values: dict[str, Variable]
         if value is not None:
             known[values[name]] = constant(np.broadcast_to(value, values[name].type.shape))
     u = space.unconstrained(x)
-    inside = np.isfinite(u) & ((space.scale == 0) | (np.abs(u) < 29))
+    inside = np.isfinite(u) & ((space.scale == Scale.IDENTITY) | (np.abs(u) < 29))
     return space.natural(np.where(inside, u, 0.0))

@@ -45,27 +45,40 @@ def read_domain(
 ) -> Domain:
     """The domain of `rv`, from the transform that the model gives it or else PyMC's default."""
     transform = transform or transforms._default_transform(rv.owner.op, rv)
+    limits = constant_limits(transform, rv, freezer)
     match transform:
-        case None:
-            return Domain()
-        case kinds.LogTransform() | transforms.LogExpM1():
-            return Domain(0.0)
-        case kinds.LogOddsTransform():
-            return Domain(0.0, 1.0)
         case kinds.CircularTransform():
             return Domain(-np.pi, np.pi)
         case kinds.SimplexTransform():
             return Domain(0.0, simplex=shape[-1])
+        case kinds.IntervalTransform() if limits:
+            low, high = (np.broadcast_to(bound, shape).ravel() for bound in limits)
+            return Domain(low, high)
         case kinds.IntervalTransform():
-            low, high = map(freezer.value, transform.get_a_and_b(rv.owner.inputs)[:2])
-            if low is not None and high is not None:
-                lows, highs = (np.broadcast_to(bound, shape).ravel() for bound in (low, high))
-                return Domain(lows, highs)
             return Domain(
                 obstacle="its bounds depend on other variables. Give it constant bounds, and "
                 "shift or scale it afterwards, as in `upper * pm.Uniform(name, 0, 1)`"
             )
+    if limits:
+        return Domain(*limits)
     return Domain(
         obstacle=f"{type(transform).__name__} constrains its elements jointly. Write it without "
         "that constraint, or leave it out of `latent=`"
     )
+
+
+def constant_limits(
+    transform: kinds.Transform | None, rv: Variable, freezer: Freezer
+) -> tuple | None:
+    """The bounds that an elementwise transform keeps, if they are constants."""
+    match transform:
+        case None:
+            return -np.inf, np.inf
+        case kinds.LogTransform() | transforms.LogExpM1():
+            return 0.0, np.inf
+        case kinds.LogOddsTransform():
+            return 0.0, 1.0
+        case kinds.IntervalTransform():
+            low, high = map(freezer.value, transform.get_a_and_b(rv.owner.inputs)[:2])
+            return None if low is None or high is None else (low, high)
+    return None

@@ -20,6 +20,7 @@ from pytensor.tensor.math import Dot
 
 from pymc_em.graphs.freeze import Freezer, is_random
 from pymc_em.graphs.numpy_ops import READS, WRITES, numpy_index
+from pymc_em.structure.mixtures import support_ndim
 
 SERIES = (RandomWalkRV, AutoRegressiveRV, EulerMaruyamaRV, GARCH11RV)
 LINEAR = (ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.Cast, ps.Identity, ps.Second, ps.Switch)
@@ -75,7 +76,7 @@ class Tracer:
 
     def into(self, rv: Variable) -> Flow:
         """What a distribution's parameters bring to its draws."""
-        node, support = rv.owner, getattr(rv.owner.op, "ndim_supp", None) or 0
+        node, support = rv.owner, support_ndim(rv)
         cores = getattr(node.op, "ndims_params", None)
         inputs = node.inputs if cores is None else node.op.dist_params(node)
         flows, tracks = [self(variable) for variable in inputs], set()
@@ -98,7 +99,7 @@ class Tracer:
         if rv in self.observed:
             return Flow()
         flow = self.into(rv)
-        if not rv.dtype.startswith("float") and getattr(rv.owner.op, "ndim_supp", None):
+        if not rv.dtype.startswith("float") and support_ndim(rv):
             flow = Flow(names=flow.names)  # A chain's states index its matrices.
         if rv not in self.free:
             return flow

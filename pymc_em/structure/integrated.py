@@ -15,6 +15,7 @@ from pymc_em.graphs.freeze import Freezer
 from pymc_em.settings import names_of
 from pymc_em.structure.factors import summands
 from pymc_em.structure.flow import SERIES, Flow, Tracer, is_draw, is_tensor
+from pymc_em.structure.mixtures import support_ndim
 from pymc_em.structure.variables import Source
 
 LOCATIONS = {
@@ -112,7 +113,7 @@ def _data(
     observed = [source for source in sources if source.data is not None]
     for source in observed:
         ndim = len(source.shape)
-        has_rows = ndim > (getattr(source.rv.owner.op, "ndim_supp", None) or 0)
+        has_rows = ndim > support_ndim(source.rv)
         yield tracer.into(source.rv), -ndim if has_rows else None
     for potential in model.potentials:
         tracer(potential)

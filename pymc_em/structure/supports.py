@@ -10,8 +10,6 @@ from pymc.distributions.distribution import support_point
 from pymc.logprob.transforms import (
     ChainedTransform,
     CircularTransform,
-    IntervalTransform,
-    LogOddsTransform,
     LogTransform,
     SimplexTransform,
     Transform,
@@ -20,6 +18,7 @@ from pytensor.graph import Variable
 
 from pymc_em.graphs.freeze import Freezer
 from pymc_em.graphs.function import Function, gradient
+from pymc_em.structure.domains import constant_limits
 from pymc_em.structure.space import Layout, Scale, Support, Transformed
 from pymc_em.structure.variables import Quantity
 
@@ -42,7 +41,7 @@ def read_support(
         elif last.positive or chain[0].ndim_supp:
             chain = []
         order, chain = 1 if last.ascending else -1, chain[:-1]
-    limits = _limits(chain[0], rv, freezer) if len(chain) == 1 else None
+    limits = constant_limits(chain[0], rv, freezer) if len(chain) == 1 else None
     ones = np.ones(parameter.shape)
     if limits is not None:
         low, high = (limit * ones for limit in limits)
@@ -59,20 +58,6 @@ def read_support(
     transformed = _through_graph(parameter, rv, transform, layout, freezer)
     circular = isinstance(transform, CircularTransform)
     return Support(Scale.OTHER * ones, 0 * ones, ones, transformed, circular=circular)
-
-
-def _limits(transform: Transform | None, rv: Variable, freezer: Freezer) -> tuple | None:
-    """The constant bounds that an elementwise transform keeps."""
-    if transform is None:
-        return -np.inf, np.inf
-    if isinstance(transform, LogTransform | transforms.LogExpM1):
-        return 0.0, np.inf
-    if isinstance(transform, LogOddsTransform):
-        return 0.0, 1.0
-    if isinstance(transform, IntervalTransform):
-        low, high = map(freezer.value, transform.get_a_and_b(rv.owner.inputs)[:2])
-        return None if low is None or high is None else (low, high)
-    return None
 
 
 def _through_graph(

@@ -1,7 +1,8 @@
 """Interchangeable states, also where trading them does more than reorder the parameters.
 
 With weights ``[1 - p, p]`` a trade negates a logit, and with a baseline class it takes differences
-of logits. Both are linear in `u`, so the gradients under traded seeds give the matrix.
+of logits. Both are linear in `u`, so the gradients under traded seeds give the matrix. That
+takes a seed for each of the weights' parameters, so a search makes do with the `Symmetry`s.
 """
 
 from collections.abc import Sequence
@@ -10,9 +11,9 @@ from functools import cached_property
 
 import numpy as np
 import scipy.sparse
-from scipy.spatial import KDTree
 
-from pymc_em.search.labels.families import Family, probe_point
+from pymc_em.search.labels.families import Family
+from pymc_em.search.labels.probing import Prober
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
 
@@ -75,50 +76,26 @@ def find_exchanges(terrain: Terrain) -> list[Exchange]:
 
 def _linear_swaps(landscape: Landscape, family: Family) -> list[Matrix]:
     """The maps that trade the first component with each other one; none unless all exist."""
-    space, rng = landscape.space, np.random.default_rng(0)
+    space = landscape.space
     gating = family.weights[space.places] & ~family.own.any(0)[space.places]
     if not 0 < gating.sum() < MOST_SEEDS:
         return []
-    shapes = {v.name: (1, v.size, v.n_states) for v in landscape.problem.labels}
-    level = np.where(gating, 0, 0.3)  # Every swap leaves this point where it is.
-
-    def slopes(order: np.ndarray) -> np.ndarray:
-        rows, own = [], {label.name for label in family.labels}
-        for number in range(gating.sum() + 3):
-            draw = np.random.default_rng(number).gamma
-            seeds = {name: draw(0.5, size=shape) for name, shape in shapes.items()}
-            seeds = {name: p[..., order] if name in own else p for name, p in seeds.items()}
-            x = space.natural(level[None])
-            rows.append(space.gradient(level[None], x, landscape.e_step.seeded(x, seeds).q(x)[1]))
-        return np.nan_to_num(np.concatenate(rows))
-
-    def height(u: np.ndarray) -> float:
-        return landscape.e_step.expect(space.natural(u[None])).log_likelihood[0]
-
-    u = space.unconstrained(probe_point(landscape))
-    u += rng.uniform(0.01, 0.1, space.size) * np.where(space.scale == 0, np.abs(u) + 1e-9, 1)
-    first, *others = family.components
-    before, swaps = slopes(np.arange(family.n_states)), []
+    prober, (first, *others), swaps = Prober(landscape, family, gating), family.components, []
     for other in others:
-        order = np.arange(family.n_states)
-        order[[first, other]] = other, first
-        swap = _fitted_map(before, slopes(order), gating)
+        swap, u = _fitted_map(prober, prober.after(first, other), gating), prober.u
         returns = np.allclose(space.natural(swap @ (swap @ u)), space.natural(u))
-        if not (returns and np.isclose(height(swap @ u), height(u), 1e-9, 1e-6)):
+        if not (returns and prober.confirms(swap @ u)):
             return []
         swaps.append(swap)
     return swaps
 
 
-def _fitted_map(before: np.ndarray, after: np.ndarray, gating: np.ndarray) -> Matrix:
+def _fitted_map(prober: Prober, after: np.ndarray, gating: np.ndarray) -> Matrix:
     """The matrix with ``after = before @ matrix``: a permutation, except within `gating`."""
-    moved = ~gating & (np.abs(after - before) > 1e-9 * np.abs(before).max(0)).any(0)
-    origins = np.arange(len(gating))
-    if (at := np.flatnonzero(moved)).size:
-        origins[at] = at[KDTree(np.arcsinh(before.T[at])).query(np.arcsinh(after.T[at]))[1]]
-    block = np.linalg.lstsq(before[:, gating], after[:, gating], rcond=1e-10)[0]
+    block = np.linalg.lstsq(prober.before[:, gating], after[:, gating], rcond=1e-10)[0]
     block = np.where(np.abs(block - block.round()) < 1e-7, block.round(), block)
-    matrix = scipy.sparse.eye_array(len(gating), format="csr")[origins].tolil()
+    identity = scipy.sparse.eye_array(len(gating), format="csr")
+    matrix = identity[prober.origins(after, ~gating)].tolil()
     matrix[np.ix_(gating, gating)] = block
     matrix = matrix.tocsr()
     matrix.eliminate_zeros()

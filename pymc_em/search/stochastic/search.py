@@ -11,7 +11,7 @@ from pymc_em.search.climbing.climb import Run
 from pymc_em.search.judging.explanations import describe, explain
 from pymc_em.search.judging.verdict import Verdict, judge
 from pymc_em.search.labels.ordering import in_order
-from pymc_em.search.outcome import Outcome
+from pymc_em.search.outcome import CUT_SHORT, INTERRUPTED, Outcome
 from pymc_em.search.stochastic.averaging import Averager
 from pymc_em.search.stochastic.starts import choose_starts
 from pymc_em.search.stochastic.walk import Walk
@@ -141,7 +141,7 @@ def _at_zero(averager: Averager) -> list[str]:
 
 def _lead(averager: Averager, interrupted: bool) -> str:
     if interrupted:
-        return "Interrupted: this is the best point so far."
+        return INTERRUPTED
     match averager.walk.run.state:
         case "converged":
             return "Converged by stochastic approximation."
@@ -151,4 +151,4 @@ def _lead(averager: Averager, interrupted: bool) -> str:
                 "the data say little about some parameter. A more informative prior, `fixed=`, or "
                 "the other of the centred and non-centred forms may help."
             )
-    return f"Stopped after max_iter={averager.effort.max_iter} iterations, before converging."
+    return CUT_SHORT.format(averager.effort.max_iter)

@@ -11,6 +11,7 @@ from pymc_em.search.landscape import Landscape
 from pymc_em.search.starts import partitions
 from pymc_em.search.starts.seeds import Seeder
 from pymc_em.search.terrain import Terrain
+from pymc_em.structure.drawn import is_discrete
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.space import Scale
 from pymc_em.structure.variables import Latent
@@ -62,7 +63,7 @@ def _drawn_labels(problem: Problem) -> list[Latent]:
     return [
         latent
         for latent in problem.latents
-        if not latent.is_label and np.dtype(latent.value.dtype).kind != "f"
+        if not latent.is_label and is_discrete(latent)
         if np.max(latent.domain.high - latent.domain.low) < MOST_CLUSTERS
     ]
 
