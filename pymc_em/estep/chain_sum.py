@@ -39,7 +39,7 @@ class Route:
         self.n_kinds, self.n_windows = int(kinds.max()) + 1, n_values ** (step.order + 1)
         self.singles = [Linker(link, n_steps) for link in singles]
         self.moves = [Linker(link, self.n_kinds) for link in moves]
-        trellis = Trellis(n_values, step.order, step.bounds, kinds)
+        trellis = Trellis(n_values, step.order, step.bounds, kinds.astype("int32"))
         n_outer = np.prod([slot.latent.n_states for slot in step.outer])
         small = n_outer * n_steps * trellis.n_states**3 < LEAST_COMPILED
         self.recursion: Recursion = Halving(trellis) if small else Stepping(trellis)

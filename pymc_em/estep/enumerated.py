@@ -9,8 +9,9 @@ import numpy as np
 
 from pymc_em.estep.contract import Expectation, Posterior, TermFit
 from pymc_em.estep.per_row import Bundle, PerRowSum, find_bundles
+from pymc_em.estep.posteriors import by_unit, label_entropy, term_fit
 from pymc_em.estep.summation import Summation
-from pymc_em.estep.unit_blocks import UnitBlocks
+from pymc_em.estep.unit_blocks import UnitBlocks, needs_blocks
 from pymc_em.passes.compiling import repays_emitting
 from pymc_em.passes.grouping import repeated_rows
 from pymc_em.passes.term_pass import MOST_DISTINCT, GeneralPass, choose_pass
@@ -53,12 +54,14 @@ class EnumeratedEStep:
         return [make(self.problem.layout, term) for term in self.problem.terms]
 
     @cached_property
-    def _blocks(self) -> "UnitBlocks[EnumeratedEStep] | None":
-        suit = self.tuned and UnitBlocks.suit(self.problem)
+    def _blocks(self) -> UnitBlocks | None:
+        suit = self.tuned and needs_blocks(self.problem)
         return UnitBlocks(self.problem, EnumeratedEStep) if suit else None
 
     @cached_property
     def description(self) -> str:
+        if not (self._counted or self._per_row) and self._blocks:
+            return self._blocks.description
         method = "exact sum over the labels" if self.problem.labels else "none needed"
         return f"{method}{self._describe_passes()}"
 
@@ -68,10 +71,6 @@ class EnumeratedEStep:
             return f" on {len(counted.problem.units):,} distinct rows{counted._describe_passes()}"
         if self._per_row:
             ways = [(r.term, r.description) for p in self._per_row.passes for r in p.readings]
-        elif self._blocks:
-            return (
-                f" in blocks{self._blocks.steps[0]._describe_passes().removeprefix(' in blocks')}"
-            )
         else:
             ways = [(term, way.description) for term, way in zip(self.problem.terms, self.passes)]
         listed = "; ".join(f"{term.name}: {way}" for term, way in ways if term.kind == "data")
@@ -116,31 +115,25 @@ class EnumeratedEStep:
         counted, kinds = self._counted
         found = counted.posterior(x, hard)
         probabilities = {name: p[kinds] for name, p in found.probabilities.items()}
-        by_unit = found.unit_log_likelihood[kinds]
-        return replace(found, unit_log_likelihood=by_unit, probabilities=probabilities)
+        heights = found.unit_log_likelihood[kinds]
+        return replace(found, unit_log_likelihood=heights, probabilities=probabilities)
 
     def _full_posterior(self, x: np.ndarray, hard: bool) -> Posterior:
         problem, ones = self.problem, np.broadcast_to(1.0, len(self.problem.units))
         tables = [GeneralPass(problem.layout, term)(x[None])[0] for term in problem.terms]
         summed = self.summation(tables, ones)
-        by_unit = sum(np.bincount(units, rows[0], len(ones)) for rows, units in summed.final)
-        counted = problem.units.weights > 0
-        entropy = float(problem.units.weights[counted] @ np.asarray(by_unit)[counted])
-        for number, table in enumerate(tables):
-            weights = summed.weights[number][0] * problem.row_weights(number)
-            entropy -= np.where(weights > 0, weights * table[0], 0).sum()
+        heights, numbers = by_unit(summed, len(ones)), range(len(tables))
+        used = (summed.weights[number] * problem.row_weights(number) for number in numbers)
+        entropy = label_entropy(problem.units.weights, heights, tables, used)
         if hard:
             summed = self.summation(tables, ones, hard=True)
         probabilities = {name: p[0] for name, p in self.summation.marginals(summed).items()}
-        fits = []
-        for number, term in enumerate(problem.terms):
-            if term.kind == "data":
-                elements = tables[number][0]
-                if term.graph.elements.ndim > 2:
-                    values = [problem.layout.value(x, p.name) for p in term.graph.parameters]
-                    (elements,) = term.graph.by_element(*values, *term.columns)
-                fits.append(TermFit(term, summed.weights[number][0], elements))
-        return Posterior(np.asarray(by_unit), probabilities, {}, fits, max(entropy, 0.0))
+        fits = [
+            term_fit(problem.layout, term, x, tables[number], summed.weights[number])
+            for number, term in enumerate(problem.terms)
+            if term.kind == "data"
+        ]
+        return Posterior(heights, probabilities, {}, fits, entropy)
 
 
 def _likeliest(states: Any, probabilities: np.ndarray) -> np.ndarray:

@@ -1,27 +1,23 @@
 """Run an E-step on blocks of units, which threads share, so that no table outlives its block."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 
-from pymc_em.estep.contract import Expectation, Share
-from pymc_em.passes.rows import WeightedRows
+from pymc_em.estep.contract import EStep, Expectation, MakeEStep, Posterior, Share
+from pymc_em.passes.rows import WeightedRows, merged
 from pymc_em.structure.problem import Problem
+from pymc_em.structure.ramps import count_by
 from pymc_em.threads import in_threads
 
 BLOCK_ENTRIES = 2**20
 MOST_BLOCKS = 16
-"""Making a block takes a look at every row. A block that is still too large splits again."""
+"""Making a block may take a look at every row. So one that is still too large splits again."""
 MOST_KEPT = 2**24
 """Past this many entries in all, the nodes' weights are worked out again whenever Q needs them."""
-
-
-class Expecting(Protocol):
-    """The part of an E-step that blocks share out."""
-
-    def expect(self, x: np.ndarray, hard: bool = False) -> Expectation: ...
 
 
 def count_entries(problem: Problem) -> int:
@@ -29,55 +25,88 @@ def count_entries(problem: Problem) -> int:
     return sum(term.n_rows * term.n_nodes for term in problem.terms if term.columns)
 
 
-class UnitBlocks[E: Expecting]:
-    """The E-steps of runs of units that have about equally many rows."""
-
-    def __init__(self, problem: Problem, make_e_step: Callable[[Problem], E]):
-        entries, n_units = count_entries(problem), len(problem.units)
-        rows = sum(np.bincount(units, minlength=n_units) for units in problem.units.of_rows)
-        ends, n_blocks = np.cumsum(rows), min(-(-entries // BLOCK_ENTRIES), MOST_BLOCKS)
-        cuts = np.searchsorted(ends, np.linspace(0, ends[-1], n_blocks + 1)[1:-1])
-        runs = np.split(np.arange(n_units), np.unique(cuts.clip(1, n_units - 1)))
-        self.steps = [make_e_step(problem.subset(units)) for units in runs]
-        self.keeps_weights = entries <= MOST_KEPT
-
-    @staticmethod
-    def suit(problem: Problem) -> bool:
-        return count_entries(problem) > 2 * BLOCK_ENTRIES and len(problem.units) > 1
-
-    def expect(self, x: np.ndarray, hard: bool) -> Expectation:
-        def on_block(step: Expecting) -> Expectation:
-            found = step.expect(x, hard)
-            if self.keeps_weights or _is_light(found):
-                return found
-            return Expectation(found.log_likelihood, [_Repeated(step, x.copy(), hard)])
-
-        parts = in_threads(on_block, self.steps)
-        return Expectation(np.sum([part.log_likelihood for part in parts], 0), [_Added(parts)])
+def needs_blocks(problem: Problem) -> bool:
+    """Whether the problem has labels alone, with tables that are large and can be cut."""
+    large = count_entries(problem) > 2 * BLOCK_ENTRIES and len(problem.units) > 1
+    return large and len(problem.labels) == len(problem.latents)
 
 
-def _is_light(expectation: Expectation) -> bool:
-    """Whether its shares hold weights for a few stand-in rows at most."""
+def even_runs(problem: Problem, count: int) -> Iterator[Problem]:
+    """At most `count` runs of units, with about as many rows each."""
+    rows = sum(count_by(units, len(problem.units)) for units in problem.units.of_rows)
+    ends = np.cumsum(rows)
+    borders = np.searchsorted(ends - rows / 2, np.arange(count + 1) * ends[-1] / count)
+    return (problem.subset(np.arange(a, b)) for a, b in pairwise(np.unique(borders)))
 
-    def light(share: Share) -> bool:
-        if isinstance(share, _Added):
-            return all(map(_is_light, share.parts))
-        return isinstance(share, WeightedRows) and share.weights[0].size <= BLOCK_ENTRIES // 64
 
-    return all(isinstance(share, _Repeated) or light(share) for share in expectation.shares)
+def _blocks(problem: Problem) -> Iterator[Problem]:
+    for run in even_runs(problem, min(-(-count_entries(problem) // BLOCK_ENTRIES), MOST_BLOCKS)):
+        smaller = len(run.units) < len(problem.units)
+        yield from _blocks(run) if smaller and needs_blocks(run) else [run]
+
+
+class UnitBlocks:
+    """The E-steps of runs of units. What concerns single units is left to that of them all."""
+
+    def __init__(self, problem: Problem, make_e_step: MakeEStep):
+        self.problem, self.make_e_step = problem, make_e_step
+        self.steps = list(map(make_e_step, _blocks(problem)))
+
+    @property
+    def description(self) -> str:
+        return f"{self.steps[0].description}, in blocks"
+
+    @cached_property
+    def _whole(self) -> EStep:
+        return self.make_e_step(self.problem)
+
+    def expect(self, x: np.ndarray, hard: bool = False) -> Expectation:
+        def on_block(step: EStep) -> Expectation:
+            again = partial(step.expect, x.copy(), hard)
+            return lightened(self.problem, again(), again)
+
+        return added(in_threads(on_block, self.steps))
+
+    def seeded(self, x: np.ndarray, probabilities: Mapping[str, np.ndarray]) -> Expectation:
+        return self._whole.seeded(x, probabilities)
+
+    def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
+        return self._whole.posterior(x, hard)
+
+
+def lightened(whole: Problem, block: Expectation, again: Callable[[], Expectation]) -> Expectation:
+    """A block's expectation, which forgets its weights by row if the whole has too many."""
+    if count_entries(whole) <= MOST_KEPT or all(map(_is_light, block.shares)):
+        return block
+    return replace(block, shares=[_Repeated(again, np.arange(len(block.log_likelihood)))])
+
+
+def added(blocks: Sequence[Expectation]) -> Expectation:
+    """The sum of the blocks' expectations, in order."""
+    shares = [share for block in blocks for share in block.shares]
+    by_row = [share for share in shares if not _is_light(share)]
+    few = merged([share for share in shares if _is_light(share)])
+    total = np.sum([block.log_likelihood for block in blocks], 0)
+    return Expectation(total, [*few, _InThreads(by_row)] if by_row else few)
+
+
+def _is_light(share: Share) -> bool:
+    """Whether it holds weights for a few stand-in rows at most."""
+    return isinstance(share, WeightedRows) and share.weights[0].size <= BLOCK_ENTRIES // 64
 
 
 @dataclass(frozen=True)
-class _Added:
-    """The sum of the blocks' Q, in order."""
+class _InThreads:
+    """Shares that each go over many rows."""
 
-    parts: Sequence[Expectation]
+    shares: Sequence[Share]
 
-    def take(self, starts: np.ndarray) -> "_Added":
-        return _Added([part.take(starts) for part in self.parts])
+    def take(self, starts: np.ndarray) -> "_InThreads":
+        return _InThreads([share.take(starts) for share in self.shares])
 
     def add_to(self, value: np.ndarray, slope: np.ndarray, x: np.ndarray) -> None:
-        for own_value, own_slope in in_threads(lambda part: part.q(x), self.parts):
+        found = in_threads(lambda share: Expectation(value, [share]).q(x), self.shares)
+        for own_value, own_slope in found:
             value += own_value
             slope += own_slope
 
@@ -86,13 +115,15 @@ class _Added:
 class _Repeated:
     """A block's Q, from an E-step that is run again each time."""
 
-    step: Expecting
-    x: np.ndarray
-    hard: bool
+    expect: Callable[[], Expectation]
+    starts: np.ndarray
 
     def take(self, starts: np.ndarray) -> "_Repeated":
-        return replace(self, x=self.x[starts])
+        return replace(self, starts=self.starts[starts])
 
     def add_to(self, value: np.ndarray, slope: np.ndarray, x: np.ndarray) -> None:
-        for share in self.step.expect(self.x, self.hard).shares:
+        found = self.expect()
+        if not np.array_equal(self.starts, np.arange(len(found.log_likelihood))):
+            found = found.take(self.starts)
+        for share in found.shares:
             share.add_to(value, slope, x)

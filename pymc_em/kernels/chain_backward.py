@@ -7,7 +7,7 @@ from functools import cache, partial
 from itertools import product
 from typing import Any
 
-from pymc_em.kernels.assembly import Memory, Operand, Value, Variable
+from pymc_em.kernels.assembly import LANES, Memory, Operand, Value, Variable
 from pymc_em.kernels.chain_code import (
     BEGIN,
     COUNTS,
@@ -18,6 +18,7 @@ from pymc_em.kernels.chain_code import (
     Design,
     Loop,
     Vectors,
+    transposed,
 )
 from pymc_em.kernels.linear import TILE
 
@@ -39,8 +40,11 @@ class _Backward(ChainCode):
             self.room(self.block_size * self.n_pasts),
         )
         for group, first, size in self.blocks():
+            with a.when(at_once := self.is_full(group, first)):
+                self._read_vectors(self.pasts_from(group, END, -1 - LANES - first))
             for lane, piece, count in self.lanes(group, first):
-                self._read(lane, piece, piece[END] - 1 - first, count)
+                with a.when(~at_once):
+                    self._read(lane, piece, piece[END] - 1 - first, count)
                 self.mark(lane, first, count, piece[END] - 1 - first, -1)
             self.counted = Variable(a.index(0))
             for position in a.range(0, size):
@@ -66,6 +70,13 @@ class _Backward(ChainCode):
                 row[past] = pasts[past * stride - position]
         with self.a.when((inside < count) & (inside >= 0)):
             self.row(inside).lane(lane)[-1] = self.number(1, 1)
+
+    def _read_vectors(self, places: list[Memory]) -> None:
+        for past in self.a.range(0, self.n_pasts):
+            for position in self.a.range(0, self.block_size, LANES):
+                by_lane = [p.load(past * self.given.n_steps - position, LANES) for p in places]
+                for back, vector in enumerate(transposed(by_lane)[::-1]):
+                    self.row(position + back)[past] = vector
 
     def _write(self, lane: Value, piece: Memory, step: Value, count: Value) -> None:
         stride = self.given.n_steps

@@ -16,14 +16,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_em.kernels.assembly import LANES, Assembler, Memory, Operand, Value, Variable
+from pymc_em.kernels.assembly import LANES, Assembler, Memory, Operand, Value, Variable, pack
 from pymc_em.kernels.elementary import exp_up_to_one
 from pymc_em.kernels.softmax import TIE
 
 MOST_UNROLLED = 36
 """Up to this many windows, loops over the pasts are written out."""
-BLOCK_PASTS = 2048
-"""A block has this many pasts over all of its steps, to stay in the cache."""
+BLOCK_PASTS, MOST_BLOCK_STEPS = 2048, 32
+"""A block has at most this many pasts over all of its steps, to stay in the cache."""
+RANK_STEPS = 64
 LOWEST = -1e300
 RUN, BEGIN, END, SEQUENCE, COUNTS, KIND = range(N_FIELDS := 6)
 """The columns of `Arguments.pieces`. The loops keep a piece's SEQUENCE and KIND up to date."""
@@ -50,7 +51,7 @@ class Arguments(NamedTuple):
     marks: Any
     """The steps at which a lane needs attention, in order."""
     ranks: Any
-    """(step + 1,): how many marks come before each step."""
+    """How many marks come before each multiple of `RANK_STEPS`."""
     moves: Any
     """(run, window + 1, kind), in the loop's algebra. The last row has what was taken out."""
     pasts: Any
@@ -65,6 +66,8 @@ class Arguments(NamedTuple):
     """(run, value, step), or a polynomial's coefficients (run, feature, value)."""
     cells: Any = 0
     """(cell, step), for a polynomial."""
+    scaling: Any = 0
+    """(cell, 2): the centre of each cell, and the factor that standardises it."""
     levels: Any = 0
     """(run, step): the logarithm of what was taken out of the pasts."""
     verdicts: Any = 0
@@ -131,6 +134,11 @@ class Registers:
 type Numbers = Vectors | Registers
 
 
+def transposed(vectors: list[Value]) -> list[Value]:
+    """A vector for each lane of these, of which there are as many as lanes."""
+    return [pack(numbers) for numbers in zip(*(vector.lanes() for vector in vectors))]
+
+
 class ChainCode:
     """A block holds a mark and then a vector for each past, for each of its steps."""
 
@@ -142,7 +150,10 @@ class ChainCode:
         self.n_pasts, self.n_windows = n_values**order, n_values ** (order + 1)
         self.n_middles, self.scaled = n_values ** (order - 1), algebra == "scaled"
         self.bounds, self.kinds = a.memory(given.bounds, "int64"), a.memory(given.kinds, "int32")
-        self.size, self.block_size = 0, max(BLOCK_PASTS // self.n_pasts, 8)
+        self.size, self.block_size = (
+            0,
+            min(max(BLOCK_PASTS // self.n_pasts // 8 * 8, 8), MOST_BLOCK_STEPS),
+        )
         self.matrix, self.shares = self.room(self.n_windows + 1), self.room(self.n_pasts)
         self.block = self.room(self.block_size * (1 + self.n_pasts))
         self._values = self.room(self.block_size * (n_values + 1))
@@ -196,7 +207,10 @@ class ChainCode:
             ]
 
     def features_at(self, position: Value) -> list[Value]:
-        cells = [self._cells[position * self.n_cells + cell] for cell in range(self.n_cells)]
+        scaling, cells = self.a.memory(self.given.scaling), []
+        for cell in range(self.n_cells):
+            centre, factor = (scaling[2 * cell + i].spread(LANES) for i in (0, 1))
+            cells.append((self._cells[position * self.n_cells + cell] - centre) * factor)
         return [reduce(mul, [cells[c] for c in f] or [self.number(1)]) for f in self.features]
 
     def piece(self, number: Value) -> Memory:
@@ -222,14 +236,27 @@ class ChainCode:
             piece = self.piece(group + lane)
             yield lane, piece, (piece[END] - piece[BEGIN] - first).at_most(self.block_size)
 
+    def is_full(self, group: Value, first: Value) -> Value:
+        """Whether every piece goes on past the block, so that pasts can move in whole vectors."""
+        pieces = [self.piece(group + lane) for lane in range(LANES)]
+        shortest = reduce(Value.at_most, [piece[END] - piece[BEGIN] for piece in pieces])
+        return shortest > first + self.block_size
+
+    def pasts_from(self, group: Value, field: int, shift: Value) -> list[Memory]:
+        """For each lane, the first past at the step that lies `shift` from its piece's `field`."""
+        pieces = [self.piece(group + lane) for lane in range(LANES)]
+        runs = (self.of_run(self.given.pasts, p, self.n_pasts, self.given.n_steps) for p in pieces)
+        return [pasts + (piece[field] + shift) for pasts, piece in zip(runs, pieces)]
+
     def mark(self, lane: Value, first: Value, count: Value, step: Value, direction: int) -> None:
         """Mark a piece's first and closing positions, and its marked steps from `step` on."""
         a, one = self.a, self.number(1, 1)
         marks, ranks = (a.memory(x, "int32") for x in (self.given.marks, self.given.ranks))
         with a.when(count > 0):
             low = step if direction > 0 else step + 1 - count
-            for number in a.range(ranks[low], ranks[low + count]):
-                self.row((marks[number] - step) * direction).lane(lane)[-1] = one
+            for number in a.range(ranks[low // RANK_STEPS], ranks[(low + count) // RANK_STEPS + 1]):
+                with a.when((marks[number] >= low) & (marks[number] < low + count)):
+                    self.row((marks[number] - step) * direction).lane(lane)[-1] = one
         with a.when((count >= 0) & (count < self.block_size)):
             self.row(count).lane(lane)[-1] = one
         with a.when(first.equals(0)):

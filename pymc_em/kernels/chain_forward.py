@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_em.kernels.assembly import Memory, Value, Variable
+from pymc_em.kernels.assembly import LANES, Memory, Value, Variable
 from pymc_em.kernels.chain_code import (
     BEGIN,
     END,
@@ -16,6 +16,7 @@ from pymc_em.kernels.chain_code import (
     Design,
     Loop,
     Vectors,
+    transposed,
 )
 from pymc_em.kernels.elementary import exp_up_to_one, log
 
@@ -52,8 +53,11 @@ class _Forward(ChainCode):
                     self._attend(lane, group + lane, first + position)
                 step = self._scaled_step if self.scaled else self._log_step
                 step(self.values_at(position), self.row(position))
-            for lane, piece, count in self.lanes(group, first):
-                self._write(lane, piece, piece[BEGIN] + first, count)
+            with a.when(at_once := self.is_full(group, first) & int(self.scaled)):
+                self._write_vectors(self.pasts_from(group, BEGIN, first))
+            with a.when(~at_once):
+                for lane, piece, count in self.lanes(group, first):
+                    self._write(lane, piece, piece[BEGIN] + first, count)
             earlier = self.settled[0]
             self.settled[0] += self.tally[RECENT]
             self.tally[RECENT] -= self.settled[0] - earlier
@@ -80,6 +84,13 @@ class _Forward(ChainCode):
                 pasts[past * stride + position] = self.row(position).lane(lane)[past]
             if not self.scaled:
                 levels[position] = self.values_at(position).lane(lane)[self.n_values]
+
+    def _write_vectors(self, places: list[Memory]) -> None:
+        for past in self.a.range(0, self.n_pasts):
+            for position in self.a.range(0, self.block_size, LANES):
+                by_lane = transposed([self.row(position + i)[past] for i in range(LANES)])
+                for place, vector in zip(places, by_lane):
+                    place[past * self.given.n_steps + position] = vector
 
     def _prepare(self, position: Value) -> None:
         """A step's singles; if scaled, against their best. Done ahead, this waits for nothing."""

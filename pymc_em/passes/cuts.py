@@ -7,11 +7,11 @@ import numpy as np
 from pymc_em.kernels.assembly import LANES
 
 PIECE_STEPS = 2**15
-"""The most steps in a piece, if it may be cut."""
+"""The most steps in a piece, if it may be cut and threads share the pieces."""
 LEAST_CUT_STEPS = 2000
 LEAD_SHARE = 1 / 32
 """The steps on which a guess is made, as a share of a piece."""
-LEAST_LEAD = 250
+LEAST_LEAD, MOST_LEAD = 250, 1024
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,17 @@ class Cuts:
     lead: int
 
 
-def cut(bounds: np.ndarray, anywhere: bool) -> Cuts:
+def nearest_of(bounds: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """The bound that is nearest to each step."""
+    after = np.searchsorted(bounds, steps).clip(1)
+    return bounds[after - (steps - bounds[after - 1] < bounds[after] - steps)]
+
+
+def cut(bounds: np.ndarray, anywhere: bool, for_threads: bool) -> Cuts:
     """Cuts at even distances, moved to the start of a sequence if one is near or they must be."""
-    n_pieces = LANES * -(-bounds[-1] // (LANES * PIECE_STEPS))
+    n_pieces = LANES * (-(-bounds[-1] // (LANES * PIECE_STEPS)) if for_threads else 1)
     even, size = np.arange(n_pieces + 1) * bounds[-1] // n_pieces, bounds[-1] // n_pieces
-    after, lead = np.searchsorted(bounds, even).clip(1), max(int(size * LEAD_SHARE), LEAST_LEAD)
-    nearest = bounds[after - (even - bounds[after - 1] < bounds[after] - even)]
+    lead, nearest = int(np.clip(size * LEAD_SHARE, LEAST_LEAD, MOST_LEAD)), nearest_of(bounds, even)
     inside = (np.abs(nearest - even) > lead) & anywhere & (size >= LEAST_CUT_STEPS)
     steps = np.unique(np.where(inside, even, nearest))
     return Cuts(steps, np.searchsorted(steps, even[inside]), lead)

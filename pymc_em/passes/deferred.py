@@ -1,7 +1,5 @@
 """Leave a polynomial emission to a chain's own loops, so that its table is never written."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from pymc_em.passes.readings import FeatureReading
@@ -18,7 +16,6 @@ class DeferredPass:
     def __init__(self, way: GeneralPass, reading: FeatureReading):
         self.way, self.reading, features = way, reading, reading.features
         n_cells = len(features.varying)
-        self.cells = replace(features, pairs=features.pairs[:0]).of_rows()[1:].copy()
         cells = ((cell,) for cell in range(n_cells))
         self.features = ((), *cells, *map(tuple, features.pairs.tolist()))
 
@@ -26,7 +23,9 @@ class DeferredPass:
         coefficients = self.reading.coefficients(x)
         if coefficients is None:
             return self.way(x)
-        return PolynomialSingles(coefficients, self.cells, self.features), self.reading.share
+        features = self.reading.features
+        singles = PolynomialSingles(coefficients, features.cells(), self.features, features.scaling)
+        return singles, self.reading.share
 
 
 def deferred(way: GeneralPass) -> GeneralPass | DeferredPass:

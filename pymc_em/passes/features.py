@@ -50,10 +50,15 @@ class Features:
     def __len__(self) -> int:
         return 1 + len(self.varying) + len(self.pairs)
 
+    def cells(self) -> np.ndarray:
+        """The varying cells as (cell, row). A lone column that varies throughout is not copied."""
+        lines = [_lines(column) for column in self.columns]
+        cells = lines[0] if len(lines) == 1 else np.concatenate(lines)
+        return np.asarray(cells if len(cells) == len(self.varying) else cells[self.varying], float)
+
     def of_rows(self) -> np.ndarray:
         """The features as (feature, row)."""
-        cells = np.concatenate([_lines(c) for c in self.columns], dtype=float)
-        cells = (cells[self.varying] - self.scaling[:, :1]) * self.scaling[:, 1:]
+        cells = (self.cells() - self.scaling[:, :1]) * self.scaling[:, 1:]
         products = cells[self.pairs[:, 0]] * cells[self.pairs[:, 1]]
         return np.concatenate([np.ones((1, cells.shape[1])), cells, products])
 

@@ -8,9 +8,11 @@ class Grouping:
 
     def __init__(self, groups: np.ndarray, n_groups: int):
         self.groups, self.n_groups = groups, n_groups
-        self._order = None if (np.diff(groups) >= 0).all() else np.argsort(groups, kind="stable")
+        self._order = None
+        if (groups[1:] < groups[:-1]).any():
+            self._order = np.argsort(groups, kind="stable").astype(np.min_scalar_type(len(groups)))
         counts = np.bincount(groups, minlength=n_groups)
-        self._filled = np.flatnonzero(counts)
+        self._filled = counts > 0
         self._starts = (np.cumsum(counts) - counts)[self._filled]
 
     def sum(self, values: np.ndarray) -> np.ndarray:
@@ -18,7 +20,7 @@ class Grouping:
         if self._order is not None:
             values = values.take(self._order, -1)
         totals = np.add.reduceat(values, self._starts, -1)
-        if len(self._filled) == self.n_groups:
+        if len(self._starts) == self.n_groups:
             return totals
         padded = np.zeros((*values.shape[:-1], self.n_groups))
         padded[..., self._filled] = totals

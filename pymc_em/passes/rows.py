@@ -1,9 +1,10 @@
 """The general pass: a term's own graph, run on its rows in blocks."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -112,3 +113,19 @@ class WeightedRows:
                     self.rows.layout.add(slope[batch], parameter, part)
 
         in_threads(add, self.rows._batches(x))
+
+
+def merged(shares: Sequence[Any]) -> list[Any]:
+    """The same Q from fewer shares: the rows of blocks with one graph go into one call of it."""
+    kept: list[Any] = []
+    alike: dict[TermGraph, list[WeightedRows]] = {}
+    for share in shares:
+        if type(share) is WeightedRows and share.rows.graph.draws is None:
+            alike.setdefault(share.rows.graph, []).append(share)
+        else:
+            kept.append(share)
+    for group in alike.values():
+        rows, weights = group[0].rows, [share.weights for share in group]
+        arrays = tuple(np.concatenate(same, -1) for same in zip(*(s.rows.arrays for s in group)))
+        kept.append(replace(rows, arrays=arrays).weighted(np.concatenate(weights, -1)))
+    return kept

@@ -16,7 +16,9 @@ from pymc_em.kernels.chain_code import (
     BEGIN,
     COUNTS,
     END,
+    LOWEST,
     N_FIELDS,
+    RANK_STEPS,
     RUN,
     SEQUENCE,
     Arguments,
@@ -35,17 +37,19 @@ LEAST_SHARED_WORK = 200_000
 
 
 def _listed(marked: np.ndarray) -> dict[str, np.ndarray]:
-    ranks = np.pad(marked, (1, 0)).cumsum(dtype="int32")
-    return {"marks": np.flatnonzero(marked).astype("int32"), "ranks": ranks}
+    marks = np.flatnonzero(marked)
+    ranks = np.searchsorted(marks, np.arange(0, len(marked) + 2 * RANK_STEPS, RANK_STEPS))
+    return {"marks": marks.astype("int32"), "ranks": ranks.astype("int32")}
 
 
 class Stepping:
     """Scaled probabilities, and logarithms for a run in which those may have lost a path."""
 
-    def __init__(self, trellis: Trellis):
-        self.trellis, self.kinds = trellis, trellis.kinds.astype("int32")
-        self.whole, self.anywhere = (cut(trellis.bounds, anywhere) for anywhere in (False, True))
-        changes = np.diff(self.kinds, prepend=-1, append=-1) != 0
+    def __init__(self, trellis: Trellis, for_threads: bool = True):
+        self.trellis = trellis
+        self.whole, self.anywhere = (cut(trellis.bounds, way, for_threads) for way in (False, True))
+        changes = np.ones(trellis.n_steps + 1, bool)
+        np.not_equal(trellis.kinds[1:], trellis.kinds[:-1], out=changes[1:-1])
         changes[trellis.bounds] = True
         changes_ahead = changes[1:].copy()
         changes_ahead[trellis.bounds[:-1]] = True
@@ -79,9 +83,11 @@ class Stepped:
         if isinstance(singles, PolynomialSingles):
             self.design = self.design._replace(features=singles.features)
             self.inputs = {"singles": singles.coefficients, "cells": singles.cells}
+            self.inputs["scaling"] = singles.scaling
         else:
             self.inputs = {"singles": singles}
         self.inputs = {name: np.ascontiguousarray(array) for name, array in self.inputs.items()}
+        self.inputs["kinds"] = np.ascontiguousarray(self.trellis.kinds, "int32")
         n_pasts, bounds = self.trellis.n_states, self.trellis.bounds
         self.pasts = np.empty((self.n_runs, n_pasts, self.trellis.n_steps))
         self.levels = np.empty((self.n_runs, self.trellis.n_steps))
@@ -94,14 +100,18 @@ class Stepped:
 
         self.last = self.pasts.take(bounds[1:] - 1, -1)
         self.last = np.log(self.last) if algebra == "scaled" else self.last
-        self.heights = self.levels[:, bounds[1:] - 1] + normalise(self.last, 1, algebra == "best")
+        self.log_last = self.last.copy()
+        """(run, past, sequence): the logarithms of the filtered pasts at the last steps."""
+        taken_out = normalise(self.last, 1, algebra == "best")
+        self.log_last -= np.maximum(taken_out, LOWEST)[:, None]
+        self.heights = self.levels[:, bounds[1:] - 1] + taken_out
         self.redone: list[tuple[np.ndarray, Stepped]] = []
         self.kept = ~lost
         if joins.size:
             reached, totals = self._filtered(joins - 1)
             parts = self.levels[:, joins - 1] + np.log(totals)
             np.add.at(self.heights.T, self._sequences(joins), parts.T)
-            agree = np.isclose(self.edges[:, cuts.inner], reached, AGREEMENT, TRUSTED**2)
+            agree = np.abs(self.edges[:, cuts.inner] - reached) <= AGREEMENT * reached + TRUSTED**2
             self._redo(~lost & ~agree.all((1, 2)), "scaled")
         self._redo(lost, "log")
 
@@ -110,7 +120,15 @@ class Stepped:
             whole = self.stepping.whole
             again = Stepped(self.stepping, self.singles[runs], self.moves[runs], algebra, whole)
             self.heights[runs], self.kept[runs] = again.heights, False
+            self.log_last[runs] = again.log_last
             self.redone.append((runs, again))
+
+    def in_logs(self) -> "Stepped":
+        """The same runs, in the algebra that cannot underflow."""
+        for runs, again in self.redone:
+            if len(runs) == self.n_runs and again.design.algebra == "log":
+                return again
+        return Stepped(self.stepping, self.singles, self.moves, "log", self.stepping.whole)
 
     def _sequences(self, steps: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.trellis.bounds, steps, "right") - 1
@@ -136,7 +154,8 @@ class Stepped:
 
     def _pieces(self, begins: np.ndarray, ends: np.ndarray, first_steps: np.ndarray) -> np.ndarray:
         pieces = np.zeros((self.n_runs, len(begins), N_FIELDS), "int64")
-        pieces[..., RUN], pieces[..., SEQUENCE] = np.c_[: self.n_runs], self._sequences(first_steps)
+        runs = np.arange(self.n_runs)[:, None]
+        pieces[..., RUN], pieces[..., SEQUENCE] = runs, self._sequences(first_steps)
         pieces[..., BEGIN], pieces[..., END] = begins, ends
         return pieces
 
@@ -155,32 +174,39 @@ class Stepped:
         for name, array in by_piece.items():  # Empty pieces fill the last lanes.
             flat[name] = np.zeros((-(-n_pieces // LANES) * LANES, *array.shape[2:]), array.dtype)
             flat[name][:n_pieces] = array.reshape(n_pieces, *array.shape[2:])
-        shared |= {"bounds": trellis.bounds, "kinds": stepping.kinds} | stepping.marks[make]
+        shared |= {"bounds": trellis.bounds} | stepping.marks[make]
         shared |= {"moves": self._matrices, "pasts": self.pasts} | self.inputs
         sizes = trellis.n_steps, self.moves.shape[-1], len(trellis.bounds) - 1
+        common = {name: array.ctypes.data for name, array in shared.items()}
 
         def work(part: slice) -> None:
             workspace = np.zeros(loop.workspace + 8)
-            arrays = shared | {name: array[part] for name, array in flat.items()}
-            addresses = {name: array.ctypes.data for name, array in arrays.items()}
+            addresses = common | {name: array[part].ctypes.data for name, array in flat.items()}
             addresses["workspace"] = -(-workspace.ctypes.data // 64) * 64
-            loop.run(*Arguments(*sizes, n_pieces=len(arrays["pieces"]), **addresses))
+            loop.run(*Arguments(*sizes, n_pieces=len(flat["pieces"][part]), **addresses))
 
         steps = (flat["pieces"][:, END] - flat["pieces"][:, BEGIN]).mean()
         size = LANES * int(np.ceil(LEAST_SHARED_WORK / (LANES * steps * self.moves.shape[1])))
         in_threads(work, [slice(first, first + size) for first in range(0, n_pieces, size)])
         return {name: flat[name][:n_pieces].reshape(by_piece[name].shape) for name in flat}
 
-    def backward(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def backward(
+        self, weights: np.ndarray, closing: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`closing` (run, past) has the weights at the very last step, if more steps follow."""
         if self.redone and len(self.redone[0][0]) == self.n_runs:
-            return self.redone[0][1].backward(weights)
-        values, counts = self._go_backward(weights)
+            return self.redone[0][1].backward(weights, closing)
+        ends = np.ascontiguousarray(self.last * weights[:, None])
+        if closing is not None:
+            ends[..., -1] = closing
+        values, counts = self._go_backward(weights, ends)
         for runs, again in self.redone:
-            values[runs], counts[runs] = again.backward(weights[runs])
+            own = None if closing is None else closing[runs]
+            values[runs], counts[runs] = again.backward(weights[runs], own)
         return values, counts
 
-    def _go_backward(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        cuts, ends = self.cuts, np.ascontiguousarray(self.last * weights[:, None])
+    def _go_backward(self, weights: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        cuts = self.cuts
         handed, joins = np.zeros(self.edges.shape), cuts.steps[cuts.inner]
         join_weights = weights[:, self._sequences(joins), None]
         if joins.size:

@@ -42,6 +42,8 @@ class PolynomialSingles:
     """(cell, step)"""
     features: tuple[tuple[int, ...], ...]
     """The cells that each feature is the product of."""
+    scaling: np.ndarray
+    """(cell, 2): the centre of each cell, and the factor that standardises it."""
 
     def __len__(self) -> int:
         return len(self.coefficients)

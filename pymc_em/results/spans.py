@@ -19,7 +19,8 @@ def table_entries(problem: Problem) -> int:
     if len(problem.labels) < len(problem.latents):
         return 0
     entries = max((t.n_rows * t.n_nodes for t in problem.terms if t.columns), default=0)
-    return 0 if entries > SPAN_ENTRIES and find_bundles(problem) else entries
+    by_row = entries > SPAN_ENTRIES and not problem.sequences and find_bundles(problem)
+    return 0 if by_row else entries
 
 
 def posterior_by_spans(

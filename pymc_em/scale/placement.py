@@ -1,23 +1,21 @@
 """Build shards where they are to stay: in this process, or on the workers of a Dask client."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from pymc_em.estep.contract import EStep, MakeEStep, is_sampled
-from pymc_em.results.spans import SPAN_ENTRIES, table_entries
+from pymc_em.estep.contract import EStep, MakeEStep
+from pymc_em.estep.per_row import find_bundles
+from pymc_em.estep.unit_blocks import UnitBlocks, even_runs, needs_blocks
 from pymc_em.scale.executor import Executor, on_worker
 from pymc_em.scale.shards import Block, Shard, ShardedEStep, Shards
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
 from pymc_em.structure.problem import Problem
 
-LEAST_SPANS = 5
 LEAST_SHARED_WORK = 2**22
 """A search makes thousands of passes, so each must be this large to repay a trip to the workers."""
 
@@ -69,17 +67,9 @@ def place_blocks(blocks: Sequence[Any], executor: Executor) -> Shards:
 
 
 def in_spans(make_e_step: MakeEStep, problem: Problem) -> EStep:
-    """The E-step, a span of units at a time if its tables would otherwise be large."""
-    count = min(table_entries(problem) // SPAN_ENTRIES, len(problem.units))
-    if count < LEAST_SPANS:
-        return make_e_step(problem)
-    first, *others = _parts(problem, count)
-    blocks = [Block(first, make_e_step)]
-    if is_sampled(blocks[0].e_step):
-        return make_e_step(problem)
-    blocks += [Block(part, make_e_step) for part in others]
-    shards = LocalShards(Shard(blocks), f"in {len(blocks):,} spans")
-    return ShardedEStep(shards, blocks[0].e_step, partial(make_e_step, problem))
+    """The E-step, in blocks of units if its tables would otherwise be large."""
+    bounds_its_own = not needs_blocks(problem) or problem.sequences or find_bundles(problem)
+    return make_e_step(problem) if bounds_its_own else UnitBlocks(problem, make_e_step)
 
 
 def is_on_workers(e_step: EStep) -> bool:
@@ -111,18 +101,10 @@ def _sharded(landscape: Landscape, executor: Executor) -> Landscape:
 
     blocks = [
         dask.delayed(on_worker)(_unpacked, cloudpickle.dumps((part, landscape.make_e_step)))
-        for part in _parts(landscape.problem, len(executor.homes()))
+        for part in even_runs(landscape.problem, len(executor.homes()))
     ]
     e_step = ShardedEStep(place_blocks(blocks, executor), landscape.e_step)
     return with_e_step(landscape, e_step, landscape.guide or landscape)
-
-
-def _parts(problem: Problem, count: int) -> Iterator[Problem]:
-    """At most `count` runs of units, with about as many rows each."""
-    rows = sum(np.bincount(units, minlength=len(problem.units)) for units in problem.units.of_rows)
-    ends = np.cumsum(rows)
-    borders = np.searchsorted(ends - rows / 2, np.arange(count + 1) * ends[-1] / count)
-    return (problem.subset(np.arange(a, b)) for a, b in pairwise(np.unique(borders)))
 
 
 def _unpacked(packed: bytes) -> Block:

@@ -7,13 +7,12 @@ and a gradient for each point, so what travels does not grow with the rows.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from pymc_em.estep.contract import EStep, Expectation, MakeEStep, Posterior, Share
-from pymc_em.passes.rows import WeightedRows
+from pymc_em.passes.rows import merged
 from pymc_em.results.spans import tally
 from pymc_em.scale.stowage import Stowage, heap_bytes
 from pymc_em.structure.problem import Problem
@@ -108,7 +107,7 @@ class Shard:
             elif expectation:
                 statistics.small += expectation.shares
                 height += expectation.log_likelihood
-        statistics.small = _merged(statistics.small)
+        statistics.small = merged(statistics.small)
         parts.append(Sums(height, *Expectation(height, statistics.small).q(point[None])))
         self._latest[point.tobytes(), hard] = statistics
         return statistics, Sums(*_added(parts))
@@ -138,22 +137,6 @@ class Shard:
 
 def _added(parts: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
     return [np.sum(column, 0) for column in zip(*parts)]
-
-
-def _merged(shares: Sequence[Share]) -> list[Share]:
-    """The same Q from fewer shares: the rows of blocks with one graph go into one call of it."""
-    merged: list[Share] = []
-    alike: dict[Any, list[WeightedRows]] = {}
-    for share in shares:
-        if type(share) is WeightedRows and share.rows.graph.draws is None:
-            alike.setdefault(share.rows.graph, []).append(share)
-        else:
-            merged.append(share)
-    for group in alike.values():
-        rows, weights = group[0].rows, [share.weights for share in group]
-        arrays = tuple(np.concatenate(same, -1) for same in zip(*(s.rows.arrays for s in group)))
-        merged.append(replace(rows, arrays=arrays).weighted(np.concatenate(weights, -1)))
-    return merged
 
 
 class Shards(Protocol):
@@ -190,15 +173,10 @@ class _ShardedQ:
 class ShardedEStep:
     """The E-step over every shard. What concerns single units is left to `local`."""
 
-    def __init__(self, shards: Shards, like: EStep, make_local: Callable[[], EStep] | None = None):
-        """`like` is `local` itself, or else the E-step of a block."""
-        self.shards, self._like, self._make_local = shards, like, make_local
-        self.description = f"{like.description}, {shards.description}"
-        self.n_nodes, self.error = getattr(like, "n_nodes", 1), getattr(like, "error", None)
-
-    @cached_property
-    def local(self) -> EStep:
-        return self._make_local() if self._make_local else self._like
+    def __init__(self, shards: Shards, local: EStep):
+        self.shards, self.local = shards, local
+        self.description = f"{local.description}, {shards.description}"
+        self.n_nodes, self.error = getattr(local, "n_nodes", 1), getattr(local, "error", None)
 
     def expect(self, x: np.ndarray, hard: bool = False) -> Expectation:
         sums = Sums(*_added(self.shards.call(Shard.expect, x, hard)))

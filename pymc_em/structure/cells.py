@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_em.structure.lowering.slots import MAX_STATES, CoupledError, Slot, joint_states
+from pymc_em.structure.numbering import is_numbering, shared
 from pymc_em.structure.units import components, tie_sites
 from pymc_em.structure.variables import Latent
 
@@ -118,8 +119,9 @@ def cell_step(
     units[0][site_cells] = site_units
     cells = {}
     for table, (anchor, _) in tied.items():
-        cells[table] = site_cells[anchor]
-        if (loose := np.flatnonzero(anchor < 0)).size:  # Each gets a cell with no site in it.
+        loose = np.flatnonzero(anchor < 0)
+        cells[table] = anchor if is_numbering(site_cells) and not loose.size else site_cells[anchor]
+        if loose.size:  # Each gets a cell with no site in it.
             cells[table][loose] = n_cells + np.arange(loose.size)
             n_cells += loose.size
             units.append(scopes[table].units[loose])
@@ -129,12 +131,13 @@ def cell_step(
         latent, scopes, {v: int(positions.max()) + 1 for v, (*_, positions) in found.items()}
     )
     slots = [slot for v, places in found.items() for slot in as_slots(v, places, n_cells)]
+    own = [slot.sites for slot in slots if slot.latent is latent]
     return CellStep(
         latent,
-        np.array([slot.sites for slot in slots if slot.latent is latent]),
+        shared(own[0])[None] if len(own) == 1 else np.array(own),
         tuple(slot for slot in slots if slot.latent is not latent),
         tuple(link(table, scope, cells[table], slots) for table, scope in scopes.items()),
-        np.concatenate(units),
+        shared(np.concatenate(units)),
     )
 
 

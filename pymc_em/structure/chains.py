@@ -1,10 +1,13 @@
 """Recognise Markov chains, and write their log-probability one step at a time."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.dist_math import check_parameters
 from pytensor.graph import Variable
 
 from pymc_em.graphs.freeze import Freezer, constant
@@ -16,6 +19,7 @@ from pymc_em.markov_chain import (
     rows_of,
 )
 from pymc_em.structure.scans import read_scan
+from pymc_em.structure.sequences import Sequences
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,10 @@ class Chain:
     times: np.ndarray
     """How many steps into its sequence each element lies, in flat order."""
     factors: Callable[[Variable], list[Variable]]
-    """From a value to arrays that add up to its log-probability, with an element for each step."""
+    """From a value to arrays that add up to its log-probability, with an element for each step.
+
+    The first is taken apart into summands, which would make a unit of a lone opening's check.
+    """
 
 
 def read_chain(rv: Variable, freezer: Freezer) -> Chain | None:
@@ -52,19 +59,32 @@ def _own_chain(rv: Variable, freezer: Freezer) -> Chain:
     ):
         if given not in (1, wanted):
             raise ValueError(f"A chain's {name} needs one {what}: that is {wanted}, not {given}.")
-    starts = np.cumsum(lengths) - lengths
-    steps = np.delete(np.arange(n_steps), starts)
+    own = Sequences(np.r_[0, lengths.cumsum()])
 
     def factors(value: Variable) -> list[Variable]:
-        began = rows_of(init, constant(np.arange(len(starts))))
-        moved = rows_of(P, constant(steps), value[..., constant(steps - 1)])
-        return [
-            choice_logp(began, value[..., constant(starts)]),
-            choice_logp(moved, value[..., constant(steps)]),
-        ]
+        # One index array serves both ends of the moves, and a lone sequence needs none.
+        moves = constant(own.before) if len(own) > 1 else slice(None)
+        before, after = value[..., :-1][..., moves], value[..., 1:][..., moves]
+        began = rows_of(init, constant(np.arange(len(own))))
+        opening = choice_logp(began, value[..., constant(own.bounds[:-1])])
+        if P.type.shape[:-2] == (1,):
+            return [_move_logp(P[0], before, after), opening]
+        steps = constant(own.after) if P.type.shape[-3] > 1 else None
+        return [choice_logp(rows_of(P, steps, before), after), opening]
 
-    times = np.arange(n_steps) - np.repeat(starts, lengths)
-    return Chain(P.type.shape[-1], np.broadcast_to(times, freezer.shape(rv)).ravel(), factors)
+    return Chain(P.type.shape[-1], _times(lengths, freezer.shape(rv)), factors)
+
+
+def _move_logp(P: Variable, before: Variable, after: Variable) -> Variable:
+    """`choice_logp` for one matrix, without the number of each step that PyMC's graph holds."""
+    rows = P[before]
+    is_valid = rows >= 0, rows <= 1, pt.isclose(rows.sum(-1), 1)
+    return check_parameters(pt.log(P[before, after]), *is_valid)
+
+
+def _times(lengths: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """For sequences of these lengths along the last axis of `shape`."""
+    return Sequences(np.r_[0, np.tile(lengths, math.prod(shape[:-1])).cumsum()]).times
 
 
 def _extras_chain(rv: Variable, freezer: Freezer) -> Chain:
@@ -75,9 +95,8 @@ def _extras_chain(rv: Variable, freezer: Freezer) -> Chain:
     def factors(value: Variable) -> list[Variable]:
         before = tuple(value[..., lag : lag - n_lags] for lag in range(n_lags))
         return [
-            pm.logp(initial, value[..., :n_lags], warn_rvs=False),
             choice_logp(freezer(P)[before], value[..., n_lags:]),
+            pm.logp(initial, value[..., :n_lags], warn_rvs=False),
         ]
 
-    times = np.broadcast_to(np.arange(shape[-1]), shape).ravel()
-    return Chain(freezer.shape(P)[-1], times, factors)
+    return Chain(freezer.shape(P)[-1], _times(np.array(shape[-1:]), shape), factors)

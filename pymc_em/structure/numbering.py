@@ -22,5 +22,11 @@ def numbering(count: int) -> np.ndarray:
 def is_numbering(numbers: np.ndarray) -> bool:
     """Whether this is a whole `numbering`, or a view of it. No entry is read."""
     held = _held.get(len(numbers))
-    whole = numbers.strides == (numbers.itemsize,)
+    whole = isinstance(numbers, np.ndarray) and numbers.strides == (numbers.itemsize,)
     return whole and held is not None and (numbers is held or numbers.base is held)
+
+
+def shared(numbers: np.ndarray) -> np.ndarray:
+    """The `numbering` that these numbers equal, or else themselves."""
+    ends = len(numbers) and numbers[0] == 0 and numbers[-1] == len(numbers) - 1
+    return numbering(len(numbers)) if ends and (numbers[1:] > numbers[:-1]).all() else numbers

@@ -11,7 +11,9 @@ import pytensor.tensor as pt
 from pymc_em.structure.blueprint import Blueprint
 from pymc_em.structure.elimination import Plan, plan_elimination
 from pymc_em.structure.lowering.slots import Slot
+from pymc_em.structure.numbering import shared
 from pymc_em.structure.sample_size import count_units
+from pymc_em.structure.sequences import Sequences, plain_sequences
 from pymc_em.structure.space import Layout
 from pymc_em.structure.terms import Term, lower_factor
 from pymc_em.structure.units import Units, find_units
@@ -35,18 +37,33 @@ class Problem:
     def plan(self) -> Plan:
         return plan_elimination(self.terms, self.latents, self.units)
 
+    @cached_property
+    def sequences(self) -> Sequences | None:
+        """Those of a plain chain, whose units they are."""
+        return plain_sequences(self.terms, self.latents)
+
     def row_weights(self, term: int) -> np.ndarray:
-        return self.units.weights[self.units.of_rows[term]]
+        return self._weights_of(self.units.of_rows[term])
 
     def site_weights(self, latent: Latent) -> np.ndarray:
-        return self.units.weights[self.units.of_sites[latent.name]]
+        return self._weights_of(self.units.of_sites[latent.name])
+
+    def _weights_of(self, owners: np.ndarray) -> np.ndarray:
+        weights = self.units.weights
+        return weights[owners] if any(weights.strides) else np.broadcast_to(weights[0], len(owners))
 
     def subset(self, units: np.ndarray, weights: np.ndarray | None = None) -> "Problem":
-        """The problem on these units, in rising order, with their own weights or new ones."""
+        """The problem on these units, in rising order, with their own weights or new ones.
+
+        Where their rows are adjacent, it shares the memory of the data.
+        """
         find = self.units.finder(units)
         latents, sites, of_sites = {}, {}, {}
         for latent in self.latents:
-            kept = sites[latent] = find(owners := self.units.of_sites[latent.name])
+            kept = find(owners := self.units.of_sites[latent.name])
+            kept = sites[latent] = (
+                np.arange(kept.start, kept.stop) if isinstance(kept, slice) else kept
+            )
             if kept.size:
                 value = pt.tensor(latent.name, dtype=latent.value.dtype, shape=kept.shape)
                 times = None if latent.times is None else latent.times[kept]
@@ -67,11 +84,12 @@ class Problem:
 
         terms, of_rows = [], []
         for term, row_units in zip(self.terms, self.units.of_rows):
-            if (rows := find(row_units)).size:
-                term = term.take(rows)
+            if (term := term.take(rows := find(row_units))).n_rows:
                 terms.append(replace(term, labels=moved(term.labels), effects=moved(term.effects)))
-                of_rows.append(_places(row_units[rows], units))
-        weights = self.units.weights[units] if weights is None else weights
+                own = _places(row_units[rows], units)
+                equal = (s.sites for s in terms[-1].slots[:1] if np.array_equal(s.sites, own))
+                of_rows.append(next(equal, own))
+        weights = self._weights_of(units) if weights is None else weights
         return Problem(
             self.layout,
             tuple(latents.values()),
@@ -87,8 +105,10 @@ class Problem:
 def _places(numbers: np.ndarray, kept: np.ndarray) -> np.ndarray:
     """Where each number lies among the rising `kept`; -1 stays -1."""
     if len(kept) and kept[-1] - kept[0] == len(kept) - 1:
-        return np.maximum(numbers - kept[0], -1)
-    return np.where(numbers < 0, -1, np.searchsorted(kept, numbers))
+        places = np.maximum(numbers - kept[0], -1)
+    else:
+        places = np.where(numbers < 0, -1, np.searchsorted(kept, numbers))
+    return shared(places)
 
 
 def split_into_units(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pymc_em.structure.ramps import count_by, parts_of
 from pymc_em.structure.terms import Term
 from pymc_em.structure.units import Units
 from pymc_em.structure.variables import Latent
@@ -17,8 +18,10 @@ def count_units(
     data = [(term, rows) for term, rows in zip(terms, units.of_rows) if term.kind == "data"]
     observed = np.zeros(len(units), bool)
     for term, of_rows in data:
-        gaps = np.False_ if term.response is None else np.isnan(term.response).all(0)
-        observed[of_rows[~gaps] if gaps.any() else of_rows] = True
+        for part in parts_of(term.n_rows):
+            owners = np.asarray(of_rows[part])
+            gaps = np.False_ if term.response is None else np.isnan(term.response[:, part]).all(0)
+            observed[owners[~gaps] if gaps.any() else owners] = True
     sizes = np.maximum(observed, _lengths(data, latents, units))
     parts = [part for part in units.parts if part.counted] or units.parts
     counts, steps = (
@@ -42,7 +45,7 @@ def _lengths(
     lengths = np.zeros(len(units), np.uint8)  # Wider as soon as any unit has a length.
 
     def tally(of_items: np.ndarray) -> np.ndarray:
-        return np.bincount(of_items, minlength=len(units))
+        return count_by(of_items, len(units))
 
     for latent in latents:
         if latent.times is not None:

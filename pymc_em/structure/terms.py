@@ -1,8 +1,9 @@
 """A factor lowered to a table of log-probabilities, by node and by row."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pytensor.tensor as pt
@@ -13,12 +14,18 @@ from pytensor.tensor.math import Sum
 from pymc_em.graphs.function import Function, gradient
 from pymc_em.graphs.simplify import simplified
 from pymc_em.structure.factors import Factor, Kind
+from pymc_em.structure.long_terms import lower_along
 from pymc_em.structure.lowering.puller import Puller, Request
 from pymc_em.structure.lowering.rules import reduced
 from pymc_em.structure.lowering.slots import Slot, SlotTable, joint_states
 from pymc_em.structure.lowering.values import new_axes
-from pymc_em.structure.numbering import numbering
+from pymc_em.structure.numbering import is_numbering, numbering
+from pymc_em.structure.ramps import counting
+from pymc_em.structure.sequences import Sequences
 from pymc_em.structure.variables import Latent, Quantity
+
+LEAST_UNNUMBERED = 2**19
+"""From this many rows, their numbers are not held unless some sites are the same array."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,21 +107,41 @@ class Term:
 
     def take(self, rows: np.ndarray | slice) -> "Term":
         """The term on some of its rows."""
+        columns, numbers = tuple(column[..., rows] for column in self.columns), self.rows[rows]
+        if not isinstance(rows, slice) and math.prod(self.row_shape) < 2**31:
+            numbers = numbers.astype("int32")
+        response = self.response
+        if response is not None:  # It is mostly one of the columns, and then needs no copy.
+            same = (new for old, new in zip(self.columns, columns) if _is_view(old, response))
+            response = response[:, rows] if (cells := next(same, None)) is None else cells
         return replace(
             self,
-            columns=tuple(column[..., rows] for column in self.columns),
+            columns=columns,
             labels=tuple(Slot(slot.latent, slot.sites[rows]) for slot in self.labels),
             effects=tuple(Slot(slot.latent, slot.sites[rows]) for slot in self.effects),
-            rows=self.rows[rows],
-            response=None if self.response is None else self.response[:, rows],
+            rows=numbers,
+            response=response,
         )
+
+
+def _is_view(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether both are the same line of memory."""
+    alike = a.shape == b.shape == (1, a.size) and a.strides[1] == b.strides[1]
+    return alike and a.dtype == b.dtype and a.ctypes.data == b.ctypes.data
 
 
 def lower_factor(factor: Factor, parameters: Sequence[Quantity], latents: Sequence[Latent]) -> Term:
     """Lower a factor. Its rows run along the axes on which it reads different sites."""
     row_axes = _row_axes(factor, latents)
     n_rows = int(np.prod([factor.logp.type.shape[axis] for axis in row_axes]))
-    return lower_rows(factor, parameters, latents, row_axes, numbering(n_rows))
+    lower = partial(_lower, factor, parameters, latents, row_axes)
+    sequences, response = Sequences.of(latents), _response(factor, row_axes, n_rows)
+    term = (
+        lower_along(sequences, lower, n_rows, response) if sequences else lower(numbering(n_rows))
+    )
+    if n_rows >= LEAST_UNNUMBERED and not any(is_numbering(slot.sites) for slot in term.slots):
+        term = replace(term, rows=counting(n_rows))
+    return _with_response(term, factor, response)
 
 
 def lower_rows(
@@ -126,6 +153,18 @@ def lower_rows(
     first_slots: Sequence[Slot] = (),
 ) -> Term:
     """Lower these rows of a factor, given by their flat positions along `row_axes`."""
+    term = _lower(factor, parameters, latents, row_axes, rows, first_slots)
+    return _with_response(term, factor, _response(factor, row_axes, len(rows)))
+
+
+def _lower(
+    factor: Factor,
+    parameters: Sequence[Quantity],
+    latents: Sequence[Latent],
+    row_axes: tuple[int, ...],
+    rows: np.ndarray,
+    first_slots: Sequence[Slot] = (),
+) -> Term:
     shape = factor.logp.type.shape
     row_shape = tuple(shape[axis] for axis in row_axes)
     core = {axis: length for axis, length in enumerate(shape) if axis not in row_axes}
@@ -136,8 +175,7 @@ def lower_rows(
 
     slots = SlotTable(factor.name, len(rows), first_slots)
     with np.errstate(all="ignore"):
-        for latent, sites, path in _reads(factor, latents, request):
-            slots.locate(latent, sites, path)
+        _trace(factor, latents, request, slots.locate)
         n_slots = -1
         while n_slots != len(slots):  # A latent indexed by a label shows more slots in a full pass.
             n_slots, puller = len(slots), Puller(latents, slots, (*row_shape, len(rows)))
@@ -154,7 +192,7 @@ def lower_rows(
         elements,
         pt.as_tensor(logp),
     )
-    term = Term(
+    return Term(
         factor.name,
         factor.kind,
         graph,
@@ -166,27 +204,34 @@ def lower_rows(
         row_shape,
         slots.couplings,
     )
+
+
+def _response(factor: Factor, row_axes: tuple[int, ...], n_rows: int) -> np.ndarray | None:
+    if (observed := factor.response) is None:
+        return None
+    response = observed if factor.missing is None else np.where(factor.missing, np.nan, observed)
+    return np.moveaxis(response, row_axes, range(len(row_axes))).reshape(n_rows, -1).T
+
+
+def _with_response(term: Term, factor: Factor, response: np.ndarray | None) -> Term:
     if (observed := factor.response) is None:
         return term
-    response = observed if factor.missing is None else np.where(factor.missing, np.nan, observed)
-    response = np.moveaxis(response, row_axes, range(len(row_axes))).reshape(len(rows), -1).T
-    draw_size = int(np.prod(observed.shape[len(shape) :]))
+    draw_size = int(np.prod(observed.shape[factor.logp.ndim :]))
     return replace(
         term, response=response, draw_size=draw_size, continuous=observed.dtype.kind == "f"
     )
 
 
-def _reads(factor: Factor, latents: Sequence[Latent], request: Request) -> list[tuple]:
-    tracer = Puller(latents, SlotTable(factor.name, 1), tracing=True)
-    tracer.pull(factor.logp, request)
-    return tracer.reads
+def _trace(factor: Factor, latents: Sequence[Latent], request: Request, note: Callable) -> None:
+    Puller(latents, SlotTable(factor.name, 1), note=note).pull(factor.logp, request)
 
 
 def _row_axes(factor: Factor, latents: Sequence[Latent]) -> tuple[int, ...]:
     shape = factor.logp.type.shape
     if len(shape) < 2:
         return tuple(range(len(shape)))
-    grid = Request(new_axes(shape, 2))
-    reads = [(1,) * (len(shape) + 2) + sites.shape for _, sites, _ in _reads(factor, latents, grid)]
+    reads: list[tuple[int, ...]] = []
+    padding, grid = (1,) * (len(shape) + 2), Request(new_axes(shape, 2))
+    _trace(factor, latents, grid, lambda _, sites, __: reads.append(padding + sites.shape))
     varying = [a for a in range(len(shape)) if any(s[a - len(shape) - 2] > 1 for s in reads)]
     return tuple(varying or [0])

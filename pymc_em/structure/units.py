@@ -1,5 +1,6 @@
 """Split the likelihood into units: sets of rows that share no latent with any other."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -10,6 +11,8 @@ import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
 from pymc_em.structure.numbering import is_numbering, numbering
+from pymc_em.structure.ramps import parts_of
+from pymc_em.structure.sequences import plain_sequences
 from pymc_em.structure.terms import Term
 from pymc_em.structure.variables import Latent, first_row
 
@@ -40,10 +43,13 @@ class Units:
 
     @cached_property
     def _in_order(self) -> bool:
-        return all((a[1:] >= a[:-1]).all() for a in (*self.of_rows, *self.of_sites.values()))
+        arrays = (*self.of_rows, *self.of_sites.values())
+        parts = (np.asarray(a[p.start : p.stop + 1]) for a in arrays for p in parts_of(len(a)))
+        return all((part[1:] >= part[:-1]).all() for part in parts)
 
-    def finder(self, units: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    def finder(self, units: np.ndarray) -> Callable[[np.ndarray], np.ndarray | slice]:
         """From an array of `of_rows` or `of_sites` to the places in it of these rising units."""
+        is_run = len(units) and units[-1] - units[0] == len(units) - 1
 
         @cache
         def wanted() -> np.ndarray:
@@ -51,12 +57,13 @@ class Units:
             flags[units] = True
             return flags
 
-        def find(owners: np.ndarray) -> np.ndarray:
+        def find(owners: np.ndarray) -> np.ndarray | slice:
+            if is_run and (is_numbering(owners) or self._in_order):
+                return slice(bisect_left(owners, units[0]), bisect_left(owners, units[-1] + 1))  # type: ignore[arg-type]
             if is_numbering(owners):
                 return units[: np.searchsorted(units, len(owners))]
-            if len(units) and units[-1] - units[0] == len(units) - 1 and self._in_order:
-                return np.arange(*np.searchsorted(owners, [units[0], units[-1] + 1]))
-            return np.flatnonzero(wanted()[owners])
+            parts = parts_of(len(owners))
+            return np.concatenate([np.flatnonzero(wanted()[owners[p]]) + p.start for p in parts])
 
         return find
 
@@ -64,7 +71,7 @@ class Units:
 def components(n_items: int, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     """Number the connected groups of items in order of their first item."""
     if not pairs:
-        return np.arange(n_items)
+        return numbering(n_items)
     a, b = (np.concatenate(side) for side in zip(*pairs))
     links = scipy.sparse.coo_array((np.ones(len(a), bool), (a, b)), shape=(n_items, n_items))
     return connected_components(links, directed=False)[1].astype("int64")
@@ -72,7 +79,9 @@ def components(n_items: int, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> 
 
 def tie_sites(columns: Sequence[np.ndarray]) -> tuple[np.ndarray, list[tuple]]:
     """One site for each row (-1 if it reads none), and the pairs of sites that rows tie."""
-    anchor = columns[0] if len(columns) == 1 else np.max(columns, axis=0)
+    if len(columns) == 1:
+        return np.asarray(columns[0]), []
+    anchor = np.max(columns, axis=0)
     links = [(column >= 0) & (column != anchor) for column in columns]
     return anchor, [(c[link], anchor[link]) for c, link in zip(columns, links) if link.any()]
 
@@ -104,6 +113,9 @@ def find_units(
 
 
 def _split(terms: list[Term], latents: list[Latent]) -> tuple[dict, dict, int]:
+    if sequences := plain_sequences(terms, latents):
+        of_rows = {term: sequences.of_rows(term) for term in terms}
+        return of_rows, {latents[0].name: sequences.of_steps}, len(sequences)
     starts = np.cumsum([0, *(latent.size for latent in latents)])
     offsets, n_items = dict(zip(latents, starts)), int(starts[-1])
     anchors, pairs, loose = {}, [], {}

@@ -141,7 +141,9 @@ def test_a_polynomial_gives_what_its_table_does(k, order, short_pieces):
     moves[1, 1] = -np.inf
     moves[1, 2 * k + 1 :: k] = -np.inf
     features = np.array([np.ones(trellis.n_steps), *cells, cells[0] * cells[1]])
-    polynomial = PolynomialSingles(coefficients, cells, ((), (0,), (1,), (0, 1)))
+    scaling = np.array([[3.0, 0.5], [-1.0, 4.0]])
+    raw = cells / scaling[:, 1:] + scaling[:, :1]
+    polynomial = PolynomialSingles(coefficients, raw, ((), (0,), (1,), (0, 1)), scaling)
     found = Stepping(trellis).forward(polynomial, moves, False)
     wanted = Halving(trellis).forward(coefficients.mT @ features, moves, False)
     assert_array_equal(found.kept, [True, False])

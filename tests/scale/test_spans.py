@@ -6,16 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pymc_em
+from pymc_em.estep import unit_blocks
 from pymc_em.results import spans
-from pymc_em.scale import placement, stowage
+from pymc_em.scale import stowage
 from pymc_em.search.thinning import summary
 from tests.scale.cases import START, STEPS, assert_same, case, grouped
 
 
 @pytest.fixture
 def short_spans(monkeypatch):
-    for module in (spans, placement):
-        monkeypatch.setattr(module, "SPAN_ENTRIES", 2000)
+    monkeypatch.setattr(spans, "SPAN_ENTRIES", 2000)
+    monkeypatch.setattr(unit_blocks, "BLOCK_ENTRIES", 2000)
 
 
 @pytest.mark.parametrize("kind", ["grouped", "ragged"])
@@ -24,7 +25,7 @@ def test_spans_give_the_same_result(kind, request):
     wanted = own.stepped
     request.getfixturevalue("short_spans")
     em = own.em.with_settings()
-    assert "spans" in repr(em)
+    assert "in blocks" in repr(em)
     assert_same(em.fit(initvals=own.start, **STEPS), wanted, 1e-9)
 
 

@@ -5,12 +5,14 @@ cluster keeps enough rows to be found. They are drawn at even steps through an o
 neighbours together, which follows the data's shape far more closely than a random sample does.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from pymc_em.search.starts.partitions import draw
 from pymc_em.structure.problem import Problem
+from pymc_em.structure.ramps import count_by, parts_of
 
 LEAST_UNITS = 1500
 UNITS_PER_PARAMETER = 25
@@ -19,7 +21,7 @@ MOST_FEATURES = 12
 CENTRES_PER_ROUND = 12
 BLOCK = 2**14
 SPAN = 2**16
-"""More units than two such spans are thinned a span at a time, which bounds the memory."""
+"""Many units are thinned a span at a time, to bound the memory. One has fewer if they are large."""
 
 
 def summary_size(problem: Problem, n_parameters: int) -> int | None:
@@ -32,7 +34,8 @@ def summary_size(problem: Problem, n_parameters: int) -> int | None:
 
 def summarise(problem: Problem, size: int) -> tuple[np.ndarray, np.ndarray]:
     """About `size` units in rising order, and their new weights. The same data give the same."""
-    count, step = len(problem.units), max(SPAN, 8 * size)
+    count, n_rows = len(problem.units), max(term.n_rows for term in problem.terms)
+    step = max(min(SPAN, 2 * SPAN * count // n_rows), 8 * size)
     if count <= 2 * step:
         return _drawn(problem, size)
     found, share = [], max(8 * size * step // count, size // 4)
@@ -93,15 +96,21 @@ def _describe_units(problem: Problem, rng: np.random.Generator) -> np.ndarray:
     ]
     points = np.zeros((min(max(len(cells), 1), MOST_FEATURES), n_units), np.float32)
     for number, (units, cell) in enumerate(cells):
-        finite = np.isfinite(cell)
-        centred = np.where(finite, cell - np.mean(cell, where=finite), 0)
-        if len(units) != n_units or (units[1:] <= units[:-1]).any():
-            sizes = np.maximum(np.bincount(units, minlength=n_units), 1)
-            centred = np.bincount(units, centred, n_units) / sizes
+        centred = np.zeros(n_units)
+        for part, offsets in centred_parts(cell):
+            np.add.at(centred, np.asarray(units[part]), offsets)
+        centred /= np.maximum(count_by(units, n_units), 1)
         spread = np.sqrt(centred @ centred / n_units)
         if spread > 0:
             points[number % len(points)] += centred * (rng.choice([-1, 1]) / spread)
     return points
+
+
+def centred_parts(cell: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """Each part of the rows, with its values less the mean of all; zero where not finite."""
+    mean = np.mean(cell, where=np.isfinite(cell))
+    for part in parts_of(len(cell)):
+        yield part, np.where(np.isfinite(cell[part]), cell[part] - mean, 0)
 
 
 def _assign(

@@ -9,9 +9,12 @@ from dataclasses import replace
 import numpy as np
 
 from pymc_em.passes.rows import Rows
+from pymc_em.search.thinning.summary import centred_parts
 from pymc_em.structure.problem import Problem
+from pymc_em.structure.ramps import are_same, count_by
+from pymc_em.structure.sequences import Sequences
 from pymc_em.structure.terms import Term
-from pymc_em.structure.units import find_units
+from pymc_em.structure.units import Part, Units, find_units
 
 LEAST_STEPS = 15_000
 STEPS_PER_PARAMETER = 400
@@ -31,8 +34,8 @@ def summarise_chains(problem: Problem, x: np.ndarray) -> Problem | None:
         return None
     if len(problem.labels) < len(problem.latents) or _forbids_moves(problem, x):
         return None
-    windows, opening = _cut(problem, length)
-    rows = np.sum([np.bincount(u, minlength=len(opening)) for u in windows.units.of_rows], 0)
+    windows, opening = (_cut_plain if problem.sequences else _cut)(problem, length)
+    rows = np.sum([count_by(u, len(opening)) for u in windows.units.of_rows], 0)
     if rows.max() > rows.sum() * size / n_steps / 10:  # A label of the whole sequence ties them.
         return None
     chance = np.ones(len(opening))
@@ -82,14 +85,43 @@ def _cut(problem: Problem, length: int) -> tuple[Problem, np.ndarray]:
     return replace(problem, terms=tuple(terms), units=replace(units, weights=weights)), opening
 
 
+def _cut_plain(problem: Problem, length: int) -> tuple[Problem, np.ndarray]:
+    """The same for a plain chain, with no array that has every step."""
+    sequences = problem.sequences
+    assert sequences
+    counts = -(-np.diff(sequences.bounds) // length)
+    owners = np.arange(len(sequences)).repeat(counts)
+    places = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    windows = Sequences(np.r_[sequences.bounds[owners] + length * places, sequences.bounds[-1]])
+    terms = []
+    for term in problem.terms:
+        if sequences.role(term) == "move":
+            ends = [are_same(slot.sites, sequences.before) for slot in term.labels]
+            labels = tuple(
+                replace(slot, sites=windows.before if is_before else windows.after)
+                for slot, is_before in zip(term.labels, ends)
+            )
+            term = replace(term, labels=labels, rows=windows.moves_among(owners))
+        terms.append(term)
+    (part,), (label,) = problem.units.parts, problem.labels
+    units = Units(
+        tuple(map(windows.of_rows, terms)),
+        {label.name: windows.of_steps},
+        problem.units.weights[owners],
+        (Part(part.name, slice(0, len(windows)), (len(windows),), None),),
+    )
+    return replace(problem, terms=tuple(terms), units=units), places == 0
+
+
 def _remoteness(windows: Problem) -> np.ndarray:
     """High for a window with a far or a rare value, such as a brief state or a known one."""
     remoteness = np.zeros(len(windows.units))
     for term, units in zip(windows.terms, windows.units.of_rows):
         for cell in (cell for column in term.columns for cell in column.reshape(-1, term.n_rows)):
-            finite = np.isfinite(cell)
-            squares = np.where(finite, cell - np.mean(cell, where=finite), 0) ** 2
-            if (spread := squares.mean()) > 0:
-                totals = np.bincount(units, np.square(np.square(squares / spread)), len(remoteness))
+            if (spread := sum(c @ c for _, c in centred_parts(cell)) / len(cell)) > 0:
+                totals = np.zeros(len(remoteness))
+                for part, centred in centred_parts(cell):
+                    powers = np.square(np.square(centred**2 / spread))
+                    np.add.at(totals, np.asarray(units[part]), powers)
                 remoteness += totals / totals.sum()
     return remoteness

@@ -1,6 +1,6 @@
 """Answer a request for elements of a graph: the recursion, and its leaves."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -44,7 +44,8 @@ class Request:
 class Puller:
     """One pass over a factor's graph.
 
-    With `tracing` it builds no graph, and only notes in `reads` the sites that are asked for.
+    Given `note` it is only *tracing*: it builds no graph, and tells `note` of each latent that is
+    read, with the sites and the path to them.
     """
 
     def __init__(
@@ -52,13 +53,12 @@ class Puller:
         latents: Iterable[Latent],
         slots: SlotTable,
         row_lengths: Iterable[int] = (),
-        tracing: bool = False,
+        note: Callable[[Latent, np.ndarray, list[Apply]], object] | None = None,
     ):
         self.latents = {latent.value: latent for latent in latents}
-        self.slots, self.tracing = slots, tracing
+        self.slots, self.note, self.tracing = slots, note, note is not None
         self.row_lengths = set(row_lengths) - {1}
         self.columns = Columns()
-        self.reads: list[tuple[Latent, np.ndarray, list[Apply]]] = []
         self.states = slots.states()
         self.draws = pt.tensor(
             "draws",
@@ -148,8 +148,8 @@ class Puller:
             sites = index if sites is ZERO else sites * length + index
         if request.live is not None:
             sites = np.where(request.live, sites, -1)
-        if self.tracing:
-            self.reads.append((latent, narrowed(sites), list(self._path)))
+        if self.note:
+            self.note(latent, narrowed(sites), self._path)
             return PLACEHOLDER if latent.states is None else latent.states[:1, None]
         found = self.slots.locate(latent, narrowed(sites), self._path)[..., None]
         nodes = np.arange(self.states.shape[1])[:, None]
