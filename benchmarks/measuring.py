@@ -41,6 +41,17 @@ def timed[R](
     return min(times), result
 
 
+def in_turns[R](
+    calls: Sequence[Callable[[], R]],
+    rounds: int,
+    repeats: int = 1,
+    clock: Callable[[], float] = time.process_time,
+) -> list[tuple[float, R]]:
+    """`timed` for several calls that take turns, so that a slow spell falls on all of them."""
+    found = [[timed(call, repeats, clock) for call in calls] for _ in range(rounds)]
+    return [min(own, key=lambda pair: pair[0]) for own in zip(*found)]
+
+
 def per_iteration[R](
     fit: Callable[[int], R],
     n: int,

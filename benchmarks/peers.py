@@ -5,6 +5,7 @@ log-likelihood after `n` updates.
 """
 
 import warnings
+from collections.abc import Callable
 
 import numpy as np
 import pymc as pm
@@ -106,8 +107,8 @@ def stepmix(work: Workload, n: int) -> tuple[float, float]:
     return timed(fit, 2)[0] / n, model._e_step(y, sample_weight=ones)[0] * len(y)
 
 
-def pymc_score(work: Workload) -> tuple[float, float]:
-    """One call of PyMC's compiled likelihood and gradient, as `pm.find_MAP` makes them."""
+def pymc_score(work: Workload) -> Callable[[], float]:
+    """A call of PyMC's compiled likelihood and gradient, as `pm.find_MAP` makes them."""
     model, point = work.model, {}
     for rv in model.free_RVs:
         transform, value = model.rvs_to_transforms[rv], work.start[rv.name]
@@ -118,5 +119,4 @@ def pymc_score(work: Workload) -> tuple[float, float]:
     likelihood = rewrite_pregrad(likelihood)
     function = pm.compile([theta], [likelihood, pm.pytensorf.gradient(likelihood, [theta])])
     flat = np.concatenate([point[value.name].ravel() for value in model.value_vars])
-    seconds, (log_likelihood, _) = timed(lambda: function(flat), 10)
-    return seconds, float(log_likelihood)
+    return lambda: float(function(flat)[0])

@@ -13,7 +13,7 @@ from sklearn.mixture import GaussianMixture
 
 import pymc_em
 
-N_MIXTURES = 200
+N_MIXTURES = 280
 MARGIN = 0.01
 """In nats: a fit this close to the climb from the truth is as good."""
 
@@ -132,9 +132,15 @@ def height(em, **how):
 
 
 def trial(seed):
-    """The family, K, the default fit's time, and how far each fit falls short."""
+    """The family, K, the default fit's time, and how far each fit falls short.
+
+    None if the climb from the truth ends at no proper optimum, and so sets no bar.
+    """
     with warnings.catch_warnings(action="ignore"):
         family, k, mixture = simulate(seed)
+        bar = height(pymc_em.EM(mixture.model, objective="mle", executor=1), initvals=mixture.truth)
+        if bar == -np.inf:
+            return None
         began = time.process_time()
         em = pymc_em.EM(mixture.model, objective="mle", executor=1)
         heights = [height(em, random_seed=seed)]
@@ -143,7 +149,7 @@ def trial(seed):
             y, kind = mixture.gaussian
             peer = GaussianMixture(k, covariance_type=kind, n_init=n_init, random_state=seed)
             heights.append(peer.fit(y).score(y) * len(y))
-        return family, k, seconds, height(em, initvals=mixture.truth) - np.array(heights)
+        return family, k, seconds, bar - np.array(heights)
 
 
 def share(shortfalls, margin):
@@ -154,21 +160,21 @@ def share(shortfalls, margin):
 def main():
     count = 14 if options(__doc__).quick else N_MIXTURES
     print_setting("scikit-learn")
-    trials = Parallel(-1)(delayed(trial)(seed) for seed in range(count))
-    groups = defaultdict(list)
-    for one in trials:
+    found = Parallel(-1)(delayed(trial)(seed) for seed in range(count))
+    trials, groups = {seed: one for seed, one in enumerate(found) if one}, defaultdict(list)
+    for one in trials.values():
         groups[one[0]].append(one)
     peers = [f"scikit-learn, {starts}" for starts in ("1 start", "10 starts")]
     row = table("Family", "Mixtures", "pymc_em", "Median time", *peers)
-    for name, group in [*groups.items(), ("all", trials)]:
+    for name, group in [*groups.items(), ("all", [*trials.values()])]:
         _, _, seconds, shortfalls = zip(*group)
         cells = [share([s[0] for s in shortfalls], MARGIN), duration(np.median(seconds))]
         for column in (1, 2):  # Its default tolerance stops early, so it is allowed a whole nat.
             theirs = [s[column] for s in shortfalls if len(s) > 1]
             cells.append(share(theirs, 1) if theirs else "")
         row(name, len(group), *cells)
-    print(f"\n{sum(not t[3][0] > -np.inf for t in trials)} climbs from the truth were degenerate.")
-    for seed, (family, k, _, shortfalls) in enumerate(trials):
+    print(f"\n{count - len(trials)} more had a degenerate climb from the truth, and are left out.")
+    for seed, (family, k, _, shortfalls) in trials.items():
         if shortfalls[0] > MARGIN:
             print(f"Missed: seed {seed}, {family}, K={k}, by {shortfalls[0]:.2f} nats")
 

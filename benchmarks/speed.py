@@ -15,9 +15,10 @@ from functools import partial
 from pathlib import Path
 
 import chains
+import numpy as np
 import peers
 import workloads
-from measuring import duration, has_r, options, per_iteration, print_setting, table, timed
+from measuring import duration, has_r, in_turns, options, per_iteration, print_setting, table, timed
 from threadpoolctl import threadpool_limits
 from workloads import Workload
 
@@ -49,34 +50,42 @@ class Result:
         return self.work, self.peer, *times, target, agreement
 
 
-def iteration(
-    work: Workload, threads: int = 1, n: int = PEER_ITERATIONS, clock: Callable = time.process_time
-) -> tuple[float, float]:
-    """Seconds for a plain iteration of `fit`, and the log-likelihood after `n` updates."""
+def plain_fit(work: Workload, threads: int = 1) -> Callable[[int], np.ndarray]:
+    """A call that makes so many plain iterations of `fit`, and gives the log-likelihoods."""
     em = pymc_em.EM(work.model, objective="mle", executor=threads)
     settings = {"tol": 0, "accelerate": False, "progressbar": False, "var_names": []}
-    seconds, idata = per_iteration(
-        lambda count: em.fit(initvals=work.start, max_iter=count, **settings),
-        OUR_ITERATIONS,
-        clock=clock,
-    )
-    return seconds, idata.history["log_likelihood"].values[n]
+
+    def fit(count: int) -> np.ndarray:
+        idata = em.fit(initvals=work.start, max_iter=count, **settings)
+        return idata.history["log_likelihood"].values
+
+    return fit
 
 
-def score(work: Workload, threads: int = 1, clock: Callable = time.process_time) -> tuple:
-    """Seconds for the log-likelihood with its gradient in the unconstrained parameters."""
+def iteration(work: Workload, n: int = PEER_ITERATIONS) -> tuple[float, float]:
+    """Seconds for a plain iteration of `fit`, and the log-likelihood after `n` updates."""
+    seconds, heights = per_iteration(plain_fit(work), OUR_ITERATIONS, 4)
+    return seconds, heights[n]
+
+
+def score(work: Workload, threads: int = 1) -> Callable[[], float]:
+    """A call for the log-likelihood with its gradient in the unconstrained parameters."""
     em = pymc_em.EM(work.model, objective="mle", executor=threads)
     with em.working():
         landscape = em.analysis.landscape
     u = landscape.space.unconstrained(em.analysis.read_point(work.start)[None])
 
     def evaluate() -> float:
-        surrogate, (height,) = landscape.expect(landscape.space.natural(u))
-        surrogate(u)
+        with em.working():
+            surrogate, (height,) = landscape.expect(landscape.space.natural(u))
+            surrogate(u)
         return height
 
-    with em.working():
-        return timed(evaluate, 20, clock)
+    return evaluate
+
+
+def beside_pymc(work: Workload) -> list[tuple[float, float]]:
+    return in_turns([score(work), peers.pymc_score(work)], 20, 5)
 
 
 def default_fit(work: Workload) -> tuple[float, float]:
@@ -129,13 +138,13 @@ def w4(rows: float) -> Iterator[Result]:
 
 def w5(rows: float) -> Iterator[Result]:
     work = workloads.w5(int(2e5 * rows))
-    yield Result("W5 likelihood and score", "PyMC", 8, score(work), peers.pymc_score(work))
+    yield Result("W5 likelihood and score", "PyMC", 8, *beside_pymc(work))
 
 
 def gamma(rows: float) -> Iterator[Result]:
     work = workloads.gamma_regressions(int(2e5 * rows))
     name = "Gamma regressions, likelihood and score"
-    yield Result(name, "PyMC", 4, score(work), peers.pymc_score(work))
+    yield Result(name, "PyMC", 4, *beside_pymc(work))
 
 
 def regressions(rows: float) -> Iterator[Result]:
@@ -165,9 +174,16 @@ def first(rows: float) -> Iterator[Result]:
 def threads(rows: float) -> Iterator[Result]:
     for name, n in (("w1", 1e6), ("w2", 2e5), ("w3", 2e5)):
         work = getattr(workloads, name)(int(n * rows))
-        for step, measure in (("E-step and score", score), ("iteration", iteration)):
-            two, one = (measure(work, count, clock=time.perf_counter) for count in (2, 1))
-            yield Result(f"{name.upper()} {step}, two threads", "one thread", 1.7, two, one)
+        scores = in_turns([score(work, 2), score(work, 1)], 20, 5, time.perf_counter)
+        yield Result(f"{name.upper()} E-step and score, two threads", "one thread", 1.7, *scores)
+        fits = plain_fit(work, 2), plain_fit(work, 1)
+        calls = [partial(fit, count) for fit in fits for count in (1, OUR_ITERATIONS)]
+        times = in_turns(calls, 8, clock=time.perf_counter)
+        two, one = (
+            ((long - short) / (OUR_ITERATIONS - 1), heights[-1])
+            for (short, _), (long, heights) in (times[:2], times[2:])
+        )
+        yield Result(f"{name.upper()} iteration, two threads", "one thread", 1.7, two, one)
 
 
 def tiny(rows: float) -> Iterator[Result]:

@@ -52,16 +52,16 @@ class Explorer:
         self.moved_from: Run | None = None
 
     def run(self, n_starts: int | None) -> None:
-        field, since_gain, height = self.field, 0, -np.inf
+        field, since_gain, height = self.field, 0, (False, -np.inf)
         if n_starts is None and self._hopeless():
             return
         first = True
         while (size := self._next_size(n_starts, since_gain, first)) > 0:
             self._round(size, first)
-            best, first = field.best, False
-            score = field.score(best) if best else -np.inf
-            since_gain = 0 if score > height + 0.01 * self.landscape.nat else since_gain + size
-            height = max(height, score)
+            lead, first = field.best or self._best_with_a_spare(), False
+            proper, score = bool(field.best), field.score(lead) if lead else -np.inf
+            gained = (proper, score - 0.01 * self.landscape.nat) > height
+            since_gain, height = 0 if gained else since_gain + size, max(height, (proper, score))
 
     def _hopeless(self) -> bool:
         """Whether the data have no spread somewhere, and the model does not make up for it."""
@@ -133,6 +133,7 @@ class Explorer:
             return [self.seeder.untied(seed) for seed in fresh] if self.field.runs else fresh
         if self.mover is None or best not in self.field.reached(self.moved_from or best):
             posterior = self.landscape.e_step.posterior(best.points[-1])
-            self.mover, self.moved_from = Mover(self.seeder, best.u, posterior), best
+            self.mover = Mover(self.seeder, best.u, posterior, self.field.verdict(best))
+            self.moved_from = best
         seeds = [self.seeder.fresh() if i % 3 == 2 else self.mover.propose() for i in range(size)]
         return seeds if self.field.best else [self.seeder.untied(seed) for seed in seeds]

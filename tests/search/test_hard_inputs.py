@@ -90,10 +90,11 @@ def test_priors_that_allow_a_scale_of_zero_do_not_hide_it(name):
         fit_input(name, objective="map")
 
 
-def test_a_point_mass_gets_no_spike():
-    with pytest.warns(CollapseWarning, match="value -9"):
-        idata = fit_input("point_mass")
-    assert scalar(idata) == pytest.approx(-1505.39, abs=0.01)
+@pytest.mark.parametrize("seed", range(2))
+def test_a_point_mass_gets_no_spike(seed):
+    """Its only finite optima are chance bumps among the other rows, which differ with the seed."""
+    with pytest.raises(DegenerateFitError, match="50 rows tied at the value -9"):
+        fit_input("point_mass", random_seed=seed)
 
 
 def test_two_rows_get_no_covariance_of_their_own():

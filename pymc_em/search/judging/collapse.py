@@ -13,6 +13,8 @@ from pymc_em.structure.space import Scale
 
 THIN = 0.1
 """A component this much narrower than the others needs more rows than it has parameters."""
+FEW = 5
+"""With more rows than this for each parameter, a narrow component is taken as real."""
 ISOLATED = 3.0
 """In standard deviations of the other components: beyond this, a few rows are a real cluster."""
 
@@ -141,18 +143,30 @@ def _is_spurious(
     full_covariance = term.draw_size > 1 and own.sum() > 2 * len(cells)
     needed = term.draw_size + 1 if full_covariance else -(-own.sum() // len(cells))
     covariates = [column[..., rows].reshape(-1, len(rows)) for column in term.columns]
-    distinct = np.unique(np.nan_to_num(np.vstack([cells[:, rows], *covariates])), axis=1).shape[1]
-    if distinct > 2 * needed:
-        return False
-
+    values = np.nan_to_num(np.vstack([cells[:, rows], *covariates]))
+    shares = fit.weights[node, rows[np.unique(values, axis=1, return_index=True)[1]]]
     if full_covariance:
         narrowness = min(narrowness, flatness)
+    if len(shares) > 2 * needed and not _is_chance(shares, needed, narrowness):
+        return False
+
     x = run.points[-1]
     pull = space.gradient(run.u, x, landscape.blueprint.prior(x)[1])[scales]
     held_by_prior = np.abs(pull).max() > 0.5 * fit.weights[node].sum()
     if narrowness > np.log(THIN) or held_by_prior:
         return False
-    return distinct <= needed or not _is_isolated(fit, node, rows)
+    return len(shares) <= needed or not _is_isolated(fit, node, rows)
+
+
+def _is_chance(shares: np.ndarray, needed: int, narrowness: float) -> bool:
+    """Whether a peak inside other components gains no more than the best of all such peaks would.
+
+    Each parameter can put it in about exp(-narrowness) places, and the logarithm of the number of
+    tries is the gain that luck gives. `shares` are its rows' responsibilities. What a remote row
+    gains beyond the narrowness is left out, since a wide component would gain that too.
+    """
+    gain = np.sum(-np.log(np.maximum(1 - shares, np.exp(narrowness))) - shares)
+    return bool(shares.sum() <= FEW * needed and gain < -needed * narrowness)
 
 
 def _narrowest_direction(

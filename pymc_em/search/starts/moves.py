@@ -3,17 +3,32 @@
 import numpy as np
 
 from pymc_em.estep.contract import Posterior
+from pymc_em.search.judging.verdict import Verdict
 from pymc_em.search.labels.families import Family
 from pymc_em.search.starts import partitions
 from pymc_em.search.starts.seeds import Seed, Seeder
 from pymc_em.search.starts.views import Views, misfit
 
+KINDS = (
+    "split and merge",
+    "re-seed",
+    "split and merge",
+    "slab",
+    "swap",
+    "re-seed",
+    "swap",
+    "shake",
+)
+
 
 class Mover:
     """Proposes moves from one fit. The likeliest come first, and later ones are more random."""
 
-    def __init__(self, seeder: Seeder, u: np.ndarray, posterior: Posterior):
+    def __init__(self, seeder: Seeder, u: np.ndarray, posterior: Posterior, verdict: Verdict):
         self.seeder, self.rng, self.u, self.n_made = seeder, seeder.rng, u, 0
+        self.spare = {verdict.family: verdict.states[-1]} if verdict.states else {}
+        """A state that is empty or a copy, and so the one to free."""
+        self.n_splits = {family: np.zeros(family.n_states) for family in seeder.families}
         self.shares = {
             family: np.vstack([posterior.probabilities[label.name] for label in family.labels])
             for family in seeder.families
@@ -24,20 +39,19 @@ class Mover:
         families = self.seeder.families
         family = families[partitions.draw(self.rng, np.array([f.n_states - 1.0 for f in families]))]
         views, shares = self.seeder.views[family], self.shares[family].copy()
-        kinds = ["split and merge", "re-seed", "split and merge", "slab", "swap", "re-seed", "swap"]
-        kind = (
-            "merge" if family.sparse and self.n_made % 2 == 0 else kinds[self.n_made % len(kinds)]
-        )
+        turn, spare = self.n_made // (1 + family.sparse), self.spare.get(family)
+        kind = "merge" if family.sparse and self.n_made % 2 == 0 else KINDS[turn % len(KINDS)]
         self.n_made += 1
-        if kind == "swap" and not self.seeder.terrain.interchangeable(family):
+        if kind == "shake" and spare is None:
+            self._shake(shares)
+        elif kind == "swap" and not self.seeder.terrain.interchangeable(family):
             pair = self.rng.choice(family.n_states, 2, replace=False)
             shares[:, pair] = shares[:, pair[::-1]]
         else:
             has_covariates = views.with_covariates.shape[1] > views.response.shape[1]
-            kind = {"swap": "split and merge", "slab": "slab" if has_covariates else "re-seed"}.get(
-                kind, kind
-            )
-            freed = self._merge(shares, views, among_used=kind == "merge")
+            kind = "split and merge" if kind in ("swap", "shake") else kind
+            kind = "re-seed" if kind == "slab" and not has_covariates else kind
+            freed = self._merge(shares, views, kind == "merge", spare)
             if kind == "re-seed":
                 self._reseed(family, shares, freed)
             elif kind == "slab":
@@ -51,12 +65,18 @@ class Mover:
             shares = np.where(used, self.seeder.softened(shares, views), 0)
         return Seed(kind, self.shares | {family: shares}, self.u)
 
-    def _pick(self, scores: np.ndarray) -> int:
-        """An index with a high score, more often than not."""
+    def _pick(self, scores: np.ndarray, n_tried: np.ndarray | int = 0) -> int:
+        """An index with a high score, more often than not, unless it has often been tried."""
         odds = np.where(scores > -np.inf, 1 / (1.0 + np.argsort(np.argsort(-scores))) ** 1.3, 0)
-        return int(partitions.draw(self.rng, odds))
+        return int(partitions.draw(self.rng, odds / (1 + n_tried) ** 2))
 
-    def _merge(self, shares: np.ndarray, views: Views, among_used: bool) -> int:
+    def _shake(self, shares: np.ndarray) -> None:
+        """Blur the borders and weigh the sites at random, which unsettles the small states."""
+        blurred = shares ** self.rng.uniform(0.1, 0.6)
+        shares[:] = blurred / blurred.sum(1, keepdims=True)
+        shares *= self.rng.exponential(size=(len(shares), 1))
+
+    def _merge(self, shares: np.ndarray, views: Views, among_used: bool, spare: int | None) -> int:
         """Hand one state's sites to those that overlap it most, and return that state."""
         weighted = shares * views.weights[:, None]
         mass = weighted.sum(0) + 1e-300
@@ -65,7 +85,8 @@ class Mover:
         overlap = weighted.T @ shares / mass[:, None] + 1e-3 / (1e-2 + apart)
         np.fill_diagonal(overlap, 0)
         loss = mass / overlap.sum(1) ** 2 if self.rng.random() < 0.7 else mass
-        freed = self._pick(np.where(among_used & (mass < 1e-6), -np.inf, -loss))
+        scores = np.where(among_used & (mass < 1e-6), -np.inf, -loss)
+        freed = self._pick(scores) if spare is None else spare
         heirs = shares + 1e-6 * np.eye(len(mass))[overlap[freed].argmax()]
         heirs[:, freed] = 0
         shares[:] = heirs / np.maximum(heirs.sum(1, keepdims=True), 1e-300)
@@ -76,7 +97,8 @@ class Mover:
         weighted = shares * views.weights[:, None]
         mass = weighted.sum(0)
         scores = self.misfit[family] @ weighted / mass if self.rng.random() < 0.6 else mass
-        state = self._pick(np.where(mass > 1e-6, scores, -np.inf))
+        state = self._pick(np.where(mass > 1e-6, scores, -np.inf), self.n_splits[family])
+        self.n_splits[family][state] += 1
         weights, roll = weighted[:, state], self.rng.random()
         points = views.response if self.rng.random() < 0.7 else views.with_covariates
         if roll < 0.25:
