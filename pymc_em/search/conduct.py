@@ -12,8 +12,8 @@ from pymc_em.search.explore import explore
 from pymc_em.search.field import Field
 from pymc_em.search.finishing.finals import choose_finalists
 from pymc_em.search.judging.explanations import explain
+from pymc_em.search.jumps import cross_jumps
 from pymc_em.search.outcome import Outcome, conclude
-from pymc_em.search.scans import cross_jumps
 from pymc_em.search.stochastic.search import stochastic_search
 from pymc_em.search.terrain import Terrain
 from pymc_em.settings import MAX_ITER, TOL, Effort

@@ -4,8 +4,8 @@ import numpy as np
 
 from pymc_em.search.climbing.climb import Run
 from pymc_em.search.field import Field
+from pymc_em.search.jumps import climb_ripples
 from pymc_em.search.labels.ordering import best_labelling
-from pymc_em.search.scans import climb_ripples
 from pymc_em.search.starts.moves import Mover
 from pymc_em.search.starts.seeds import Seed, Seeder
 
