@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pymc as pm
 from distributed import Client, LocalCluster
-from measuring import duration, options, peak_megabytes, print_setting, table
+from measuring import duration, options, print_setting, table
 
 import pymc_em
 from pymc_em.scale.placement import WorkerShards
@@ -114,25 +114,6 @@ def workers(quick: bool) -> None:
     )
 
 
-def memory(quick: bool) -> None:
-    """What a fit of data in memory takes at its peak, beyond the model and the result."""
-    n_rows, rng = (1 if quick else 8) * 10**6, np.random.default_rng(0)
-    row = table("Components", "Per-unit outputs", "Peak, in copies of the data")
-    for k in (2, 20):
-        y = rng.normal(5.0 * rng.integers(k, size=n_rows))
-        model = mixture(y, k)
-        start = {"w": np.ones(k) / k, "mu": 5.0 * np.arange(k), "sigma": np.ones(k)}
-        for var_names in ([], None):
-            found, how = [], QUIET | {"var_names": var_names, "max_iter": 2, "tol": 0}
-            peak = peak_megabytes(
-                lambda: found.append(pymc_em.fit(model, initvals=start, **how))  # noqa: B023
-            )
-            # `observed_data` shares the model's memory, or is a copy that counts against the fit.
-            groups = (node for name, node in found[0].children.items() if name != "observed_data")
-            held = sum(array.nbytes for node in groups for array in node.data_vars.values())
-            row(k, "no" if var_names == [] else "yes", f"{(peak * 1e6 - held) / y.nbytes:.1f}")
-
-
 def on_jax(quick: bool) -> None:
     """One pass on JAX's default device, beside the default backend."""
     import jax
@@ -149,7 +130,7 @@ def on_jax(quick: bool) -> None:
 
 
 if __name__ == "__main__":
-    ROWS = {"disk": disk, "workers": workers, "memory": memory, "jax": on_jax}
+    ROWS = {"disk": disk, "workers": workers, "jax": on_jax}
     chosen = options(__doc__, ROWS)
     print_setting("dask", "jax")
     for name in chosen.rows:

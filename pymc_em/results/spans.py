@@ -7,6 +7,7 @@ import numpy as np
 from pymc_em.analysis import Analysis
 from pymc_em.estep.contract import EStep, Posterior, is_sampled
 from pymc_em.estep.per_row import find_bundles
+from pymc_em.estep.quadrature.step import QuadratureEStep
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.variables import Latent
 
@@ -75,10 +76,11 @@ def _height(weights: np.ndarray, posterior: Posterior) -> float:
 
 
 def tally(problem: Problem, e_step: EStep, x: np.ndarray) -> tuple[float, float]:
-    """The log-likelihood and the labels' entropy, with no array by unit for labels alone."""
-    if len(problem.labels) < len(problem.latents) or is_sampled(e_step):
+    """The log-likelihood and the labels' entropy, with no array by row if `expect` tells."""
+    by_quadrature = isinstance(e_step, QuadratureEStep) and not problem.labels
+    if (len(problem.labels) < len(problem.latents) and not by_quadrature) or is_sampled(e_step):
         posterior = e_step.posterior(x)
         return _height(problem.units.weights, posterior), posterior.label_entropy
     expectation = e_step.expect(x[None])
     height = float(expectation.log_likelihood[0])
-    return height, max(height - float(expectation.q(x[None])[0][0]), 0.0) * bool(problem.labels)
+    return height, max(height - float(expectation.q(x[None])[0][0]), 0.0) if problem.labels else 0.0

@@ -38,9 +38,11 @@ class TermReader:
         n_slots, n_sites = len(sites), pattern.n_sites
         self.positions = np.append(pattern.positions, n_sites)[sites]
         self.to_sites = _adding(self.positions, np.arange(sites.size), n_sites, sites.size)
+        self.entries = self.positions  # A lone slot reads the diagonal.
         first, second = (self.positions[slots] for slots in slot_pairs(n_slots))
-        unread = np.maximum(first, second) == n_sites
-        self.entries = np.where(unread, pattern.n_entries, pattern.entries(first, second))
+        if n_slots > 1 or pattern.n_entries > n_sites:
+            unread = np.maximum(first, second) == n_sites
+            self.entries = np.where(unread, pattern.n_entries, pattern.entries(first, second))
 
         # The Hessian is worked out once for each kind of row.
         inputs = curvature_inputs(term.graph) or frozenset()
@@ -171,7 +173,8 @@ def _adding(
     """The matrix that adds each source to its target, and drops it if that is out of range."""
     kept = targets.ravel() < n_targets
     values = np.ones(kept.sum()) if counts is None else counts[kept]
-    ends = targets.ravel()[kept], sources.ravel()[kept]
+    kind = scipy.sparse.get_index_dtype(maxval=max(n_targets, n_sources))
+    ends = tuple(side.ravel()[kept].astype(kind) for side in (targets, sources))
     return scipy.sparse.csr_array((values, ends), (n_targets, n_sources))
 
 

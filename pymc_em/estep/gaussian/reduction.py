@@ -16,6 +16,7 @@ import numpy as np
 from pymc_em.estep.gaussian.derived import residuals_of
 from pymc_em.estep.gaussian.moments import Moments, Points, simplex, slot_pairs
 from pymc_em.passes.grouping import distinct_rows
+from pymc_em.structure.ramps import parts_of
 from pymc_em.structure.residuals import DRAWS, Residuals
 from pymc_em.structure.space import Layout
 from pymc_em.structure.terms import Term
@@ -32,7 +33,7 @@ Cell = tuple[int, int]
 
 
 class _Stratum(NamedTuple):
-    rows: np.ndarray
+    rows: np.ndarray | slice
     plain: np.ndarray
     """(feature, row)"""
     n_redundant: int
@@ -108,13 +109,15 @@ class Reduction:
         for line, feature in zip(table, plain):
             for source, cell in feature:
                 line *= standardised[source][cell]
-        tables = [table.take(rows, 1) for rows in members]
-        self.strata = [
-            _Stratum(rows, t, self._count_redundant(t)) for rows, t in zip(members, tables)
-        ]
+        self.strata = []
+        for rows in members:
+            own_rows = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] == len(rows) - 1 else rows
+            lines = table if len(members) == 1 else table.take(rows, 1)
+            self.strata.append(_Stratum(own_rows, lines, self._count_redundant(lines)))
 
     def _count_redundant(self, plain: np.ndarray) -> int:
-        root = np.linalg.qr(plain.T, mode="r")
+        roots = [np.linalg.qr(plain[:, part].T, mode="r") for part in parts_of(plain.shape[1])]
+        root = np.linalg.qr(np.concatenate(roots), mode="r")
         ranks = [np.linalg.matrix_rank(part, rtol=1e-13) for part in (root, root[:, self.slopes])]
         return self.n_features - ranks[0] - self.n_slots * ranks[1]
 
@@ -132,9 +135,7 @@ class Reduction:
         self, moments: Moments, weights: np.ndarray, stratum: _Stratum
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The mixing matrix, the latents at the anchors and the total weight, by (start, node)."""
-        rows, plain, _ = stratum
-        unbroken = rows[-1] - rows[0] == len(rows) - 1
-        own = slice(rows[0], rows[-1] + 1) if unbroken else rows
+        own, plain, _ = stratum
         mean, covariance = (part[..., own].swapaxes(1, 2) for part in moments)
         total = weights[..., own].sum(-1)
         shares = (weights[..., own] / np.maximum(total, 1e-300)[..., None])[..., None, :]

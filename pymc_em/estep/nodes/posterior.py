@@ -73,10 +73,11 @@ class _FitSums:
 
     def __init__(self, term: Term):
         self.term, self.mass = term, np.zeros((term.n_nodes, term.n_rows))
+        self.rows = np.asarray(term.rows)
         self.total = np.zeros((*term.graph.elements.type.shape[:-2], *self.mass.shape))
 
     def add(self, term: Term, weights: np.ndarray, elements: np.ndarray) -> None:
-        rows = np.searchsorted(self.term.rows, term.rows)
+        rows = np.searchsorted(self.rows, term.rows)
         self.mass[:, rows] += weights.sum(0)
         weights = np.expand_dims(weights, tuple(range(1, self.total.ndim - 1)))
         self.total[..., rows] += _expected(weights, elements)

@@ -39,6 +39,8 @@ class Sites:
     def read_by(self, slots: Sequence[Slot]) -> np.ndarray:
         """The site that each row reads in each slot, as (slot, row); -1 for none."""
         starts = [self.slices.get(slot.latent.name, slice(0, 0)).start for slot in slots]
+        if starts == [0]:
+            return slots[0].sites[None]
         return np.array([np.where(s.sites < 0, -1, s.sites + at) for s, at in zip(slots, starts)])
 
     def values(self, t: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:

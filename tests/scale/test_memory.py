@@ -1,0 +1,61 @@
+"""Beyond the model, a fit needs at most two copies of its data. The models are the benchmark's."""
+
+import gc
+import importlib
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pymc as pm
+import pytest
+
+import pymc_em
+
+N_ROWS = 4_000_000
+KINDS = ["rows", "groups", pytest.param("scattered", marks=pytest.mark.slow), "batch"]
+
+
+@pytest.fixture
+def build(monkeypatch):
+    """From a kind and its states to a model, the bytes of its data, and a good point."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+
+    def build(kind, k):
+        with pm.Model() as model:
+            data = getattr(importlib.import_module("memory"), kind)(
+                np.random.default_rng(0), N_ROWS, k
+            )
+        even = np.full(k, 1 / k)
+        point = {"mu": 5.0 * np.arange(k), "sigma": np.ones(k), "w": even, "init": even}
+        point["P"] = 0.9 * np.eye(k) + 0.1 * even
+        return (
+            model,
+            sum(a.nbytes for a in data),
+            {v.name: point[v.name] for v in model.free_RVs if v.name in point},
+        )
+
+    return build
+
+
+def peak_bytes(call):
+    gc.collect()
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fit_needs_two_copies_at_most(build, kind):
+    model, size, point = build(kind, 3)
+    how = {"max_iter": 1, "tol": 0, "var_names": [], "executor": 1, "progressbar": False}
+    assert peak_bytes(lambda: pymc_em.fit(model, initvals=point, **how)) < 2 * size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_so_does_a_pass_with_twenty_states(build, kind):
+    model, size, point = build(kind, 20)
+    assert peak_bytes(lambda: pymc_em.EM(model, executor=1).log_likelihood(point)) < 2 * size
