@@ -150,6 +150,9 @@ class _Block:
                     slate[feature][row] = slate[left].load(row) * slate[right].load(row)
         with assembler.when(given.row_weights.differs(0)):
             self.by_row.read(softmax.ROW_WEIGHT, assembler.memory(given.row_weights) + self.first)
+        with assembler.when(given.row_weights.equals(0)):
+            for row in slate.rows():  # An earlier block's spare rows may have left zeros.
+                self.by_row[softmax.ROW_WEIGHT][row] = assembler.number(1)
 
     def _look_ahead(self, row: Value) -> None:
         """Ask for a strip of the next block, so that memory works while the processor does."""

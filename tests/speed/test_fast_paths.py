@@ -6,9 +6,11 @@ import pymc as pm
 import pytensor
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
 
 from pymc_em.estep import unit_blocks
 from pymc_em.estep.enumerated import EnumeratedEStep
+from pymc_em.kernels import row_kernel
 from pymc_em.threads import using_threads
 from tests.speed import models
 from tests.speed.comparing import analyse, assert_same_e_step, assert_same_q, random_points
@@ -106,3 +108,17 @@ def test_many_rows_have_pymcs_own_likelihood_and_say_how():
         expected = logp.eval(given, mode="FAST_COMPILE")
     assert_allclose(em.log_likelihood(point), expected, rtol=1e-12)
     assert "compiled" in repr(em)
+
+
+@pytest.mark.parametrize("n_rows", [1153, 2047])
+def test_a_thread_that_takes_every_task_gets_the_same_sums(monkeypatch, n_rows):
+    """The last block's spare rows must leave no trace on the next group of starts."""
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=n_rows)
+    kernel = row_kernel.RowKernel(n_rows, 2, [row_kernel.Part([y], np.arange(1))])
+    coefficients = rng.normal(size=(1, 80, kernel.size))
+    monkeypatch.setattr(row_kernel, "in_threads", lambda run, threads: run(0))
+    with using_threads(2):
+        sums = kernel(coefficients)[0]
+    table = coefficients[0, :, :2, None] + coefficients[0, :, 2:, None] * y
+    np.testing.assert_allclose(sums[:, :2], softmax(table, 1).sum(-1), rtol=1e-12)
