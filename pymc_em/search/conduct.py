@@ -8,7 +8,7 @@ import numpy as np
 from pymc_em.errors import DegenerateFitError
 from pymc_em.estep.contract import is_sampled
 from pymc_em.search.climbing.climb import Climb, Run
-from pymc_em.search.explore import explore
+from pymc_em.search.explore import climb_to_clumps, explore
 from pymc_em.search.field import Field
 from pymc_em.search.finishing.finals import choose_finalists
 from pymc_em.search.judging.explanations import explain
@@ -71,6 +71,8 @@ def _fill(heats: Field, finals: Field, given: np.ndarray, rng: np.random.Generat
     if heats is not finals and (finalists := choose_finalists(heats)):
         origins = [run.origin for run in finalists]
         finals.enter(np.stack([run.u for run in finalists]), origins, finalists)
+        if n_starts is None and effort.tol:
+            climb_to_clumps(finals, rng)
 
 
 def _cut_short(field: Field) -> bool:

@@ -6,8 +6,10 @@ from pymc_em.search.climbing.climb import Run
 from pymc_em.search.field import Field
 from pymc_em.search.jumps import climb_ripples
 from pymc_em.search.labels.ordering import best_labelling
+from pymc_em.search.starts.clumps import may_clump
 from pymc_em.search.starts.moves import Mover
 from pymc_em.search.starts.seeds import Seed, Seeder
+from pymc_em.search.terrain import Terrain
 
 ROUND_WORK = 400_000
 """Starts share a pass, so a round takes as many as keep it near this size."""
@@ -25,6 +27,22 @@ def explore(
     if n_starts is None and field.effort.tol:
         climb_ripples(field)
     _climb_relabelled(field)
+
+
+def climb_to_clumps(finals: Field, rng: np.random.Generator) -> None:
+    """Look on every row for tight clusters, of which a summary keeps too few rows."""
+    if not may_clump(finals.landscape.problem):
+        return
+    seeder, moved_from = Seeder(Terrain(finals.landscape), rng), None
+    while (best := finals.best) and not (moved_from and best in finals.reached(moved_from)):
+        if seeds := _mover(finals, seeder, best).to_clumps():
+            finals.enter(seeder.points(seeds), [seed.origin for seed in seeds])
+        moved_from = best
+
+
+def _mover(field: Field, seeder: Seeder, run: Run) -> Mover:
+    posterior = field.landscape.e_step.posterior(run.points[-1])
+    return Mover(seeder, run.u, posterior, field.verdict(run))
 
 
 def _climb_relabelled(field: Field) -> None:
@@ -50,6 +68,7 @@ class Explorer:
         self.round_size = int(np.clip(ROUND_WORK // self.landscape.work, *ROUND_SIZES))
         self.mover: Mover | None = None
         self.moved_from: Run | None = None
+        self.clumps: list[Seed] = []
 
     def run(self, n_starts: int | None) -> None:
         field, since_gain, height = self.field, 0, (False, -np.inf)
@@ -120,10 +139,10 @@ class Explorer:
         return np.where(np.isnan(found), u, found)
 
     def _best_with_a_spare(self) -> Run | None:
-        """The highest run that only wastes a component, which a move can put to work."""
+        """The highest run that only wastes a component, perhaps on a chance peak."""
         field = self.field
         ended = [run for run in field.runs if run in field.finished and run.points]
-        spare = [run for run in ended if field.verdict(run).fault in ("empty", "duplicated")]
+        spare = [run for run in ended if field.verdict(run).wastes_a_component]
         return max(spare, key=lambda run: run.objective, default=None)
 
     def _seeds(self, size: int) -> list[Seed]:
@@ -132,8 +151,9 @@ class Explorer:
             fresh = [self.seeder.fresh() for _ in range(size)]
             return [self.seeder.untied(seed) for seed in fresh] if self.field.runs else fresh
         if self.mover is None or best not in self.field.reached(self.moved_from or best):
-            posterior = self.landscape.e_step.posterior(best.points[-1])
-            self.mover = Mover(self.seeder, best.u, posterior, self.field.verdict(best))
-            self.moved_from = best
-        seeds = [self.seeder.fresh() if i % 3 == 2 else self.mover.propose() for i in range(size)]
+            self.mover, self.moved_from = _mover(self.field, self.seeder, best), best
+            self.clumps = self.mover.to_clumps()
+        seeds, self.clumps = self.clumps[: size // 2], self.clumps[size // 2 :]
+        for turn in range(size - len(seeds)):
+            seeds.append(self.seeder.fresh() if turn % 3 == 2 else self.mover.propose())
         return seeds if self.field.best else [self.seeder.untied(seed) for seed in seeds]

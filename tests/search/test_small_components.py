@@ -1,9 +1,9 @@
-"""Components at the edge of what the data support: chance peaks, and spares that must be placed."""
+"""Components at the edge of what the data support: chance peaks, tight clusters and spares."""
 
 import numpy as np
 import pymc as pm
 import pytest
-from scipy import stats
+from scipy import optimize, stats
 
 from pymc_em import DegenerateFitError
 from tests.plain import estimate, fit, normal_mixture, scalar
@@ -44,3 +44,46 @@ def test_a_spare_component_goes_to_the_one_cluster_that_can_use_it(seed):
         )
     from_truth = fit(model, initvals={"mu": mu, "w": np.divide(sizes, len(y))})
     assert scalar(fit(model, random_seed=seed)) == pytest.approx(scalar(from_truth), abs=1e-3)
+
+
+def polished(log_density, start):
+    """The log-likelihood at SciPy's optimum from `start`."""
+    options = {"xatol": 1e-9, "fatol": 1e-9, "maxfev": 5000}
+    found = optimize.minimize(
+        lambda p: -log_density(*p).sum(), start, method="Nelder-Mead", options=options
+    )
+    return -found.fun
+
+
+@pytest.mark.parametrize(
+    ("n_broad", "n_tight", "width", "decimals"),
+    [(400, 20, 0.01, 12), (900, 20, 0.003, 12), (6000, 40, 0.002, 12), (500, 60, 0.02, 2)],
+)
+def test_a_tight_cluster_inside_a_broad_one_is_found(n_broad, n_tight, width, decimals):
+    rng = np.random.default_rng(1)
+    y = np.r_[rng.normal(0, 1, n_broad), rng.normal(0.3, width, n_tight)].round(decimals)
+
+    def log_density(w, mu, sigma, place, narrow):
+        return np.log((1 - w) * stats.norm.pdf(y, mu, sigma) + w * stats.norm.pdf(y, place, narrow))
+
+    best = polished(log_density, [n_tight / len(y), 0.01, 1, 0.3, width])
+    assert scalar(fit(normal_mixture(y, 2))) == pytest.approx(best, abs=1e-3)
+
+
+def p_values(y):
+    with pm.Model() as model:
+        signal = pm.Beta.dist(pm.HalfNormal("a", 5), pm.HalfNormal("b", 10))
+        pm.Mixture("y", pm.Dirichlet("w", np.ones(2)), [signal, pm.Uniform.dist()], observed=y)
+    return model
+
+
+def test_an_immense_density_near_zero_is_no_collapse():
+    y = np.r_[1e-120, evenly(stats.beta(0.3, 4), 150), evenly(stats.uniform(), 350)]
+    best = polished(lambda w, a, b: np.log(w * stats.beta.pdf(y, a, b) + 1 - w), [0.3, 0.2, 3])
+    assert scalar(fit(p_values(y))) == pytest.approx(best, abs=1e-3)
+
+
+def test_a_chance_peak_is_seen_beside_a_density_of_exactly_one():
+    y = np.r_[0.4, 0.4001, evenly(stats.uniform(), 100)]
+    with pytest.raises(DegenerateFitError):
+        fit(p_values(y), initvals={"w": [0.02, 0.98], "a": 4.0005e7, "b": 5.9995e7})

@@ -13,8 +13,6 @@ from pymc_em.structure.space import Scale
 
 THIN = 0.1
 """A component this much narrower than the others needs more rows than it has parameters."""
-FEW = 5
-"""With more rows than this for each parameter, a narrow component is taken as real."""
 ISOLATED = 3.0
 """In standard deviations of the other components: beyond this, a few rows are a real cluster."""
 
@@ -55,18 +53,18 @@ def _collapses(
         np.broadcast_to(f.elements, shape).reshape(-1, *shape[-2:]) for f in (fit, jittered)
     )
     held = fit.weights > 0.5
-    largest = np.nanmax(np.abs(term.response), initial=0) or 1
+    sizes = np.abs(term.response).reshape(-1, term.n_rows)
+    # Numbers lie closer together near zero, where a sound density may be immense.
+    sizes = np.where(sizes > 0, sizes, np.nanmax(sizes, initial=0) or 1).min(0)
     # The density has run into the limits of floating point, so nothing but they stopped it.
-    absurd = (np.abs(elements - shaken) > 0.05) | (
-        elements > 200 - term.draw_size * np.log(largest)
-    )
+    absurd = (np.abs(elements - shaken) > 0.05) | (elements > 200 - term.draw_size * np.log(sizes))
     for node in np.flatnonzero((absurd.any(0) & held).any(1)).tolist():
         yield Collapse(fit, node, np.flatnonzero(absurd[:, node].any(0) & held[node]), True)
 
     draws = term.response.reshape(-1, term.draw_size, term.n_rows)
     if len(draws) != len(elements):
         return
-    weights = fit.weights * ~np.isnan(draws).any(1)[:, None] * (elements != 0)
+    weights = fit.weights * ~np.isnan(draws).any(1)[:, None] * elements.any(1, keepdims=True)
     mass = weights.sum(-1)
     log_spread = -np.where(weights > 0, weights * elements, 0).sum(-1) / mass
     settled = _is_settled(landscape, run)
@@ -144,10 +142,11 @@ def _is_spurious(
     needed = term.draw_size + 1 if full_covariance else -(-own.sum() // len(cells))
     covariates = [column[..., rows].reshape(-1, len(rows)) for column in term.columns]
     values = np.nan_to_num(np.vstack([cells[:, rows], *covariates]))
-    shares = fit.weights[node, rows[np.unique(values, axis=1, return_index=True)[1]]]
+    distinct = np.unique(values, axis=1).shape[1]
     if full_covariance:
         narrowness = min(narrowness, flatness)
-    if len(shares) > 2 * needed and not _is_chance(shares, needed, narrowness):
+    # Each parameter gives luck about exp(-narrowness) tries, and luck gains their logarithm.
+    if distinct > 2 * needed and _gain(landscape, fit, node, narrowness) > -needed * narrowness:
         return False
 
     x = run.points[-1]
@@ -155,18 +154,18 @@ def _is_spurious(
     held_by_prior = np.abs(pull).max() > 0.5 * fit.weights[node].sum()
     if narrowness > np.log(THIN) or held_by_prior:
         return False
-    return len(shares) <= needed or not _is_isolated(fit, node, rows)
+    return distinct <= needed or not _is_isolated(fit, node, rows)
 
 
-def _is_chance(shares: np.ndarray, needed: int, narrowness: float) -> bool:
-    """Whether a peak inside other components gains no more than the best of all such peaks would.
+def _gain(landscape: Landscape, fit: TermFit, node: int, narrowness: float) -> float:
+    """About how many nats a narrow node adds, with the lightest row counted once.
 
-    Each parameter can put it in about exp(-narrowness) places, and the logarithm of the number of
-    tries is the gain that luck gives. `shares` are its rows' responsibilities. What a remote row
-    gains beyond the narrowness is left out, since a wide component would gain that too.
+    What a remote row gains beyond the narrowness is left out, since a wide node would gain it too.
     """
-    gain = np.sum(-np.log(np.maximum(1 - shares, np.exp(narrowness))) - shares)
-    return bool(shares.sum() <= FEW * needed and gain < -needed * narrowness)
+    problem, shares = landscape.problem, fit.weights[node]
+    weights = problem.units.weights[problem.units.of_rows[problem.terms.index(fit.term)]]
+    gains = -np.log(np.maximum(1 - shares, np.exp(narrowness))) - shares
+    return float(weights @ gains / weights[weights > 0].min())
 
 
 def _narrowest_direction(

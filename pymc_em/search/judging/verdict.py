@@ -38,6 +38,12 @@ class Verdict:
     """The coordinates that belong to the components that it emptied."""
     n_emptied: int = 0
 
+    @property
+    def wastes_a_component(self) -> bool:
+        """Whether the rest of the fit is sound, so that a move may put that component to work."""
+        spurious = self.collapse is not None and not self.collapse.unbounded
+        return spurious or self.fault in ("empty", "duplicated")
+
 
 def judge(landscape: Landscape, families: Sequence[Family], run: Run) -> Verdict:
     """The verdict on the run's last point."""

@@ -35,6 +35,22 @@ class Mover:
         }
         self.misfit = {f: misfit(seeder.landscape.problem, f, posterior) for f in seeder.families}
 
+    def to_clumps(self) -> list[Seed]:
+        """Two moves to each clump, since the state that is freed for it varies."""
+        found = [
+            (family, sites)
+            for family, clumps in self.seeder.clumps.items()
+            for sites in clumps.beyond_chance(self.misfit[family])
+        ]
+        return [self._to_clump(*clump) for clump in found * 2]
+
+    def _to_clump(self, family: Family, sites: np.ndarray) -> Seed:
+        """Not softened, since even a thousandth of a row from afar would widen it."""
+        shares = self.shares[family].copy()
+        freed = self._merge(shares, self.seeder.views[family], False, self.spare.get(family))
+        shares[sites] = np.eye(family.n_states)[freed]
+        return Seed("clump", self.shares | {family: shares}, self.u)
+
     def propose(self) -> Seed:
         families = self.seeder.families
         family = families[partitions.draw(self.rng, np.array([f.n_states - 1.0 for f in families]))]

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from pymc_em.mstep.newton import TARGET_NUDGE
 from pymc_em.search.labels.families import Family
 from pymc_em.search.starts import effects, partitions
+from pymc_em.search.starts.clumps import Clumps, may_clump
 from pymc_em.search.starts.stretches import Stretches
 from pymc_em.search.starts.views import Views, make_views
 from pymc_em.search.terrain import Terrain
@@ -50,6 +52,12 @@ class Seeder:
             for family in families
             if all(label.times is not None for label in family.labels)
         }
+
+    @cached_property
+    def clumps(self) -> dict[Family, Clumps]:
+        if not may_clump(self.landscape.problem):
+            return {}
+        return {family: Clumps(views) for family, views in self.views.items()}
 
     def fresh(self) -> Seed:
         """The next in a cycle of recipes. Families take different ones, so their labels differ."""
