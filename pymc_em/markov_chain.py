@@ -43,6 +43,13 @@ class MarkovChainRV(SymbolicRandomVariable):
         passed = cumulative[..., :-1] <= levels[..., None, None] * cumulative[..., -1:]
         return cls(inputs=inner, outputs=[next_rng, _follow(passed.sum(-1))])(*outer)
 
+    def infer_shape(self, node: Any, shapes: list) -> list:
+        """From the arguments. PyTensor's own answer works out a matrix for every step."""
+        _, batch, _, _, lengths = node.inputs
+        if rv_size_is_none(batch):
+            batch = pt.broadcast_shape(shapes[2][:-3], shapes[3][:-2], arrays_are_shapes=True)
+        return [None, (*batch, lengths.sum())]
+
 
 def _sequences(lengths: Variable) -> tuple[Variable, Variable]:
     """Whether each step begins a sequence, and the number of its sequence."""

@@ -12,7 +12,8 @@ import pytest
 import pymc_em
 
 N_ROWS = 4_000_000
-KINDS = ["rows", "groups", pytest.param("scattered", marks=pytest.mark.slow), "batch"]
+KINDS = ["rows", "groups", "chain", "batch"]
+KINDS += [pytest.param(kind, marks=pytest.mark.slow) for kind in ("scattered", "ragged")]
 
 
 @pytest.fixture
