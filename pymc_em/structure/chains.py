@@ -31,10 +31,7 @@ class Chain:
     times: np.ndarray
     """How many steps into its sequence each element lies, in flat order."""
     factors: Callable[[Variable], list[Variable]]
-    """From a value to arrays that add up to its log-probability, with an element for each step.
-
-    The first is taken apart into summands, which would make a unit of a lone opening's check.
-    """
+    """From a value to arrays that add up to its log-probability, with an element for each step."""
 
 
 def read_chain(rv: Variable, freezer: Freezer) -> Chain | None:

@@ -114,8 +114,8 @@ class FactorReader:
             for label, choice in zip(labels, unmixed.choices):
                 factors.append(Factor(label.name, "latent", self._frozen(name, choice)))
         elif latent and (chain := read_chain(rv, self.freezer)):
-            logp, *moves = chain.factors(value)
-            factors += [Factor(name, "latent", self._frozen(name, part)) for part in moves]
+            logp, *others = chain.factors(value)
+            factors += [Factor(name, "latent", self._frozen(name, part)) for part in others]
         elif latent and (contrasts := latent.domain.contrasts):
             # Element by element, so that the covariances behind each one's `sd` are computed.
             normal = pm.Normal.dist(0.0, rv.owner.op.dist_params(rv.owner)[0])
@@ -205,8 +205,11 @@ def summands(total: Variable) -> Iterator[Variable]:
     elif scalar and (operands(total, ps.Mul) or operands(total, ps.TrueDiv)):
         yield from _distributed(total)
     elif node and type(node.op).__name__ == "CheckParameterValue" and (scalar or _is_sum(node)):
-        yield from summands(node.inputs[0])
-        yield node.op(constant(0.0), *node.inputs[1:])
+        pieces = list(summands(node.inputs[0]))
+        if len(pieces) == 1 and set(pieces[0].type.shape) <= {1}:
+            yield total  # Apart from its one value, the check would count as a unit of its own.
+        else:
+            yield from (*pieces, node.op(constant(0.0), *node.inputs[1:]))
     else:
         yield total
 

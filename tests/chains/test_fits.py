@@ -218,3 +218,19 @@ def test_a_switchpoint_as_a_chain_of_known_moves():
     first, second = poisson.logpmf(y, rates[:, None])
     by_switchpoint = second.sum() + np.cumsum(first - second) - (first - second)
     assert_allclose(found, logsumexp(by_switchpoint) - np.log(n), rtol=1e-10)
+
+
+def test_a_scan_that_starts_from_another_variable_is_one_unit():
+    def step(last, rng, P):
+        rng, state = toss(P[last], rng)
+        return state, rng
+
+    def dist(P, first, size):
+        return scanned(step, first, non_sequences=[P], n_steps=150)
+
+    with pm.Model():
+        first = pm.Categorical("first", pm.Dirichlet("init", np.ones(2)))
+        P = pm.Beta("P", 1, 1, shape=2)
+        z = pm.CustomDist("z", P, first, dist=dist, signature="(k),()->(t)")
+        pm.Normal("y", z, observed=X)
+        assert len(pymc_em.EM().analysis.problem.units) == 1

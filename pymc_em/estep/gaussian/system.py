@@ -43,7 +43,7 @@ class System:
     """The `latents`, and the terms of a problem that read them, by number."""
 
     def __init__(self, problem: Problem, latents: Sequence[Latent], numbers: Sequence[int]):
-        self.latents, self.numbers = latents, numbers
+        self.latents = latents
         terms = [problem.terms[number] for number in numbers]
         ends = np.cumsum([0, *(latent.size for latent in latents)])
         self.offsets, n_sites = dict(zip(latents, ends)), int(ends[-1])

@@ -21,11 +21,11 @@ class Prober:
         self.landscape, self.family, rng = landscape, family, np.random.default_rng(0)
         space, pooled, count = landscape.space, landscape.pooled, 3 + np.sum(recombined)
         self.seeds = {
-            label.name: rng.gamma(0.5, size=(count, label.size, label.n_states))
+            label.name: rng.standard_gamma(0.5, (count, label.size, label.n_states), np.float32)
             for label in landscape.problem.labels
         }
         self.level = np.where(recombined, 0, np.full((count, space.size), 0.3))
-        self.before = self._slopes(self.seeds)
+        self.before = self._slopes(np.arange(family.n_states))
         """(seed, coordinate)"""
         size = np.where(space.scale == Scale.IDENTITY, np.abs(pooled) + 1e-9, 1)
         self.u = pooled + rng.uniform(0.01, 0.1, space.size) * size
@@ -36,8 +36,7 @@ class Prober:
         """`before`, with these two states traded."""
         order = np.arange(self.family.n_states)
         order[[a, b]] = b, a
-        traded = {label.name: self.seeds[label.name][..., order] for label in self.family.labels}
-        return self._slopes(self.seeds | traded)
+        return self._slopes(order)
 
     def origins(self, after: np.ndarray, among: np.ndarray | bool = True) -> np.ndarray:
         """For each coordinate, the one whose gradient it has taken over."""
@@ -51,9 +50,17 @@ class Prober:
         """Whether the likelihood at `traded` is that at `u`."""
         return bool(np.isclose(self._log_likelihood(traded), self.height, 1e-9, 1e-6))
 
-    def _slopes(self, seeds: dict[str, np.ndarray]) -> np.ndarray:
-        space, x = self.landscape.space, self.landscape.space.natural(self.level)
-        slope = self.landscape.e_step.seeded(x, seeds).q(x)[1]
+    def _slopes(self, order: np.ndarray) -> np.ndarray:
+        """With the family's states in this order."""
+        space, orders = self.landscape.space, {label.name: order for label in self.family.labels}
+        x = space.natural(self.level)
+        slope = np.empty_like(x)
+        for batch in self.landscape.batches(np.arange(len(x))):
+            seeds = {
+                name: own[batch][..., orders.get(name, slice(None))].astype(float)
+                for name, own in self.seeds.items()
+            }
+            slope[batch] = self.landscape.e_step.seeded(x[batch], seeds).q(x[batch])[1]
         return np.nan_to_num(space.gradient(self.level, x, slope))
 
     def _log_likelihood(self, u: np.ndarray) -> float:
