@@ -14,8 +14,8 @@ from pymc_em.search.terrain import Terrain
 from pymc_em.settings import Target
 from pymc_em.structure.blueprint import read_model
 from pymc_em.structure.drawn import split_for_e_step
-from pymc_em.structure.points import read_values
-from pymc_em.structure.variables import first_row
+from pymc_em.structure.parameters.points import read_values
+from pymc_em.structure.reading.variables import first_row
 
 
 class Analysis:

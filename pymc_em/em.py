@@ -33,8 +33,8 @@ from pymc_em.scale.searcher import Searcher
 from pymc_em.search.climbing.climb import Run
 from pymc_em.search.outcome import with_infinite_estimates
 from pymc_em.settings import MAX_ITER, TOL, Effort, Target, names_of
-from pymc_em.structure.points import by_name
-from pymc_em.structure.space import Point
+from pymc_em.structure.parameters.points import by_name
+from pymc_em.structure.parameters.space import Point
 from pymc_em.threads import using_threads
 
 quietly = np.errstate(all="ignore")

@@ -1,11 +1,11 @@
 """Pick the E-step that a problem's structure allows."""
 
 from pymc_em.estep.approximate import approximate_e_step
-from pymc_em.estep.chain import ChainEStep
 from pymc_em.estep.contract import EStep
-from pymc_em.estep.enumerated import EnumeratedEStep
 from pymc_em.estep.gaussian.step import gaussian_e_step
-from pymc_em.estep.plain_chain import PlainChainEStep
+from pymc_em.estep.summed.chain import ChainEStep
+from pymc_em.estep.summed.enumerated import EnumeratedEStep
+from pymc_em.estep.summed.plain_chain import PlainChainEStep
 from pymc_em.structure.problem import Problem
 
 

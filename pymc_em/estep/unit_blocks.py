@@ -9,8 +9,8 @@ import numpy as np
 
 from pymc_em.estep.contract import EStep, Expectation, MakeEStep, Posterior, Share
 from pymc_em.passes.rows import WeightedRows, merged
+from pymc_em.structure.indices.ramps import count_by
 from pymc_em.structure.problem import Problem
-from pymc_em.structure.ramps import count_by
 from pymc_em.threads import in_threads
 
 BLOCK_ENTRIES = 2**20

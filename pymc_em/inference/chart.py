@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_em.search.landscape import Landscape
-from pymc_em.structure.space import Scale, Space
+from pymc_em.structure.parameters.space import Scale, Space
 from pymc_em.threads import in_threads
 
 STEP = 1e-3

@@ -11,7 +11,7 @@ import numpy as np
 
 from pymc_em.analysis import Analysis
 from pymc_em.structure.problem import Problem
-from pymc_em.structure.variables import Source
+from pymc_em.structure.reading.variables import Source
 
 type Data = Mapping[str, np.ndarray]
 REMEDY = "Repeat each row as often as its weight says, and drop the weights."

@@ -8,7 +8,7 @@ from pymc_em.estep.contract import is_sampled
 from pymc_em.inference.chart import STEP, Chart
 from pymc_em.search.climbing import boundary
 from pymc_em.search.landscape import Landscape
-from pymc_em.structure.space import LOGIT_LIMIT, Scale, Space
+from pymc_em.structure.parameters.space import LOGIT_LIMIT, Scale, Space
 
 BOUNDARY = "on a boundary"
 UNIDENTIFIED = "not identified"

@@ -13,8 +13,8 @@ from pymc_em.search.climbing.climb import Climb, Run
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Effort
 from pymc_em.structure.blueprint import Blueprint
-from pymc_em.structure.factors import Factor
-from pymc_em.structure.space import Scale, Space
+from pymc_em.structure.parameters.space import Scale, Space
+from pymc_em.structure.reading.factors import Factor
 
 ROUGHLY = Effort(tol=1e-4, max_iter=300)
 

@@ -18,7 +18,7 @@ from pymc_em.inference.scalars import Parameters
 from pymc_em.inference.uncertainty import explain
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Effort, check_count
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 
 
 def laplace(

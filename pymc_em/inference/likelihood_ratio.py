@@ -18,7 +18,7 @@ from pymc_em.inference.replicas import Replica
 from pymc_em.inference.simulation import Simulator, observed_sources
 from pymc_em.search.climbing.climb import Run
 from pymc_em.settings import Effort, check_count
-from pymc_em.structure.variables import Source
+from pymc_em.structure.reading.variables import Source
 
 TOL = 1e-5
 TIED = 1e-4

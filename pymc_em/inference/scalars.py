@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit, logit, ndtri
 
 from pymc_em.inference.curvature import BOUNDARY, NO_MAXIMUM, NOISE, UNIDENTIFIED, Curvature
-from pymc_em.structure.space import Scale, Space
+from pymc_em.structure.parameters.space import Scale, Space
 
 MOVED = 2e-3
 """A scalar that an axis without information moves by this many complete-data errors is lost."""

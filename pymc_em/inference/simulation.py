@@ -14,8 +14,8 @@ from pytensor.tensor.random.type import RandomType
 
 from pymc_em.analysis import Analysis
 from pymc_em.errors import UnsupportedModelError
-from pymc_em.structure.space import Point
-from pymc_em.structure.variables import Source
+from pymc_em.structure.parameters.space import Point
+from pymc_em.structure.reading.variables import Source
 
 UNCOMPILED = pytensor.compile.Mode("py", "fast_compile").including("inline_ofg_expansion")
 

@@ -199,6 +199,12 @@ def _element(dtype: np.dtype) -> ir.Type:
     return DOUBLE if dtype.kind == "f" else ir.IntType(8 * dtype.itemsize)
 
 
+def scratch(size: int) -> np.ndarray:
+    """Zeros for a kernel to work in, which start on a cache line."""
+    spacious = np.zeros(size + 8)
+    return spacious[-spacious.ctypes.data % 64 // 8 :][:size]
+
+
 class Variable:
     """A value that a loop changes. It lives in a register."""
 

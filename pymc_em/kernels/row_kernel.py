@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 
+from pymc_em.kernels.assembly import scratch
 from pymc_em.kernels.program import Program
 from pymc_em.kernels.row_code import Arguments, Design, machine_code
 from pymc_em.kernels.slate import BLOCK, PITCH
@@ -141,8 +142,9 @@ class RowKernel:
         )
 
         def run(thread: int) -> None:
-            slate = np.ones(self._n_lines * PITCH + 8)
-            code(*arguments._replace(slate=-(-slate.ctypes.data // 64) * 64))
+            slate = scratch(self._n_lines * PITCH)
+            slate[:] = 1
+            code(*arguments._replace(slate=slate.ctypes.data))
 
         in_threads(run, range(n_threads))
         return sums.sum(0)

@@ -11,7 +11,7 @@ from pymc_em.mcmc.modes import Mode, mode_of_fit, with_priors
 from pymc_em.results.latents import latent_dataset
 from pymc_em.search.climbing import boundary
 from pymc_em.settings import check_count
-from pymc_em.structure.space import Point, Scale, Space
+from pymc_em.structure.parameters.space import Point, Scale, Space
 
 FAR = 5.0
 """A logarithm or a logit this far from the mode's has run to a boundary."""

@@ -6,10 +6,10 @@ from pytensor.graph import Variable, graph_replace
 
 from pymc_em.graphs.freeze import constant
 from pymc_em.structure.blueprint import Blueprint
-from pymc_em.structure.cells import CellStep, Link
 from pymc_em.structure.lowering.slots import joint_states
+from pymc_em.structure.parameters.space import Scale, Space
+from pymc_em.structure.plans.cells import CellStep, Link
 from pymc_em.structure.problem import Problem
-from pymc_em.structure.space import Scale, Space
 
 IMPOSSIBLE = -1e30
 """Stands for minus infinity where a sum of nothing else would have no gradient."""

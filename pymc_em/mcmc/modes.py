@@ -13,7 +13,7 @@ from pymc_em.inference.fitted import Fitted, ModelLike, resolve
 from pymc_em.inference.jacobian import climb_to_modes, with_jacobian
 from pymc_em.search.labels.ordering import best_labelling
 from pymc_em.search.landscape import Landscape
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 
 DECISIVE = 3.0
 """A label order that the priors favour by this many nats replaces that of the fit."""

@@ -13,7 +13,7 @@ from pymc_em.inference.draws import packed_draws
 from pymc_em.inference.fitted import Fitted, ModelLike
 from pymc_em.mcmc.modes import with_priors
 from pymc_em.search.labels.alignment import align
-from pymc_em.structure.variables import Latent
+from pymc_em.structure.reading.variables import Latent
 
 
 def relabel(mcmc: xr.DataTree, idata: xr.DataTree, model: ModelLike = None) -> xr.DataTree:

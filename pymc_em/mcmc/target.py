@@ -18,9 +18,9 @@ from pymc_em.mcmc.marginal import log_posterior
 from pymc_em.mcmc.modes import Mode, mode_of_fit
 from pymc_em.mcmc.whitening import Whitening, whiten
 from pymc_em.structure.blueprint import Blueprint
-from pymc_em.structure.prior import Prior
+from pymc_em.structure.parameters.prior import Prior
+from pymc_em.structure.parameters.space import Space
 from pymc_em.structure.problem import Problem
-from pymc_em.structure.space import Space
 
 NAME = "whitened_parameters"
 

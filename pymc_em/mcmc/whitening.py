@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_em.analysis import Analysis
 from pymc_em.mcmc.modes import Mode
-from pymc_em.structure.space import Scale, Space
+from pymc_em.structure.parameters.space import Scale, Space
 
 NUDGE = 0.01
 MOST_FOLLOWED = 5_000_000

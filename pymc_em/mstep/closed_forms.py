@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import expit
 
 from pymc_em.mstep.surrogate import Height, finite
-from pymc_em.structure.space import Scale, Space
+from pymc_em.structure.parameters.space import Scale, Space
 
 NUDGE = 0.1
 SMALLEST_RATIO = 1e-10

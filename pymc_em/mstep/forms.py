@@ -12,7 +12,7 @@ import numpy as np
 from pymc_em.mstep.closed_forms import ClosedForm, Counts, Odds, Power, Scatter
 from pymc_em.mstep.newton import FIXED_NUDGE, Newton
 from pymc_em.mstep.surrogate import Surrogate
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 from pymc_em.structure.units import components
 
 WIDEST_BLOCK = 300

@@ -5,7 +5,7 @@ import numpy as np
 from pymc_em.mstep.closed_forms import ClosedForm, Counts
 from pymc_em.mstep.forms import choose_updates
 from pymc_em.mstep.surrogate import Height, Surrogate, finite
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 
 NEGLIGIBLE = 1e-9
 """A gain so small that rounding in Q may hide it; the gradient is trusted instead."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_em.estep.contract import Expectation
-from pymc_em.structure.space import Scale, Space
+from pymc_em.structure.parameters.space import Scale, Space
 
 LogPrior = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 

@@ -12,7 +12,7 @@ from pymc_em.passes.compiling import repays_emitting
 from pymc_em.passes.features import ROUGHEST, largest_coefficient
 from pymc_em.passes.readings import FeatureReading, LoopReading, Reading, read_by_loop
 from pymc_em.passes.rows import WeightedRows
-from pymc_em.structure.space import Layout
+from pymc_em.structure.parameters.space import Layout
 
 RARELY = 0.05
 """The share of a search's passes at which features are too coarse, if there are any."""

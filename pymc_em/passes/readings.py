@@ -11,7 +11,7 @@ from pymc_em.passes.expansion import Expansion, expand
 from pymc_em.passes.features import Features, find_features
 from pymc_em.passes.keys import Keyed, find_keys
 from pymc_em.passes.rows import Rows, WeightedRows, has_nan
-from pymc_em.structure.space import Layout
+from pymc_em.structure.parameters.space import Layout
 from pymc_em.structure.terms import Term
 
 FEW_LEVELS = 64

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_em.structure.space import Layout
+from pymc_em.structure.parameters.space import Layout
 from pymc_em.structure.terms import TermGraph
 from pymc_em.threads import in_threads
 

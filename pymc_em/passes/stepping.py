@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_em.kernels.assembly import LANES
+from pymc_em.kernels.assembly import LANES, scratch
 from pymc_em.kernels.chain_backward import backward_loop
 from pymc_em.kernels.chain_code import (
     BEGIN,
@@ -180,9 +180,9 @@ class Stepped:
         common = {name: array.ctypes.data for name, array in shared.items()}
 
         def work(part: slice) -> None:
-            workspace = np.zeros(loop.workspace + 8)
+            workspace = scratch(loop.workspace)
             addresses = common | {name: array[part].ctypes.data for name, array in flat.items()}
-            addresses["workspace"] = -(-workspace.ctypes.data // 64) * 64
+            addresses["workspace"] = workspace.ctypes.data
             loop.run(*Arguments(*sizes, n_pieces=len(flat["pieces"][part]), **addresses))
 
         steps = (flat["pieces"][:, END] - flat["pieces"][:, BEGIN]).mean()

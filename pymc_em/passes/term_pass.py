@@ -12,7 +12,7 @@ from pymc_em.passes.grouping import Grouping, repeated_rows
 from pymc_em.passes.keys import Keyed, find_keys
 from pymc_em.passes.readings import FeatureReading, Reading, choose_reading, read_by_features
 from pymc_em.passes.rows import Rows, WeightedRows
-from pymc_em.structure.space import Layout
+from pymc_em.structure.parameters.space import Layout
 from pymc_em.structure.terms import Term
 
 Summarise = Callable[[np.ndarray], WeightedRows | LoopShare]

@@ -21,8 +21,8 @@ from pymc_em.graphs.freeze import Freezer, constant
 from pymc_em.inference.fitted import Fitted
 from pymc_em.results.datasets import labelled
 from pymc_em.results.latents import latent_dataset
+from pymc_em.structure.reading.variables import Latent, Source
 from pymc_em.structure.terms import Term
-from pymc_em.structure.variables import Latent, Source
 
 MOST_EVALUATIONS = 1_000_000
 SIMULATED_ROWS = 20_000

@@ -1,7 +1,7 @@
 """What `print(em)` shows."""
 
 from pymc_em.analysis import Analysis
-from pymc_em.structure.variables import Latent
+from pymc_em.structure.reading.variables import Latent
 
 
 def describe_analysis(analysis: Analysis) -> str:

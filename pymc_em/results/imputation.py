@@ -11,13 +11,13 @@ from pymc_em.analysis import Analysis
 from pymc_em.estep.contract import Posterior, TermFit
 from pymc_em.graphs.freeze import Freezer, constant
 from pymc_em.results.integrals import DISTANCES, count_moments, real_moments
-from pymc_em.structure.factors import Factor
 from pymc_em.structure.lowering.slots import Slot
-from pymc_em.structure.marginals import density
-from pymc_em.structure.mixtures import Describe, Observation, unmix
-from pymc_em.structure.moments import Fact, facts
+from pymc_em.structure.reading.factors import Factor
+from pymc_em.structure.reading.marginals import density
+from pymc_em.structure.reading.mixtures import Describe, Observation, unmix
+from pymc_em.structure.reading.moments import Fact, facts
+from pymc_em.structure.reading.variables import Latent, Source
 from pymc_em.structure.terms import Term, lower_rows
-from pymc_em.structure.variables import Latent, Source
 
 BLOCK_ELEMENTS = 2**18
 """The size of one temporary array."""

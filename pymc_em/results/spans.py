@@ -6,10 +6,10 @@ import numpy as np
 
 from pymc_em.analysis import Analysis
 from pymc_em.estep.contract import EStep, Posterior, is_sampled
-from pymc_em.estep.per_row import find_bundles
 from pymc_em.estep.quadrature.step import QuadratureEStep
+from pymc_em.estep.summed.per_row import find_bundles
 from pymc_em.structure.problem import Problem
-from pymc_em.structure.variables import Latent
+from pymc_em.structure.reading.variables import Latent
 
 SPAN_ENTRIES = 2**21
 """About how many log-probabilities the data's tables hold for one span."""

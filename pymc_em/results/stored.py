@@ -9,8 +9,8 @@ import xarray as xr
 
 from pymc_em.analysis import Analysis
 from pymc_em.settings import Effort, Target
-from pymc_em.structure.points import read_values
-from pymc_em.structure.space import Point
+from pymc_em.structure.parameters.points import read_values
+from pymc_em.structure.parameters.space import Point
 
 FORMAT_VERSION = 1
 

@@ -11,7 +11,7 @@ import xarray as xr
 from pytensor.compile import SharedVariable
 
 from pymc_em.scale.stowage import owner, view_of
-from pymc_em.structure.points import by_name
+from pymc_em.structure.parameters.points import by_name
 
 
 class FileSlice:

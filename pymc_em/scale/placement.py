@@ -8,7 +8,7 @@ import cloudpickle
 import numpy as np
 
 from pymc_em.estep.contract import EStep, MakeEStep
-from pymc_em.estep.per_row import find_bundles
+from pymc_em.estep.summed.per_row import find_bundles
 from pymc_em.estep.unit_blocks import UnitBlocks, even_runs, needs_blocks
 from pymc_em.scale.executor import Executor, on_worker
 from pymc_em.scale.shards import Block, Shard, ShardedEStep, Shards

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from pymc_em.graphs.freeze import compact
 from pymc_em.graphs.function import Function
-from pymc_em.structure.space import Layout
+from pymc_em.structure.parameters.space import Layout
 from pymc_em.structure.terms import TermGraph
 
 LEAST_BYTES = 2**15

@@ -10,7 +10,7 @@ from pymc_em.search.judging.verdict import Verdict, judge
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
 from pymc_em.settings import Effort
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 
 SHORT_TOL = 2e-3
 SHORT_RUNS = (6, 12, 25, 60, 150)

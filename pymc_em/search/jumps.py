@@ -9,8 +9,8 @@ import numpy as np
 from pymc_em.search.climbing.climb import Run, climb_from
 from pymc_em.search.field import Field
 from pymc_em.search.landscape import Landscape
-from pymc_em.structure.roughness import coordinates_of
-from pymc_em.structure.space import Scale, Space
+from pymc_em.structure.forms.roughness import coordinates_of
+from pymc_em.structure.parameters.space import Scale, Space
 
 MOST_COORDINATES = 40
 MOST_ROUNDS = 12

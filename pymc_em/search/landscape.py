@@ -13,10 +13,10 @@ from pymc_em.search.pooling import pooled_fit
 from pymc_em.search.thinning.summary import summarise, summary_size
 from pymc_em.search.thinning.windows import summarise_chains
 from pymc_em.structure.blueprint import Blueprint
+from pymc_em.structure.forms.roughness import Roughness, coordinates_of, find_roughness
+from pymc_em.structure.forms.triangles import find_triangles
+from pymc_em.structure.parameters.space import Scale, Space
 from pymc_em.structure.problem import Problem
-from pymc_em.structure.roughness import Roughness, coordinates_of, find_roughness
-from pymc_em.structure.space import Scale, Space
-from pymc_em.structure.triangles import find_triangles
 
 BATCH_ELEMENTS = 2_000_000
 """Starts share a pass until its tables hold this many numbers."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from pymc_em.mstep.step import MStep
 from pymc_em.mstep.surrogate import Surrogate
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 
 UNEVEN = 5.0
 """Positive parameters whose logarithms differ by more may be caught on a narrow ridge."""

@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from pymc_em.search.landscape import Landscape
-from pymc_em.structure.space import Layout, Scale
+from pymc_em.structure.parameters.space import Layout, Scale
 
 LEVEL = 1e-4
 """The score along a rotation is below this share of its terms, even under quadrature."""

@@ -11,7 +11,7 @@ from pymc_em.search.labels.symmetry import Symmetry, find_symmetries
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.rotations import count_rotations
 from pymc_em.search.starts.effects import find_centre, has_effects, scattered
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,14 +11,14 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer, constant
-from pymc_em.structure.factors import Factor, FactorReader
-from pymc_em.structure.integrated import integrated_names
-from pymc_em.structure.named_axes import with_plain_tensors
-from pymc_em.structure.points import by_name, read_values
-from pymc_em.structure.prior import Prior
-from pymc_em.structure.space import Layout, Scale, Space
-from pymc_em.structure.supports import own_initial_value, read_support, typical_value
-from pymc_em.structure.variables import Latent, Source, assign_roles, read_sources
+from pymc_em.structure.parameters.points import by_name, read_values
+from pymc_em.structure.parameters.prior import Prior
+from pymc_em.structure.parameters.space import Layout, Scale, Space
+from pymc_em.structure.parameters.supports import own_initial_value, read_support, typical_value
+from pymc_em.structure.reading.factors import Factor, FactorReader
+from pymc_em.structure.reading.integrated import integrated_names
+from pymc_em.structure.reading.named_axes import with_plain_tensors
+from pymc_em.structure.reading.variables import Latent, Source, assign_roles, read_sources
 
 
 @dataclass(frozen=True, eq=False)

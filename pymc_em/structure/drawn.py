@@ -16,12 +16,12 @@ from pytensor.graph.traversal import ancestors
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer
 from pymc_em.structure.blueprint import Blueprint
-from pymc_em.structure.domains import Domain
-from pymc_em.structure.factors import Factor
 from pymc_em.structure.lowering.slots import CoupledError, Slot
 from pymc_em.structure.problem import Problem, split_into_units
+from pymc_em.structure.reading.domains import Domain
+from pymc_em.structure.reading.factors import Factor
+from pymc_em.structure.reading.variables import Latent, Quantity
 from pymc_em.structure.terms import Term, TermGraph, lower_factor
-from pymc_em.structure.variables import Latent, Quantity
 
 logger = logging.getLogger("pymc_em")
 

@@ -10,8 +10,8 @@ import pytensor.tensor as pt
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.structure.lowering.slots import Slot
 from pymc_em.structure.problem import Problem
+from pymc_em.structure.reading.variables import Latent
 from pymc_em.structure.units import Units
-from pymc_em.structure.variables import Latent
 
 
 def join_problems(problems: Sequence[Problem]) -> Problem:

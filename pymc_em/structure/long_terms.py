@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pytensor.graph.basic import equal_computations
 
+from pymc_em.structure.indices.numbering import numbering
+from pymc_em.structure.indices.ramps import counting
+from pymc_em.structure.indices.sequences import Sequences
 from pymc_em.structure.lowering.slots import Slot
-from pymc_em.structure.numbering import numbering
-from pymc_em.structure.ramps import counting
-from pymc_em.structure.sequences import Sequences
 
 if TYPE_CHECKING:
     from pymc_em.structure.terms import Term

@@ -9,15 +9,15 @@ import numpy as np
 import pytensor.tensor as pt
 
 from pymc_em.structure.blueprint import Blueprint
-from pymc_em.structure.elimination import Plan, plan_elimination
+from pymc_em.structure.indices.numbering import shared
+from pymc_em.structure.indices.sequences import Sequences, plain_sequences
 from pymc_em.structure.lowering.slots import Slot
-from pymc_em.structure.numbering import shared
+from pymc_em.structure.parameters.space import Layout
+from pymc_em.structure.plans.elimination import Plan, plan_elimination
+from pymc_em.structure.reading.variables import Latent
 from pymc_em.structure.sample_size import count_units
-from pymc_em.structure.sequences import Sequences, plain_sequences
-from pymc_em.structure.space import Layout
 from pymc_em.structure.terms import Term, lower_factor
 from pymc_em.structure.units import Units, find_units
-from pymc_em.structure.variables import Latent
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pymc_em.structure.ramps import count_by, parts_of
+from pymc_em.structure.indices.ramps import count_by, parts_of
+from pymc_em.structure.reading.variables import Latent
 from pymc_em.structure.terms import Term
 from pymc_em.structure.units import Units
-from pymc_em.structure.variables import Latent
 
 
 def count_units(

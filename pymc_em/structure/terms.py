@@ -13,16 +13,16 @@ from pytensor.tensor.math import Sum
 
 from pymc_em.graphs.function import Function, gradient
 from pymc_em.graphs.simplify import simplified
-from pymc_em.structure.factors import Factor, Kind
+from pymc_em.structure.indices.numbering import is_numbering, numbering
+from pymc_em.structure.indices.ramps import counting
+from pymc_em.structure.indices.sequences import Sequences
 from pymc_em.structure.long_terms import lower_along
 from pymc_em.structure.lowering.puller import Puller, Request
 from pymc_em.structure.lowering.rules import reduced
 from pymc_em.structure.lowering.slots import Slot, SlotTable, joint_states
 from pymc_em.structure.lowering.values import new_axes
-from pymc_em.structure.numbering import is_numbering, numbering
-from pymc_em.structure.ramps import counting
-from pymc_em.structure.sequences import Sequences
-from pymc_em.structure.variables import Latent, Quantity
+from pymc_em.structure.reading.factors import Factor, Kind
+from pymc_em.structure.reading.variables import Latent, Quantity
 
 LEAST_UNNUMBERED = 2**19
 """From this many rows, their numbers are not held unless some sites are the same array."""

@@ -10,11 +10,11 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
-from pymc_em.structure.numbering import is_numbering, numbering
-from pymc_em.structure.ramps import parts_of
-from pymc_em.structure.sequences import plain_sequences
+from pymc_em.structure.indices.numbering import is_numbering, numbering
+from pymc_em.structure.indices.ramps import parts_of
+from pymc_em.structure.indices.sequences import plain_sequences
+from pymc_em.structure.reading.variables import Latent, first_row
 from pymc_em.structure.terms import Term
-from pymc_em.structure.variables import Latent, first_row
 
 
 @dataclass(frozen=True)

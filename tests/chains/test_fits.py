@@ -13,8 +13,8 @@ from scipy.stats import poisson
 
 import pymc_em
 from pymc_em import MarkovChain, UnsupportedModelError
-from pymc_em.estep import chain_sum
-from pymc_em.estep.chain import ChainEStep
+from pymc_em.estep.summed import chain_sum
+from pymc_em.estep.summed.chain import ChainEStep
 from tests import reference
 from tests.chains.idioms import scanned, toss
 from tests.chains.models import free_chain, normal_hmm, path, sticky

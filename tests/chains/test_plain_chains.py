@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pymc_em
-from pymc_em.estep import plain_chain, unit_blocks
-from pymc_em.estep.chain import ChainEStep
-from pymc_em.estep.plain_chain import PlainChainEStep
+from pymc_em.estep import unit_blocks
+from pymc_em.estep.summed import plain_chain
+from pymc_em.estep.summed.chain import ChainEStep
+from pymc_em.estep.summed.plain_chain import PlainChainEStep
 from pymc_em.search.thinning import windows
-from pymc_em.structure import long_terms, sequences
-from pymc_em.structure.ramps import Ramps
+from pymc_em.structure import long_terms
+from pymc_em.structure.indices import sequences
+from pymc_em.structure.indices.ramps import Ramps
 from pymc_em.threads import using_threads
 from tests.speed.comparing import assert_same_q, random_points
 

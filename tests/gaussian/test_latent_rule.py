@@ -7,8 +7,8 @@ import pytest
 
 from pymc_em import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer
-from pymc_em.structure.integrated import integrated_names
-from pymc_em.structure.variables import read_sources
+from pymc_em.structure.reading.integrated import integrated_names
+from pymc_em.structure.reading.variables import read_sources
 from tests import reference
 
 rng = np.random.default_rng(0)

@@ -5,7 +5,7 @@ import pymc as pm
 from numpy.testing import assert_allclose
 
 import pymc_em
-from pymc_em.estep.enumerated import EnumeratedEStep
+from pymc_em.estep.summed.enumerated import EnumeratedEStep
 
 
 def analyse(build, *arguments, **options):

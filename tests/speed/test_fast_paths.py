@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 from pymc_em.estep import unit_blocks
-from pymc_em.estep.enumerated import EnumeratedEStep
+from pymc_em.estep.summed.enumerated import EnumeratedEStep
 from pymc_em.kernels import row_kernel
 from pymc_em.threads import using_threads
 from tests.speed import models

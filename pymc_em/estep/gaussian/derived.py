@@ -4,7 +4,7 @@ import pytensor.tensor as pt
 
 from pymc_em.graphs.function import Function, gradient
 from pymc_em.passes.memo import for_each_graph
-from pymc_em.structure.residuals import cut_at_residuals
+from pymc_em.structure.forms.residuals import cut_at_residuals
 from pymc_em.structure.terms import TermGraph
 
 

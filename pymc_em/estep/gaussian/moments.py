@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
-from pymc_em.structure.space import Layout
+from pymc_em.structure.parameters.space import Layout
 from pymc_em.structure.terms import TermGraph
 
 BLOCK_ELEMENTS = 2**16

@@ -12,8 +12,8 @@ from pymc_em.estep.gaussian.pattern import Pattern
 from pymc_em.estep.gaussian.reduction import Reduction, reduce_rows
 from pymc_em.graphs.function import Function
 from pymc_em.passes.grouping import Grouping, distinct_rows
-from pymc_em.structure.quadratic import curvature_inputs
-from pymc_em.structure.space import Layout
+from pymc_em.structure.forms.quadratic import curvature_inputs
+from pymc_em.structure.parameters.space import Layout
 from pymc_em.structure.terms import Term
 
 FAR = 2.0**200

@@ -16,9 +16,9 @@ import numpy as np
 from pymc_em.estep.gaussian.derived import residuals_of
 from pymc_em.estep.gaussian.moments import Moments, Points, simplex, slot_pairs
 from pymc_em.passes.grouping import distinct_rows
-from pymc_em.structure.ramps import parts_of
-from pymc_em.structure.residuals import DRAWS, Residuals
-from pymc_em.structure.space import Layout
+from pymc_em.structure.forms.residuals import DRAWS, Residuals
+from pymc_em.structure.indices.ramps import parts_of
+from pymc_em.structure.parameters.space import Layout
 from pymc_em.structure.terms import Term
 
 LEAST_SAVING = 4

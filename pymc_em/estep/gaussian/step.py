@@ -5,20 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_em.estep.chain import seeded_sum
-from pymc_em.estep.chain_paths import paths_at_means
 from pymc_em.estep.contract import Expectation, Posterior, Share
 from pymc_em.estep.gaussian.pattern import TooDenseError
 from pymc_em.estep.gaussian.system import Conditional, System
-from pymc_em.estep.posteriors import by_unit, label_entropy, label_summaries, term_fit
-from pymc_em.estep.summation import Summation, Summed
+from pymc_em.estep.summed.chain import seeded_sum
+from pymc_em.estep.summed.chain_paths import paths_at_means
+from pymc_em.estep.summed.posteriors import by_unit, label_entropy, label_summaries, term_fit
+from pymc_em.estep.summed.summation import Summation, Summed
 from pymc_em.passes.term_pass import GeneralPass, choose_pass
+from pymc_em.structure.forms.quadratic import curvature_inputs
 from pymc_em.structure.lowering.slots import CoupledError
 from pymc_em.structure.problem import Problem
-from pymc_em.structure.quadratic import curvature_inputs
+from pymc_em.structure.reading.variables import Latent
 from pymc_em.structure.terms import Term
 from pymc_em.structure.units import components
-from pymc_em.structure.variables import Latent
 
 FEW_SLOTS = 16
 MOST_SLOTS = 1200

@@ -13,11 +13,11 @@ from pymc_em.estep.gaussian.pattern import Pattern, TooDenseError
 from pymc_em.estep.gaussian.reader import TermReader
 from pymc_em.estep.gaussian.sparse import Factorisation
 from pymc_em.passes.grouping import Grouping
-from pymc_em.structure.cells import Scope, as_slots, link, outer_members
 from pymc_em.structure.lowering.slots import Slot
+from pymc_em.structure.plans.cells import Scope, as_slots, link, outer_members
 from pymc_em.structure.problem import Problem
+from pymc_em.structure.reading.variables import Latent
 from pymc_em.structure.units import components
-from pymc_em.structure.variables import Latent
 
 MOST_STATES = 64
 """Unless a block reads just one site of each label."""

@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_em.estep.enumerated import UNSEEDED
 from pymc_em.estep.nodes.sites import Sites
-from pymc_em.estep.summation import Summation, Summed
+from pymc_em.estep.summed.enumerated import UNSEEDED
+from pymc_em.estep.summed.summation import Summation, Summed
 from pymc_em.passes.grouping import Grouping
 from pymc_em.passes.rows import Rows
 from pymc_em.structure.problem import Problem

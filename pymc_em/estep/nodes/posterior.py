@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 from scipy.special import entr
 
-from pymc_em.estep.chain_paths import paths_at_means
 from pymc_em.estep.contract import Posterior, TermFit
 from pymc_em.estep.nodes.weighted import Nodes
-from pymc_em.estep.posteriors import label_summaries
+from pymc_em.estep.summed.chain_paths import paths_at_means
+from pymc_em.estep.summed.posteriors import label_summaries
 from pymc_em.structure.problem import Problem
 from pymc_em.structure.terms import Term
 

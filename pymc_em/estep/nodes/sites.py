@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit, log_expit, log_softmax
 
 from pymc_em.structure.lowering.slots import Slot
-from pymc_em.structure.variables import Latent
+from pymc_em.structure.reading.variables import Latent
 
 
 class Sites:

@@ -18,7 +18,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import CAReduce
 
 from pymc_em.graphs.numpy_ops import READS, WRITES, implement_node, numpy_index
-from pymc_em.structure.space import Layout
+from pymc_em.structure.parameters.space import Layout
 from pymc_em.structure.terms import TermGraph
 
 

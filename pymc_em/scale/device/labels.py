@@ -12,9 +12,9 @@ import numpy as np
 
 from pymc_em.scale.device.graphs import log_probabilities
 from pymc_em.scale.device.stacks import Shelf, Stack, blocks_of_units, ranks
-from pymc_em.structure.cells import CellStep, Link
-from pymc_em.structure.chain_steps import ChainStep
 from pymc_em.structure.lowering.slots import Slot, joint_states
+from pymc_em.structure.plans.cells import CellStep, Link
+from pymc_em.structure.plans.chain_steps import ChainStep
 from pymc_em.structure.problem import Problem
 
 FLOOR = -1e200

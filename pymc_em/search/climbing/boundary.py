@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_em.structure.space import Scale, Space
+from pymc_em.structure.parameters.space import Scale, Space
 
 NEAR = 1e-4
 

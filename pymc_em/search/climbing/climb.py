@@ -9,7 +9,7 @@ from pymc_em.search.climbing import boundary, observed
 from pymc_em.search.climbing.secants import Secants
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Effort
-from pymc_em.structure.space import LOG_LIMIT, Scale
+from pymc_em.structure.parameters.space import LOG_LIMIT, Scale
 
 PLAIN_ITERATIONS = 3
 """EM's first steps are long and safe; acceleration there only changes which optimum is found."""

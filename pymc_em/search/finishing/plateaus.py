@@ -16,7 +16,7 @@ from pymc_em.search.climbing.climb import Run, climb_from
 from pymc_em.search.climbing.frozen import thawed
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Effort
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 
 LEVEL = 0.02
 """In nats for each unit of a logarithm."""

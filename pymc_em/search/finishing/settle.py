@@ -10,7 +10,7 @@ from pymc_em.search.labels.ordering import best_labelling, in_order
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
 from pymc_em.settings import Effort
-from pymc_em.structure.space import Scale, Space
+from pymc_em.structure.parameters.space import Scale, Space
 
 
 def reordered(space: Space, x: np.ndarray, indices: np.ndarray) -> np.ndarray:

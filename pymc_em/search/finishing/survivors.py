@@ -9,7 +9,7 @@ from pymc_em.search.climbing.climb import Run, climb_from
 from pymc_em.search.judging.verdict import Verdict
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Effort
-from pymc_em.structure.space import Space
+from pymc_em.structure.parameters.space import Space
 
 
 def fit_survivors(landscape: Landscape, run: Run, verdict: Verdict, effort: Effort) -> Run:

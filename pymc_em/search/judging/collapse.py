@@ -9,7 +9,7 @@ from pymc_em.estep.contract import TermFit
 from pymc_em.search.climbing.climb import Run
 from pymc_em.search.labels.families import Family, read_by
 from pymc_em.search.landscape import Landscape
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 
 THIN = 0.1
 """A component this much narrower than the others needs more rows than it has parameters."""

@@ -12,7 +12,7 @@ from pymc_em.mstep.surrogate import finite
 from pymc_em.search.finishing.plateaus import log_scales
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 
 RIDGE = 1e-8
 """A direction with less than this share of a coordinate's curvature has none."""

@@ -12,7 +12,7 @@ from pymc_em.search.finishing.plateaus import sunk_scale
 from pymc_em.search.judging.collapse import Collapse, find_collapse
 from pymc_em.search.labels.families import Family, nodes_in_state
 from pymc_em.search.landscape import Landscape
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 
 EMPTY = 1e-2
 """A component with less than this fraction of one row has none."""

@@ -13,7 +13,7 @@ import scipy  # It loads `optimize`, which is slow to import, on first use.
 from pymc_em.search.labels.exchanges import Exchange, find_exchanges, sources
 from pymc_em.search.landscape import Landscape
 from pymc_em.search.terrain import Terrain
-from pymc_em.structure.space import Scale, Space, shortest_turn
+from pymc_em.structure.parameters.space import Scale, Space, shortest_turn
 
 
 class Aligned(NamedTuple):

@@ -9,10 +9,10 @@ from pytensor.tensor.extra_ops import CumOp
 
 from pymc_em.passes.rows import Rows
 from pymc_em.search.landscape import Landscape
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
+from pymc_em.structure.reading.variables import Latent
 from pymc_em.structure.terms import Term
 from pymc_em.structure.units import components
-from pymc_em.structure.variables import Latent
 
 MOST_PROBED_STATES = 300
 PROBED_ELEMENTS = 200_000

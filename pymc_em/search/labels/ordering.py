@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_em.search.labels.symmetry import Symmetry
 from pymc_em.search.landscape import Landscape
-from pymc_em.structure.space import Scale, Space
+from pymc_em.structure.parameters.space import Scale, Space
 
 
 def best_labelling(

@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 
 from pymc_em.search.labels.families import Family
 from pymc_em.search.landscape import Landscape
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 
 
 class Prober:

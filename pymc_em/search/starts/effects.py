@@ -14,8 +14,8 @@ from pymc_em.search.climbing.frozen import complete_errors
 from pymc_em.search.finishing.plateaus import rescaled, scan_plateaus
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Effort
-from pymc_em.structure.quadratic import curvature_inputs
-from pymc_em.structure.space import Scale, Space
+from pymc_em.structure.forms.quadratic import curvature_inputs
+from pymc_em.structure.parameters.space import Scale, Space
 
 MOST_LOCATINGS = 3
 FINER = 2.5

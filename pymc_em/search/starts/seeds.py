@@ -13,7 +13,7 @@ from pymc_em.search.starts.clumps import Clumps, may_clump
 from pymc_em.search.starts.stretches import Stretches
 from pymc_em.search.starts.views import Views, make_views
 from pymc_em.search.terrain import Terrain
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 
 RECIPES = (
     ("k-means", partitions.k_means, "response"),

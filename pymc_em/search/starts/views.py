@@ -7,8 +7,8 @@ import numpy as np
 from pymc_em.estep.contract import Posterior
 from pymc_em.search.labels.families import Family
 from pymc_em.structure.problem import Problem
+from pymc_em.structure.reading.variables import Latent
 from pymc_em.structure.terms import Term
-from pymc_em.structure.variables import Latent
 
 WIDEST_VIEW = 30
 

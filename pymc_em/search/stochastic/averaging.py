@@ -12,7 +12,7 @@ from pymc_em.estep.sampled.sample import Sample
 from pymc_em.search.stochastic.information import Information, dual, find_information, references
 from pymc_em.search.stochastic.walk import Walk
 from pymc_em.settings import Effort
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 
 GOAL = 0.02
 """The Monte Carlo error to reach, as a fraction of each parameter's standard error."""

@@ -7,7 +7,7 @@ import numpy as np
 from pymc_em.estep.sampled.sample import Sample
 from pymc_em.estep.sampled.target import State
 from pymc_em.search.stochastic.walk import Walk
-from pymc_em.structure.space import Scale, Space
+from pymc_em.structure.parameters.space import Scale, Space
 
 NUDGE = 0.02
 """In standard errors of the complete data."""

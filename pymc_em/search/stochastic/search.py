@@ -17,7 +17,7 @@ from pymc_em.search.stochastic.starts import choose_starts
 from pymc_em.search.stochastic.walk import Walk
 from pymc_em.search.terrain import Terrain
 from pymc_em.settings import Effort
-from pymc_em.structure.space import Scale
+from pymc_em.structure.parameters.space import Scale
 
 LEAST_ALONE, LEAST_IN_A_RACE = 4, 12
 """Plain iterations before a start is finished, or compared with others."""

@@ -12,9 +12,9 @@ from pymc_em.search.starts import partitions
 from pymc_em.search.starts.seeds import Seeder
 from pymc_em.search.terrain import Terrain
 from pymc_em.structure.drawn import is_discrete
+from pymc_em.structure.parameters.space import Scale
 from pymc_em.structure.problem import Problem
-from pymc_em.structure.space import Scale
-from pymc_em.structure.variables import Latent
+from pymc_em.structure.reading.variables import Latent
 
 STARTS_WITH_STATES = 4
 MOST_CLUSTERS = 30

@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from pymc_em.search.starts.partitions import draw
+from pymc_em.structure.indices.ramps import count_by, parts_of
 from pymc_em.structure.problem import Problem
-from pymc_em.structure.ramps import count_by, parts_of
 
 LEAST_UNITS = 1500
 UNITS_PER_PARAMETER = 25

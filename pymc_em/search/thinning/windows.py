@@ -10,9 +10,9 @@ import numpy as np
 
 from pymc_em.passes.rows import Rows
 from pymc_em.search.thinning.summary import centred_parts
+from pymc_em.structure.indices.ramps import are_same, count_by
+from pymc_em.structure.indices.sequences import Sequences
 from pymc_em.structure.problem import Problem
-from pymc_em.structure.ramps import are_same, count_by
-from pymc_em.structure.sequences import Sequences
 from pymc_em.structure.terms import Term
 from pymc_em.structure.units import Part, Units, find_units
 

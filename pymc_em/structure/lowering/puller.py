@@ -12,7 +12,7 @@ from pymc_em.graphs.freeze import Freezer, constant
 from pymc_em.structure.lowering.rules import PLAIN_OPS, NoRule, lower
 from pymc_em.structure.lowering.slots import CoupledError, SlotTable, joint_states
 from pymc_em.structure.lowering.values import ZERO, Columns, Index, Value, depth, gather, narrowed
-from pymc_em.structure.variables import Latent
+from pymc_em.structure.reading.variables import Latent
 
 PLACEHOLDER = np.zeros((1, 1))
 MAX_UNROLLED = 256

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_em.errors import UnsupportedModelError
-from pymc_em.structure.variables import Latent
+from pymc_em.structure.reading.variables import Latent
 
 MAX_STATES = 2**14
 """The most joint states that the labels of one unit may have."""

@@ -8,7 +8,7 @@ from pytensor.graph import Variable, graph_replace
 from pytensor.graph.traversal import graph_inputs
 
 from pymc_em.graphs.freeze import compact, constant
-from pymc_em.structure.numbering import numbering
+from pymc_em.structure.indices.numbering import numbering
 
 Value = Any  # np.ndarray | Variable
 Index = tuple[np.ndarray, ...]

@@ -1,0 +1,1 @@
+"""What the graph proves about a term's form, which later parts exploit or guard against."""

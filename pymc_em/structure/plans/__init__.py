@@ -1,0 +1,1 @@
+"""The order and the manner in which labels are summed out."""

@@ -1,0 +1,1 @@
+"""From the PyMC model to its variables, their roles, and their log-probabilities as factors."""
