@@ -23,6 +23,7 @@ from threadpoolctl import threadpool_limits
 from workloads import Workload
 
 import pymc_em
+from pymc_em.threads import using_threads
 
 PEER_ITERATIONS = 5
 OUR_ITERATIONS = 41
@@ -68,24 +69,23 @@ def iteration(work: Workload, n: int = PEER_ITERATIONS) -> tuple[float, float]:
     return seconds, heights[n]
 
 
-def score(work: Workload, threads: int = 1) -> Callable[[], float]:
+def score(work: Workload) -> Callable[[], float]:
     """A call for the log-likelihood with its gradient in the unconstrained parameters."""
-    em = pymc_em.EM(work.model, objective="mle", executor=threads)
+    em = pymc_em.EM(work.model, objective="mle", executor=1)
     with em.working():
         landscape = em.analysis.landscape
     u = landscape.space.unconstrained(em.analysis.read_point(work.start)[None])
 
     def evaluate() -> float:
-        with em.working():
-            surrogate, (height,) = landscape.expect(landscape.space.natural(u))
-            surrogate(u)
+        surrogate, (height,) = landscape.expect(landscape.space.natural(u))
+        surrogate(u)
         return height
 
     return evaluate
 
 
 def beside_pymc(work: Workload) -> list[tuple[float, float]]:
-    return in_turns([score(work), peers.pymc_score(work)], 20, 5)
+    return in_turns([score(work), peers.pymc_score(work)], 20, 10)
 
 
 def default_fit(work: Workload) -> tuple[float, float]:
@@ -174,7 +174,8 @@ def first(rows: float) -> Iterator[Result]:
 def threads(rows: float) -> Iterator[Result]:
     for name, n in (("w1", 1e6), ("w2", 2e5), ("w3", 2e5)):
         work = getattr(workloads, name)(int(n * rows))
-        scores = in_turns([score(work, 2), score(work, 1)], 20, 5, time.perf_counter)
+        call = score(work)
+        scores = in_turns([using_threads(n)(call) for n in (2, 1)], 6, 30, time.perf_counter)
         yield Result(f"{name.upper()} E-step and score, two threads", "one thread", 1.7, *scores)
         fits = plain_fit(work, 2), plain_fit(work, 1)
         calls = [partial(fit, count) for fit in fits for count in (1, OUR_ITERATIONS)]

@@ -69,10 +69,12 @@ def _lift(value: Any, ndim: int, to: int) -> np.ndarray:
 
 
 def _share_batch(values: Any, ndim: int) -> list[np.ndarray]:
-    batch = _joint_shape(*{batch_shape(value, ndim) for value in values})
+    """The values with the same batch axes. They are copied next, and `broadcast_to` is slow."""
+    own = [batch_shape(value, ndim) for value in values]
+    batch = _joint_shape(*set(own))
     return [
-        v if batch_shape(v, ndim) == batch else np.broadcast_to(v, batch + _core_shape(v, ndim))
-        for v in values
+        value if shape == batch else np.full(batch + _core_shape(value, ndim), value)
+        for value, shape in zip(values, own)
     ]
 
 

@@ -21,6 +21,8 @@ class Loops:
     def __init__(self, program: Program, guarded: bool = True):
         self.program, steps = program, program.steps
         self._times = _absorbing if guarded else operator.mul
+        may_rule_out = any(step.name == "Switch" for step in steps)
+        self._times_output = _absorbing if may_rule_out else self._times
         costly = (n for n, step in enumerate(steps) if _is_costly(step) or n in program.outputs)
         self.kept = {number: line for line, number in enumerate(costly, program.n_cells)}
         read = sorted(int(step.number) for step in steps if step.name == "coefficient")
@@ -98,7 +100,7 @@ class Loops:
         for number, step in reversed(list(enumerate(self.program.steps))):
             for node in seeds.get(number, ()):
                 weight = weights[node].load(strip.row)
-                total += _absorbing(weight, strip.number(number))
+                total += self._times_output(weight, strip.number(number))
                 _collect(adjoints, number, weight)
             if (adjoint := adjoints.pop(number, None)) is None or number not in self.varying:
                 continue

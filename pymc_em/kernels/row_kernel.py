@@ -88,14 +88,15 @@ class RowKernel:
             scaling.append(np.tile([0, 1], (n_cells, 1)) if part.scaling is None else part.scaling)
         self._scaling = np.ascontiguousarray(np.concatenate(scaling), float)
         self._codes = np.ascontiguousarray(np.hstack(codes or [[]]), "int32")
-        self._cells = np.concatenate(cells).astype("int64")
+        self._column_of, place, dtype, own_line = np.concatenate(cells).astype("int64").T
+        size = np.array([c.itemsize for c in self._columns], "int64")[self._column_of]
+        self._cells = np.column_stack([place * self.n_rows * size, own_line, dtype, size])
 
     def _locate_cells(self) -> np.ndarray:
         """`Arguments.cells`. Addresses are never kept, because the columns may move to disk."""
-        column, cell, dtype, line = self._cells.T
-        starts = np.array([(c.ctypes.data, c.itemsize) for c in self._columns], "int64")
-        address, itemsize = starts.reshape(-1, 2)[column].T
-        return np.column_stack([address + cell * self.n_rows * itemsize, line, dtype, itemsize])
+        cells = self._cells.copy()
+        cells[:, 0] += np.array([c.ctypes.data for c in self._columns], "int64")[self._column_of]
+        return cells
 
     def __call__(
         self, coefficients: np.ndarray, hard: bool = False, **arrays: np.ndarray | None

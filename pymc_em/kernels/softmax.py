@@ -63,7 +63,7 @@ def _fill_shares(
     rule: Callable[..., Value],
 ) -> None:
     top, mass = by_row[TOP].load(row), Variable(table.assembler.number(0))
-    for node in table.assembler.range(0, n_nodes):
+    for node in table.assembler.each(0, n_nodes, 3):
         weights[node][row] = share = rule(table[node].load(row), top, mass.value)
         mass.value += share
     by_row[MASS][row] = mass.value.at_least(1)
