@@ -178,7 +178,7 @@ def _first(counts: np.ndarray) -> np.ndarray:
 
 def _cuts(bounds: np.ndarray, size: int) -> np.ndarray:
     """Even cuts at most `size` apart, moved to the start of a sequence if one is near."""
-    count = -(-bounds[-1] // size)
+    count = 4 * -(-bounds[-1] // (4 * size))  # So that two or four threads get equal shares.
     even = np.arange(count + 1) * bounds[-1] // count
     nearest = nearest_of(bounds, even)
     return np.unique(np.where(np.abs(nearest - even) > max(LEAD, size // 16), even, nearest))
