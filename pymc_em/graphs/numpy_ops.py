@@ -30,6 +30,7 @@ from pytensor.tensor.sort import ArgSortOp, SortOp
 
 from pymc_em.graphs.linear_algebra import matrix_function
 from pymc_em.graphs.loops import inner_function, scan_function
+from pymc_em.graphs.uncompiled import uncompiled
 
 Implementation = Callable[..., Any]
 UNCOMPILED = pytensor.compile.Mode(linker="py", optimizer=None)
@@ -104,7 +105,7 @@ def _looped(node: Apply, single: Implementation) -> Implementation:
 def _through_pytensor(node: Apply) -> Implementation:
     inputs = [variable.type() for variable in node.inputs]
     outputs = Apply(node.op, inputs, [variable.type() for variable in node.outputs]).outputs
-    with pytensor.config.change_flags(cxx=""):
+    with uncompiled():
         function = pytensor.function(
             inputs,
             outputs[0] if len(outputs) == 1 else outputs,

@@ -14,6 +14,7 @@ from pytensor.tensor.random.type import RandomType
 
 from pymc_em.analysis import Analysis
 from pymc_em.errors import UnsupportedModelError
+from pymc_em.graphs.uncompiled import uncompiled
 from pymc_em.structure.parameters.space import Point
 from pymc_em.structure.reading.variables import Source
 
@@ -54,7 +55,7 @@ class Simulator:
         return simulator
 
     def __call__(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        with pytensor.config.change_flags(cxx="", mode=UNCOMPILED):
+        with uncompiled(mode=UNCOMPILED):  # Taking turns also guards the function's storage.
             function, n_generators = self._compiled
             return dict(zip(self.names, function(*rng.spawn(n_generators))))
 

@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.distribution import support_point
@@ -18,6 +17,7 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_em.estep.contract import Posterior
 from pymc_em.graphs.freeze import Freezer, constant
+from pymc_em.graphs.uncompiled import uncompiled
 from pymc_em.inference.fitted import Fitted
 from pymc_em.results.datasets import labelled
 from pymc_em.results.latents import latent_dataset
@@ -96,7 +96,7 @@ class Observed:
         """Each component's mean and covariance over the columns, from draws of the rows it owns."""
         repeats, means, covariances = -(-SIMULATED_ROWS // len(self.data)), [], []
         for state, rv in enumerate(self.components):
-            with pytensor.config.change_flags(cxx=""):
+            with uncompiled():
                 draws = pm.draw(rv, repeats, random_seed=0, mode="FAST_COMPILE")
             draws = np.reshape(draws, (-1, self.data.shape[1])).astype(float)
             centres = self.means[state]

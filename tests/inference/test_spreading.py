@@ -1,16 +1,20 @@
 """One seed gives one result, wherever the work runs."""
 
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
 import pytest
 from distributed import Client
 from joblib.externals.loky import get_reusable_executor
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import pymc_em
+from pymc_em.inference.simulation import Simulator
 from pymc_em.scale import blocked, executor
 from tests import plain
 from tests.reference import hard_inputs
@@ -88,3 +92,21 @@ def test_data_that_fit_in_one_block_are_simulated_in_full():
     em, idata, error = given_as_data()
     draws = pymc_em.bootstrap(idata, 8, em, method="parametric", **QUIET)
     assert_allclose(draws.posterior.slope.std(), error, rtol=0.7)
+
+
+def test_threads_can_share_a_simulator():
+    analysis = pymc_em.EM(build(2)).analysis
+    simulator = Simulator.of(analysis, analysis.space.natural(np.zeros(analysis.space.size)))
+    flags, interval = (pytensor.config.cxx, pytensor.config.mode), sys.getswitchinterval()
+
+    def draw(seed):
+        return simulator(np.random.default_rng(seed))["X"]
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            found = list(pool.map(draw, range(200)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert_array_equal(found, [draw(seed) for seed in range(200)])
+    assert (pytensor.config.cxx, pytensor.config.mode) == flags

@@ -18,6 +18,7 @@ from pytensor.graph import Variable
 
 from pymc_em.graphs.freeze import Freezer
 from pymc_em.graphs.function import Function, gradient
+from pymc_em.graphs.uncompiled import uncompiled
 from pymc_em.structure.parameters.space import Layout, Scale, Support, Transformed
 from pymc_em.structure.reading.domains import constant_limits
 from pymc_em.structure.reading.variables import Quantity
@@ -79,7 +80,8 @@ def _through_graph(
 def typical_value(rv: Variable, known: dict[Variable, Variable]) -> np.ndarray | None:
     """PyMC's support point of `rv` given values for its parents, if it has one."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        # Warning filters belong to the process too, so they need the same turns.
+        with uncompiled(), warnings.catch_warnings(action="ignore"):
             return Freezer(known).value(support_point(rv))
     except NotImplementedError:
         return None
