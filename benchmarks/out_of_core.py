@@ -1,6 +1,6 @@
 """Fits of data on disk: under a memory cap, on one Dask worker and on two, and on JAX.
 
-`disk` and `workers` take about three minutes each, and `disk` needs 2 GB of temporary files.
+`disk` and `workers` take a few minutes each, and need 2 GB of temporary files.
 """
 
 import multiprocessing
@@ -9,6 +9,7 @@ import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -91,23 +92,34 @@ def iterate(em: pymc_em.EM, n_iter: int) -> tuple[float, float, float, float]:
 
 def workers(quick: bool) -> None:
     """The median iteration on a LocalCluster with one thread in each worker."""
-    n_rows, times = (6 if quick else 200) * 10**6, {}
+    n_rows = (6 if quick else 200) * 10**6
+    few = max(n_rows // 10, 2 * 10**6)
+    cases = (1, n_rows), (2, n_rows), (2, few)
     row = table("Rows", "Workers", "Iteration", "Speed", "Round trips", "Payload", "On loopback")
     cluster_options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     cluster_options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with tempfile.TemporaryDirectory() as folder:
-        y = np.memmap(write(folder, n_rows), float, "r")
-        for count, sizes in ((1, [n_rows]), (2, [n_rows, max(n_rows // 10, 2 * 10**6)])):
-            with LocalCluster(n_workers=count, **cluster_options) as own, Client(own) as client:
-                for size in sizes:
-                    em = pymc_em.EM(mixture(np.zeros(5)), data={"y": y[:size]}, executor=client)
-                    seconds, trips, payload, sent = iterate(em, 7)
-                    times[count, size] = seconds
-                    speed = f"{times[1, size] / seconds:.2f} x" if size == n_rows else ""
-                    traffic = f"{trips:.0f}", f"{payload / 1e3:.1f} kB", f"{sent / 1e3:.0f} kB"
-                    row(f"{size:,}", count, duration(seconds), speed, *traffic)
-    per_row = times[1, n_rows] / n_rows
-    per_worker = (seconds - per_row * size / 2) / 2
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        y = np.memmap(write(enter(tempfile.TemporaryDirectory()), n_rows), float, "r")
+        clients = {
+            n: enter(Client(enter(LocalCluster(n_workers=n, **cluster_options)))) for n in (1, 2)
+        }
+        ems = [
+            pymc_em.EM(mixture(np.zeros(5)), data={"y": y[:size]}, executor=clients[count])
+            for count, size in cases
+        ]
+        # The cases take turns, so that a slow spell of the machine falls on all of them.
+        turns = np.array([[iterate(em, 5) for em in ems] for _ in range(1 if quick else 9)])
+    medians = np.median(turns, axis=0)
+    alone, _, small = medians[:, 0]
+    for (count, size), (seconds, trips, payload, sent) in zip(cases, medians):
+        speed = f"{alone / seconds:.2f} x" if size == n_rows else ""
+        traffic = f"{trips:.0f}", f"{payload / 1e3:.1f} kB", f"{sent / 1e3:.0f} kB"
+        row(f"{size:,}", count, duration(seconds), speed, *traffic)
+    speeds = turns[:, 0, 0] / turns[:, 1, 0]
+    print(f"\nThe speed of single turns ran from {speeds.min():.2f} to {speeds.max():.2f}.")
+    per_row = alone / n_rows
+    per_worker = (small - per_row * few / 2) / 2
     print(
         f"\nProjection: a = {per_row * 1e9:.1f} ns, b = {duration(per_worker)}; 1e10 rows on "
         f"a hundred workers take {duration(1e10 * per_row / 100 + 100 * per_worker)} an iteration."
