@@ -10,7 +10,8 @@ import numpy as np
 
 from pymc_em.estep.contract import is_sampled
 from pymc_em.search.climbing.climb import Run, climb_from
-from pymc_em.search.climbing.frozen import complete_errors
+from pymc_em.search.climbing.frozen import MOST_COORDINATES, complete_errors
+from pymc_em.search.climbing.observed import inverse_information
 from pymc_em.search.finishing.plateaus import rescaled, scan_plateaus
 from pymc_em.search.landscape import Landscape
 from pymc_em.settings import Effort
@@ -21,6 +22,8 @@ MOST_LOCATINGS = 3
 FINER = 2.5
 LOCATED = 0.02
 """Locations are near enough once this many nats for each site are left to gain."""
+LARGE_SITE = 1000
+"""Effects with this many rows each soak up any offset, so EM's steps seem to have arrived."""
 PLAIN_STEPS = 2
 LOADING = 0.4
 """The size of a random loading, as a share of the noise."""
@@ -60,9 +63,14 @@ def _located(landscape: Landscape, u: np.ndarray) -> np.ndarray:
     smaller = Space(space.layout, space.supports, held)
     n_sites = min(v.size for v in landscape.problem.latents if not v.is_label)
     effort = Effort(max_iter=20, tol=LOCATED * n_sites)
-    run = climb_from(landscape.in_space(smaller), u[moving], Run("centre"), effort)
-    located = u.copy()
+    shifts, located = landscape.in_space(smaller), u.copy()
+    run = climb_from(shifts, u[moving], Run("centre"), effort)
     located[moving] = run.u
+    n_rows = max(term.n_rows for term in landscape.problem.terms if term.effects)
+    if n_rows > LARGE_SITE * n_sites and smaller.size <= MOST_COORDINATES:
+        solved = run.u + inverse_information(shifts, run.u, run.slope) @ run.slope
+        if shifts.heights(solved[None])[0] > run.objective:
+            located[moving] = solved
     return located
 
 
