@@ -217,3 +217,26 @@ def test_a_heywood_case_converges_in_few_iterations():
         N("y", mean, H("sigma", shape=12), observed=y)
         result = fit(n_starts=3, max_iter=150).optimizer_result
     assert "is on the boundary" in result.message.item()
+
+
+def test_large_groups_as_the_rows_of_a_matrix():
+    rng, k, n = np.random.default_rng(0), 8, 25_000
+    y = 0.7 + 0.5 * rng.normal(size=(k, 1)) + rng.normal(size=(k, n))
+    with pm.Model():
+        N("y", N("mu") + N("b", 0, H("tau"), shape=(k, 1)), H("sigma"), observed=y)
+        found = fit().posterior
+    between = y.mean(1).var() - y.var(1, ddof=1).mean() / n
+    assert found["mu"].item() == pytest.approx(y.mean(), abs=1e-4)
+    assert found["tau"].item() == pytest.approx(between**0.5, rel=1e-3)
+
+
+def test_the_effects_of_large_groups_do_not_start_with_a_fixed_effect_in_them():
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(100), 2000)
+    x = np.c_[np.ones(len(group)), rng.normal(size=len(group)), rng.normal(size=100)[group]]
+    y = x @ [0, 1, 2] + 0.5 * rng.normal(size=100)[group] + rng.normal(size=len(group))
+    with pm.Model():
+        b = N("b", 0, H("tau", 2), shape=100)
+        N("y", x @ N("beta", 0, 10, shape=3) + b[group], H("sigma", 2), observed=y)
+        idata = fit()
+    assert_allclose(idata.posterior["beta"].squeeze(), np.linalg.lstsq(x, y)[0], atol=5e-3)
+    assert idata.optimizer_result.n_passes < 20

@@ -218,3 +218,14 @@ def test_a_probability_of_one_is_no_pole():
     idata = em.fit(n_starts=4, random_seed=0, progressbar=False)
     assert scalar(idata, "success")
     assert estimate(idata)["init"].max() == 1
+
+
+def test_collinear_columns_are_named_where_a_label_covers_many_draws():
+    x = np.random.default_rng(0).normal(size=(6, 40)) + 5 * (np.arange(6) % 2)[:, None]
+    with pm.Model() as model:
+        z = pm.Categorical("z", [0.5, 0.5], shape=6)
+        chol, *_ = pm.LKJCholeskyCov("chol", n=3, eta=1, sd_dist=pm.HalfNormal.dist())
+        y = np.stack([x, x[:, ::-1], 2 * x + 1], -1)
+        pm.MvNormal("y", pm.Normal("mu", shape=(2, 3))[z][:, None], chol=chol, observed=y)
+    with pytest.raises(DegenerateFitError, match="columns 0 and 2 are collinear"):
+        fit(model)

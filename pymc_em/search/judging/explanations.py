@@ -105,19 +105,24 @@ def fault_in_data(landscape: Landscape, families: Sequence[Family]) -> str | Non
             return f"{name} has only {rows} for {n_components} components. Use fewer components."
         if not n_rows:
             continue
-        covariance = scatter(values, np.ones(n_rows))[1]
-        size = np.sqrt(np.diag(covariance))
-        if (size == 0).any():
-            which = f"has no spread in {_listed('column', np.flatnonzero(size == 0))}"
+        if (constant := np.flatnonzero(np.ptp(values, axis=1) == 0)).size:
+            which = f"has no spread in {_listed('column', constant)}"
             what = f"{which}. Drop what is constant" if width > 1 else "is constant. Hold its scale"
             return f"{name} {what}, or {BOUND}."
-        if 1 < term.draw_size == width and n_rows <= width:
+        if term.draw_size == 1:
+            continue
+        if term.draw_size == width and n_rows <= width:
             return (
                 f"{name} has {n_rows} rows and {width} columns, too few rows for a full "
                 "covariance. Use a diagonal covariance, a factor model or fewer columns."
             )
+        # A row may hold many draws, and a covariance joins only the cells of one.
+        draws = values.reshape(-1, term.draw_size, n_rows).swapaxes(0, 1)
+        draws = draws.reshape(term.draw_size, -1)
+        covariance = scatter(draws, np.ones(draws.shape[1]))[1]
+        size = np.sqrt(np.diag(covariance))
         variances, directions = np.linalg.eigh(covariance / size / size[:, None])
-        if 1 < term.draw_size and variances[0] < 1e-11:
+        if variances[0] < 1e-11:
             columns = _listed("column", np.flatnonzero(np.abs(directions[:, 0]) > 1e-4))
             return f"In {name}, {columns} are collinear, so no covariance fits them. Drop one."
     return None
