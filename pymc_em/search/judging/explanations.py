@@ -117,8 +117,8 @@ def fault_in_data(landscape: Landscape, families: Sequence[Family]) -> str | Non
                 "covariance. Use a diagonal covariance, a factor model or fewer columns."
             )
         # A row may hold many draws, and a covariance joins only the cells of one.
-        draws = values.reshape(-1, term.draw_size, n_rows).swapaxes(0, 1)
-        draws = draws.reshape(term.draw_size, -1)
+        by_cell = values.reshape(-1, term.draw_size, n_rows).swapaxes(0, 1)
+        draws = by_cell.reshape(term.draw_size, -1)
         covariance = scatter(draws, np.ones(draws.shape[1]))[1]
         size = np.sqrt(np.diag(covariance))
         variances, directions = np.linalg.eigh(covariance / size / size[:, None])
