@@ -229,3 +229,11 @@ def test_collinear_columns_are_named_where_a_label_covers_many_draws():
         pm.MvNormal("y", pm.Normal("mu", shape=(2, 3))[z][:, None], chol=chol, observed=y)
     with pytest.raises(DegenerateFitError, match="columns 0 and 2 are collinear"):
         fit(model)
+
+
+def test_thirty_remote_rows_among_a_million_get_their_component():
+    rng = np.random.default_rng(0)
+    y = rng.normal(rng.choice([-1.0, 2.0], 1_200_000, p=[0.7, 0.3]))
+    y[700_000:700_030] = rng.normal(15, 1, 30)
+    found = estimate(fit(gaussian_mixture(y, 3), var_names=[]))
+    assert found["mu"].max() == pytest.approx(y[y > 10].mean(), abs=1e-3)

@@ -19,6 +19,8 @@ UNITS_PER_PARAMETER = 25
 LEAST_SAVING = 3
 MOST_FEATURES = 12
 CENTRES_PER_ROUND = 12
+LEAST_PER_CELL = 12
+"""In rows. A component that kept only one or two would be taken for a collapse."""
 BLOCK = 2**14
 SPAN = 2**16
 """Many units are thinned a span at a time, to bound the memory. One has fewer if they are large."""
@@ -36,13 +38,14 @@ def summarise(problem: Problem, size: int) -> tuple[np.ndarray, np.ndarray]:
     """About `size` units in rising order, and their new weights. The same data give the same."""
     count, n_rows = len(problem.units), max(term.n_rows for term in problem.terms)
     step = max(min(SPAN, 2 * SPAN * count // n_rows), 8 * size)
+    least = max(LEAST_PER_CELL * count / n_rows, size / 100)
     if count <= 2 * step:
-        return _drawn(problem, size)
+        return _drawn(problem, size, least)
     found, share = [], max(8 * size * step // count, size // 4)
     for first in range(0, count, step):
         span = np.arange(first, min(first + step, count))
         if problem.units.weights[span].any():
-            units, weights = _drawn(_on_units(problem, span), share)
+            units, weights = _drawn(_on_units(problem, span), share, least)
             found.append((span[units], weights))
     units, weights = map(np.concatenate, zip(*found))
     kept, weights = summarise(_on_units(problem, units, weights), size)
@@ -59,7 +62,7 @@ def _on_units(problem: Problem, units: np.ndarray, weights: np.ndarray | None = 
     return replace(subset, units=replace(subset.units, parts=parts))
 
 
-def _drawn(problem: Problem, size: int) -> tuple[np.ndarray, np.ndarray]:
+def _drawn(problem: Problem, size: int, least: float) -> tuple[np.ndarray, np.ndarray]:
     rng, weights = np.random.default_rng(0), problem.units.weights
     points = _describe_units(problem, rng)
     cells, squares = np.zeros(len(weights), np.int16), np.full(len(weights), np.inf, np.float32)
@@ -69,9 +72,8 @@ def _drawn(problem: Problem, size: int) -> tuple[np.ndarray, np.ndarray]:
     mass = np.bincount(cells, weights)
     by_cell = (np.sqrt(mass) / np.sqrt(mass).sum() / np.maximum(mass, 1e-300))[cells]
     remoteness = squares / np.maximum(weights @ squares, 1e-300)
-    chance = np.minimum(
-        size * weights * (0.4 / weights.sum() + 0.3 * by_cell + 0.3 * remoteness), 1
-    )
+    chance = size * (0.4 / weights.sum() + 0.3 * by_cell + 0.3 * remoteness)
+    chance = np.minimum(weights * np.maximum(chance, (least / np.maximum(mass, 1e-300))[cells]), 1)
     for part in problem.units.parts:
         if not part.counted:
             chance[part.units] = 1
@@ -108,9 +110,10 @@ def _describe_units(problem: Problem, rng: np.random.Generator) -> np.ndarray:
 
 def centred_parts(cell: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
     """Each part of the rows, with its values less the mean of all; zero where not finite."""
-    mean = np.mean(cell, where=np.isfinite(cell))
+    finite = np.isfinite(cell)
+    mean = np.mean(cell, where=finite) if finite.any() else 0.0
     for part in parts_of(len(cell)):
-        yield part, np.where(np.isfinite(cell[part]), cell[part] - mean, 0)
+        yield part, np.where(finite[part], cell[part] - mean, 0)
 
 
 def _assign(
