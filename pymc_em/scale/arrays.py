@@ -42,6 +42,14 @@ class DataArray:
     def width(self) -> int:
         return self.array.size // max(len(self), 1)
 
+    @property
+    def is_on_cluster(self) -> bool:
+        if isinstance(self.array, np.ndarray):
+            return False
+        from distributed import futures_of
+
+        return bool(futures_of(self.array))
+
     def rows(self, rows: slice = slice(None)) -> Any:
         """These rows, unread. Once Dask has computed them, `as_numbers` gives an array."""
         part = self.array[(slice(None),) * self.axis + (rows,)] if len(self) else self.array

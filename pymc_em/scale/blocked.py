@@ -16,7 +16,7 @@ from pymc_em.scale.dataset import Dataset
 from pymc_em.scale.executor import Executor, on_worker
 from pymc_em.scale.pieces import CannotCutError, Cut, joined
 from pymc_em.scale.placement import place_blocks, with_e_step
-from pymc_em.scale.probe import Probe, parameter_shapes, probe
+from pymc_em.scale.probe import Probe, check_sample, parameter_shapes, probe
 from pymc_em.scale.shards import Shard, ShardedEStep
 from pymc_em.scale.survey import in_block, read_block
 from pymc_em.scale.template import Template
@@ -61,18 +61,20 @@ class BlockedAnalysis(Analysis):
         rows = max(SAMPLE_CELLS // (dataset.width + ROW_CELLS) / n_blocks, LEAST_SAMPLE)
         size = max(int(rows / per_cluster), -(-LEAST_SAMPLE // n_blocks), 2)
         task = dask.delayed(on_worker)
-        job = read_block, self.delayed_template, parameter_shapes(self.probes[1].analysis), size
+        first = self.probes[1]
+        job = read_block, self.delayed_template, parameter_shapes(first.analysis), size
         blocks = [task(*job, cut, dataset.unread(cut)) for cut in self.cuts]
         self.shards = place_blocks(blocks, dataset.executor)
         self.surveys = [survey for own in self.shards.call(Shard.surveys) for survey in own]
         if not (samples := [survey.sample for survey in self.surveys if survey.sample]):
             raise ValueError("freq_weights are all zero, which leaves nothing to fit.")
 
-        sample = joined(samples)
-        plain = template.analyse(sample).problem
-        weights = template.unit_weights(
-            plain, sample, template.clusters_of_units(plain, sample), True
-        )
+        self.sample = sample = joined(samples)
+        unweighted = template.analyse(sample)
+        plain = unweighted.problem
+        clusters = template.clusters_of_units(plain, sample)
+        check_sample(first, unweighted, clusters, self.shards)
+        weights = template.unit_weights(plain, sample, clusters, True)
         weights = np.concatenate(
             [weights[part.units] for part in plain.units.parts if part.counted]
         )

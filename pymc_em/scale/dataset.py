@@ -36,6 +36,9 @@ class Dataset:
         latents: Collection[str],
         executor: Executor,
     ) -> "Dataset":
+        for name, array in arrays.items():
+            if executor.client is None and array.is_on_cluster:
+                raise ValueError(f"data['{name}'] lives on a Dask cluster. Pass executor=client.")
         n_rows = max(map(len, arrays.values()))
         by_row = tuple(name for name, array in arrays.items() if len(array) == n_rows)
         axes = {name: array.axis for name, array in arrays.items()}

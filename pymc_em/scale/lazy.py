@@ -19,6 +19,7 @@ from pymc_em.results.groups import Groups, data_groups, estimate_groups
 from pymc_em.results.var_names import chosen_latents
 from pymc_em.scale.arrays import as_numbers
 from pymc_em.scale.blocked import BlockedAnalysis
+from pymc_em.scale.crossing import crossing_deterministics
 from pymc_em.scale.executor import on_worker
 from pymc_em.scale.pieces import Cut
 from pymc_em.scale.template import Template
@@ -34,6 +35,7 @@ def lazy_groups(
     short, long = (probe.analysis for probe in analysis.probes)
     gaps = {name: states for own in analysis.surveys for name, states in own.incomplete.items()}
     estimates = partial(_estimates, x=x, hard=hard, var_names=var_names, incomplete=gaps)
+    across = crossing_deterministics(analysis, x, var_names)
     for report, shorter, longer in (
         (partial(_on_analysis, estimates), estimates(short), estimates(long)),
         (_on_model, data_groups(short.model), data_groups(long.model)),
@@ -47,6 +49,7 @@ def lazy_groups(
             arrays = {
                 name: _joined(analysis, blocks, group, shorter[group].get(name), array)
                 for name, array in dataset.items()
+                if group != "posterior" or name not in across
             }
             groups[group] = xr.Dataset({n: a for n, a in arrays.items() if a is not None})
     return groups

@@ -1,9 +1,11 @@
-"""Check on the first rows that the likelihood of two blocks is the sum of theirs.
+"""Check that the likelihood of blocks is the sum of theirs.
 
-That fails where the model reads across rows, as ``y - y.mean()`` or a lag does.
+That fails where the model reads across rows, as ``y - y.mean()`` or a lag does. The first rows
+mostly show it at once. In a sorted table they may all be alike, so the sample is checked too.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,10 +14,17 @@ from pymc_em.errors import UnsupportedModelError
 from pymc_em.estep.contract import is_sampled
 from pymc_em.scale.dataset import Dataset
 from pymc_em.scale.pieces import WEIGHTS, CannotCutError, Cut, Piece, unsorted
+from pymc_em.scale.shards import Shard, Shards
 from pymc_em.scale.template import Template
+from pymc_em.search.climbing.frozen import complete_errors
 from pymc_em.search.labels.families import probe_point
+from pymc_em.search.landscape import Landscape
+from pymc_em.search.starts.effects import has_effects
+from pymc_em.structure.parameters.space import Scale
 
 PROBED_CELLS = 3000
+SLACK, QUADRATURE_SLACK = 1e-6, 1e-3
+"""In nats for each cluster. Quadrature picks its nodes by the units that it is given."""
 REMEDY = "Compute what reads across rows beforehand, and pass it as data or as a constant."
 
 
@@ -27,6 +36,10 @@ class Probe:
     analysis: Analysis
     weights: np.ndarray
     """Zero for the units that belong to other rows."""
+
+    @cached_property
+    def point(self) -> np.ndarray:
+        return probe_point(self.analysis.whole)
 
     def log_likelihood(self, x: np.ndarray) -> float:
         by_unit = self.analysis.posterior(x).unit_log_likelihood
@@ -98,19 +111,49 @@ def parameter_shapes(analysis: Analysis) -> dict[str, tuple[int, ...]]:
     return {name: parameter.shape for name, parameter in analysis.layout.parameters.items()}
 
 
+def check_sample(first: Probe, sample: Analysis, clusters: np.ndarray, shards: Shards) -> None:
+    """Refuse a model under which a cluster is not as likely in the sample as in its block."""
+    _check_priors(first, sample)
+    x, own = _telling_point(sample.whole.summary()), clusters >= 0
+    in_blocks = np.concatenate(shards.call(Shard.sampled_heights, x))
+    by_unit = sample.posterior(x).unit_log_likelihood
+    in_sample = np.bincount(clusters[own], by_unit[own], len(in_blocks))
+    slack = QUADRATURE_SLACK if has_effects(sample.whole) else SLACK
+    if not np.allclose(in_sample, in_blocks, rtol=SLACK, atol=slack, equal_nan=True):
+        raise _reads_across(sample)
+
+
+def _telling_point(landscape: Landscape) -> np.ndarray:
+    """An `x` at which every parameter matters to a row, whatever the units of the data."""
+    u, space = landscape.pooled, landscape.space
+    n_units = landscape.problem.units.weights.sum()
+    for_one_unit = complete_errors(landscape, u[None])[0] * np.sqrt(n_units)
+    size = np.where(space.scale == Scale.IDENTITY, np.nan_to_num(for_one_unit, posinf=0), 1)
+    move = size * np.random.default_rng(0).uniform(-1, 1, len(u))
+    points = u + 0.5 ** np.arange(1, 8)[:, None] * move
+    return space.natural(next((v for v in points if np.isfinite(landscape.heights(v[None]))), u))
+
+
 def _check_sum(whole: Probe, *parts: Probe) -> None:
-    x = probe_point(whole.analysis.landscape)
-    priors = whole.analysis.blueprint.prior.by_factor(x)
     for part in parts:
-        check_parameters(part.analysis, parameter_shapes(whole.analysis))
-        own = part.analysis.blueprint.prior.by_factor(x)
-        for (factor, logp), other in zip(priors.items(), own.values()):
-            if not np.array_equal(logp, other, equal_nan=True):
-                raise CannotCutError(f"The prior of '{factor.name}' depends on the rows. {REMEDY}")
+        _check_priors(whole, part.analysis)
+    x = whole.point
     total, added = whole.log_likelihood(x), sum(part.log_likelihood(x) for part in parts)
     if not np.isclose(total, added, rtol=1e-10, atol=1e-7):
-        name = next(term.name for term in whole.analysis.problem.terms if term.kind == "data")
-        raise CannotCutError(
-            f"The likelihood of '{name}' is not a sum over blocks of rows: it reads across rows, "
-            f"as a mean, a lag or a row number does. {REMEDY}"
-        )
+        raise _reads_across(whole.analysis)
+
+
+def _check_priors(first: Probe, other: Analysis) -> None:
+    check_parameters(other, parameter_shapes(first.analysis))
+    known, own = (a.blueprint.prior.by_factor(first.point) for a in (first.analysis, other))
+    for (factor, logp), found in zip(known.items(), own.values()):
+        if not np.array_equal(logp, found, equal_nan=True):
+            raise CannotCutError(f"The prior of '{factor.name}' depends on the rows. {REMEDY}")
+
+
+def _reads_across(analysis: Analysis) -> CannotCutError:
+    name = next(term.name for term in analysis.problem.terms if term.kind == "data")
+    return CannotCutError(
+        f"The likelihood of '{name}' is not a sum over blocks of rows: it reads across rows, "
+        f"as a mean, a lag or a row number does. {REMEDY}"
+    )

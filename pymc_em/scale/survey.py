@@ -28,6 +28,8 @@ class Survey:
     """The units of positive weight."""
     incomplete: dict[str, np.ndarray | None]
     """The observed variables with gaps here, and the states of those that are labels."""
+    sampled: tuple[np.ndarray, np.ndarray] | None = None
+    """The block's units that are in the sample, and the sample's cluster of each."""
 
 
 def read_block(
@@ -56,7 +58,12 @@ def read_block(
     survey = Survey(None, counts, float(weights.sum()), int(np.count_nonzero(weights)), gaps)
     if not survey.n_weighted:
         return Block(None, template.make_e_step, None, survey)
-    survey = replace(survey, sample=_sample(problem, piece, clusters, sample_size))
+    chosen, their_weights = _sample(problem, piece, clusters, sample_size)
+    if len(chosen):
+        clusters = clusters[weights > 0]
+        units = np.flatnonzero(np.isin(clusters, chosen, kind="table"))
+        sampled = units, np.searchsorted(chosen, clusters[units])
+        survey = replace(survey, sample=piece.take(chosen, their_weights), sampled=sampled)
     if survey.n_weighted < len(weights):
         problem = problem.subset(np.flatnonzero(weights))
     return Block(problem, template.make_e_step, template.stowage, survey)
@@ -69,12 +76,14 @@ def in_block(error: ValueError, cut: Cut) -> ValueError:
     return ValueError(f"{error} (Rows are counted here from row {cut.rows.start:,} of the data.)")
 
 
-def _sample(problem: Problem, piece: Piece, clusters: np.ndarray, size: int) -> Piece | None:
+def _sample(
+    problem: Problem, piece: Piece, clusters: np.ndarray, size: int
+) -> tuple[np.ndarray, np.ndarray]:
     """`summarise` sees every row and favours the remote, so a rare component keeps its rows."""
     weights = np.broadcast_to(1.0, piece.n_clusters) if piece.weights is None else piece.weights
     chosen = np.flatnonzero(weights)
     if len(chosen) <= size:
-        return piece.take(chosen, weights[chosen]) if len(chosen) else None
+        return chosen, weights[chosen]
     of_rows = {t: clusters[units] for t, units in zip(problem.terms, problem.units.of_rows)}
     of_rows = {t: own for t, own in of_rows.items() if t.columns and own.max() >= 0}
     terms = tuple(
@@ -82,4 +91,4 @@ def _sample(problem: Problem, piece: Piece, clusters: np.ndarray, size: int) -> 
         for t, own in of_rows.items()
     )
     units = Units(tuple(own[own >= 0] for own in of_rows.values()), {}, weights)
-    return piece.take(*summarise(Problem(problem.layout, (), terms, units), size))
+    return summarise(Problem(problem.layout, (), terms, units), size)

@@ -118,7 +118,10 @@ def test_a_default_search_survives_a_killed_worker(client):
 @slow
 def test_an_array_that_lives_on_the_cluster(client, small_blocks):
     own = case("mixture")
-    em = own.in_blocks({"y": client.persist(da.from_array(own.data["y"], 900))}, executor=client)
+    data = {"y": client.persist(da.from_array(own.data["y"], 900))}
+    with pytest.raises(ValueError, match="Pass executor=client"):
+        own.in_blocks(data)
+    em = own.in_blocks(data, executor=client)
     assert_same(em.fit(initvals=START, **STEPS), own.stepped, groups=["posterior"])
 
 

@@ -192,6 +192,61 @@ def test_a_model_that_reads_across_rows_is_kept_whole_or_refused(how, monkeypatc
         pymc_em.EM(em.model, data=data)
 
 
+SORTED = np.repeat(np.arange(4.0), 2000)
+"""Its first rows are all alike, so they show no sign of a read across rows."""
+CROSSINGS = {
+    "mean": lambda x: x - x.mean(),
+    "score": lambda x: (x - x.mean()) / x.std(),
+    "first": lambda x: x - x[0],
+    "largest": lambda x: (1 + x) / (1 + x).max(),
+    "running total": lambda x: x.cumsum() / 5000,
+    "lag": lambda x: pt.concatenate([x[:1], x[:-1]]),
+}
+
+
+def on_sorted(how, place, x, y, unit):
+    with pm.Model() as model:
+        x, y = CROSSINGS[how](pm.Data("x", x)) * unit, pm.Data("y", y)
+        b = pm.Normal("b", x.mean() if place == "prior" else 0)
+        share = pm.math.sigmoid(b * x * int(place == "gate") + pm.Normal("a"))
+        mu = pm.Normal("mu", 0, 10, shape=2) + (b * x * int(place == "mean"))[:, None]
+        pm.NormalMixture("obs", pt.stack([share, 1 - share], -1), mu, 1, observed=y)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("how", "place", "unit"),
+    [
+        *((how, "mean", 1) for how in CROSSINGS),
+        ("mean", "mean", 1e-9),
+        ("mean", "gate", 1),
+        ("first", "prior", 1),
+    ],
+)
+def test_a_read_across_rows_is_found_in_a_sorted_table(how, place, unit, monkeypatch):
+    monkeypatch.setattr(blocked, "MOST_BLOCKS_AS_ONE", 1)
+    rng = np.random.default_rng(0)
+    data = {"x": SORTED, "y": rng.normal(rng.choice([-2, 2], len(SORTED)))}
+    model = on_sorted(how, place, np.arange(5.0), np.zeros(5), unit)
+    with pytest.raises(pymc_em.UnsupportedModelError, match="beforehand"):
+        pymc_em.EM(model, data=data, objective="map" if place == "prior" else "mle")
+
+
+def test_deterministics_that_read_across_rows_are_left_out():
+    y = np.random.default_rng(0).normal(SORTED)
+    event = (np.arange(len(y)) == 5000) * 1.0
+    with pm.Model():
+        x, b = pm.Data("x", np.arange(5.0)), pm.Normal("b")
+        pm.Normal("obs", pm.Deterministic("line", b * x), observed=pm.Data("y", y[:5]))
+        for how, crossing in CROSSINGS.items():
+            pm.Deterministic(how, b * crossing(x))
+        pm.Deterministic("overall", b * x.mean())
+        pm.Deterministic("since", b * pm.Data("event", event[:5]).cumsum())
+        found = pymc_em.fit(data={"x": SORTED, "y": y, "event": event}, **QUIET)["posterior"]
+    assert set(found.data_vars) == {"b", "line"}
+    np.testing.assert_allclose(found["line"].squeeze(), found["b"].item() * SORTED)
+
+
 @pytest.mark.parametrize("disorder", ["shuffled", "one late row", "one chain"])
 def test_a_unit_that_blocks_would_split_is_kept_whole_or_refused(disorder, monkeypatch):
     own = case("chains" if disorder == "one chain" else "grouped")

@@ -69,8 +69,8 @@ class FactorReader:
                     factors += self._of_variable(source)
                 except ShapeMismatchError as error:
                     raise ValueError(
-                        f"In '{source.name}', {error}. Give `pm.set_data` every array that has a "
-                        "value for each row, and take the latents' shapes from those arrays."
+                        f"In '{source.name}', {error}. Give `pm.set_data` or `data=` every array "
+                        "that has a value for each row, and take the latents' shapes from those."
                     ) from None
             elif priors or source.discrete:
                 logp = self._frozen(source.name, self._density(source))
