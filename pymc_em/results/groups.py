@@ -10,7 +10,6 @@ from pymc.backends.arviz import find_constants, find_observations
 
 from pymc_em.analysis import Analysis
 from pymc_em.estep.contract import Posterior
-from pymc_em.graphs.function import Function
 from pymc_em.results.datasets import by_model_dims
 from pymc_em.results.latents import latent_dataset, unit_log_likelihood
 from pymc_em.results.spans import posterior_by_spans, tally
@@ -76,15 +75,6 @@ def draws_dataset(
     analysis: Analysis, x: np.ndarray, var_names: Collection[str] | None = None
 ) -> xr.Dataset:
     """The parameters and deterministics at `x` (chain, draw, P), as a `posterior` group."""
-    values, layout = analysis.layout.unpack(x), analysis.layout
-    graphs = analysis.blueprint.deterministics
-    graphs = {
-        name: graph for name, graph in graphs.items() if var_names is None or name in var_names
-    }
-    inputs = [parameter.value for parameter in layout.parameters.values()]
-    results = Function(inputs, list(graphs.values()))(*values.values()) if graphs else []
-    for (name, graph), result in zip(graphs.items(), results):
-        core = np.shape(result)[np.ndim(result) - graph.ndim :]
-        values[name] = np.broadcast_to(result, x.shape[:2] + core).copy()
+    values = analysis.layout.unpack(x) | analysis.blueprint.deterministics_at(x, var_names)
     dataset = by_model_dims(analysis.model, values, ["chain", "draw"])
     return dataset.assign_coords(chain=np.arange(x.shape[0]), draw=np.arange(x.shape[1]))

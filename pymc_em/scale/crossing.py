@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 from pytensor.graph.traversal import ancestors
 
-from pymc_em.graphs.function import Function
 from pymc_em.scale.blocked import BlockedAnalysis
 from pymc_em.scale.pieces import Piece
 from pymc_em.structure.blueprint import read_model
@@ -19,22 +18,22 @@ def crossing_deterministics(
     names = [n for n in analysis.blueprint.deterministics if var_names is None or n in var_names]
     if not names:
         return set()
-    template, point = analysis.template, analysis.layout.unpack(x)
+    template, target = analysis.template, analysis.template.target
 
-    def evaluated(piece: Piece) -> list[np.ndarray]:
-        target = template.target
+    def evaluated(piece: Piece) -> dict[str, np.ndarray]:
         blueprint = read_model(template.model(piece), target.objective, target.latent, target.fixed)
-        inputs = [parameter.value for parameter in blueprint.space.layout.parameters.values()]
-        return Function(inputs, [blueprint.deterministics[n] for n in names])(*point.values())
+        return blueprint.deterministics_at(x, names)
 
     sample = _without_ties(analysis)
     count = sample.n_clusters
     few = max(count // 16, min(count, 12))
     ends = (sample.take(np.arange(few) + first, np.ones(few)) for first in (0, count - few))
+    whole, head, tail = map(evaluated, (sample, *ends))
     return {
         name
-        for name, whole, head, tail in zip(names, *map(evaluated, (sample, *ends)))
-        if not (_begins_with(whole, head) and _begins_with(np.flip(whole), np.flip(tail)))
+        for name in names
+        if not _begins_with(whole[name], head[name])
+        or not _begins_with(np.flip(whole[name]), np.flip(tail[name]))
     }
 
 

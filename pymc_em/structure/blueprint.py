@@ -1,6 +1,6 @@
 """Everything that is read from the PyMC model, before any of it is split into rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.graphs.freeze import Freezer, constant
+from pymc_em.graphs.function import Function
 from pymc_em.structure.parameters.points import by_name, read_values
 from pymc_em.structure.parameters.prior import Prior
 from pymc_em.structure.parameters.space import Layout, Scale, Space
@@ -43,6 +44,25 @@ class Blueprint:
     @property
     def layout(self) -> Layout:
         return self.space.layout
+
+    def deterministics_at(
+        self, x: np.ndarray, var_names: Collection[str] | None
+    ) -> dict[str, np.ndarray]:
+        """The deterministics among `var_names`, at `x` (..., P), with its leading axes."""
+        graphs = {
+            name: graph
+            for name, graph in self.deterministics.items()
+            if var_names is None or name in var_names
+        }
+        if not graphs:
+            return {}
+        inputs = [parameter.value for parameter in self.layout.parameters.values()]
+        results = Function(inputs, list(graphs.values()))(*self.layout.unpack(x).values())
+        values = {}
+        for (name, graph), result in zip(graphs.items(), results):
+            core = np.shape(result)[np.ndim(result) - graph.ndim :]
+            values[name] = np.broadcast_to(result, x.shape[:-1] + core).copy()
+        return values
 
 
 def read_model(
