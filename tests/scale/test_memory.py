@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -39,13 +38,9 @@ def build(monkeypatch):
 
 
 def peak_bytes(call):
+    measuring = importlib.import_module("measuring")  # `build` has put it on the path.
     gc.collect()
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    return 1e6 * measuring.peak_megabytes(call)
 
 
 @pytest.mark.parametrize("kind", KINDS)
