@@ -69,9 +69,9 @@ def iteration(work: Workload, n: int = PEER_ITERATIONS) -> tuple[float, float]:
 def score(work: Workload) -> Callable[[], float]:
     """A call for the log-likelihood with its gradient in the unconstrained parameters."""
     em = pymc_em.EM(work.model, objective="mle", executor=1)
-    with em.working():
-        objective = em.analysis.objective
-    u = objective.space.unconstrain(em.analysis.read_point(work.start)[None])
+    with em._estimator.working():
+        objective = em._estimator.analysis.objective
+    u = objective.space.unconstrain(em._estimator.analysis.read_point(work.start)[None])
 
     def evaluate() -> float:
         q, (logp,), _ = objective.evaluate(objective.space.constrain(u))

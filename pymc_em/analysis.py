@@ -14,6 +14,7 @@ from pymc_em.estep.undetermined import improper_latents, refuse_undetermined
 from pymc_em.model.covariates import nan_covariate
 from pymc_em.model.drawn import split_for_e_step
 from pymc_em.model.model_graph import read_model
+from pymc_em.model.parameters.labelled import by_unit
 from pymc_em.model.parameters.points import read_values
 from pymc_em.model.types.variables import first_row
 from pymc_em.optimize.context import SearchContext
@@ -28,6 +29,8 @@ class Analysis:
 
     in_blocks = False
     """Whether the data are read in blocks, so that `problem` holds only a sample of them."""
+    data_note = ""
+    """What a description must add about the data."""
 
     def __init__(
         self,
@@ -36,9 +39,11 @@ class Analysis:
         make_marginal: MakeMarginal,
         keep_leaves: bool = False,
     ):
-        self.model, self.target, self.make_marginal = model, target, make_marginal
+        self.model, self.make_marginal = model, make_marginal
         self.model_graph = read_model(model, target, keep_leaves)
-        self.problem = split_for_e_step(self.model_graph, target.freq_weights, target.e_step)
+        self.problem = split_for_e_step(self.model_graph, target, model)
+        weights = by_unit(target.freq_weights, self.problem.units, model)
+        self.target = replace(target, freq_weights=weights)
         whole = Objective.of(self.model_graph, self.problem, make_marginal)
         self.model_graph = keep_needed_order(whole)
         self.whole = replace(whole, model_graph=self.model_graph)
@@ -96,12 +101,9 @@ class Analysis:
         return context
 
     @property
-    def has_context(self) -> bool:
-        """Whether the E-step finds a likelihood somewhere, so that `context` refuses nothing."""
-        try:
-            return bool(self.context)
-        except ValueError:
-            return False
+    def may_sample_instead(self) -> bool:
+        """Whether the E-step is an approximation that the user did not ask for, and may fail."""
+        return not self.target.e_step and self.marginal.traits.method == "laplace"
 
     @property
     def every_unit(self) -> EMObjective:

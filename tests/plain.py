@@ -57,6 +57,13 @@ def fit(model, **options):
     return pymc_em.fit(model, **defaults | options)
 
 
+def with_settings(em, **changes):
+    """An `EM` of the same model and data, with some of its arguments changed."""
+    own = em._estimator
+    means = {name: getattr(own, name) for name in ("data", "backend", "compile_kwargs", "executor")}
+    return pymc_em.EM(em.model, **vars(own.target) | means | changes)
+
+
 def estimate(idata):
     return {name: array.values[0, 0] for name, array in idata.posterior.data_vars.items()}
 

@@ -1,6 +1,5 @@
-"""Analyse a model for `data=`: search on a sample of the rows, and finish on all of them."""
+"""Data in blocks: search on a sample of the rows, and finish on all of them."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn
@@ -9,7 +8,6 @@ import numpy as np
 import pymc as pm
 
 from pymc_em.analysis import Analysis
-from pymc_em.backends.arrays import left_out, read_data
 from pymc_em.backends.block_stats import in_block, read_block
 from pymc_em.backends.dataset import Dataset
 from pymc_em.backends.pieces import CannotCutError, Cut, joined
@@ -17,7 +15,7 @@ from pymc_em.backends.placement import place_blocks
 from pymc_em.backends.probe import Probe, parameter_shapes, probe
 from pymc_em.backends.shards import Shard, ShardedMarginal
 from pymc_em.backends.template import Template
-from pymc_em.compute.executor import Executor, on_worker
+from pymc_em.compute.executor import on_worker
 from pymc_em.estep.contract import MakeMarginal
 from pymc_em.limits import LIMITS
 from pymc_em.optimize.context import SearchContext
@@ -33,7 +31,7 @@ LEAST_SAMPLE = 200
 class BlockedAnalysis(Analysis):
     """`marginal` and `objective` cover all of the data; `model` and `problem` hold the sample."""
 
-    in_blocks = True
+    in_blocks, may_sample_instead = True, False
 
     def __init__(
         self,
@@ -78,6 +76,7 @@ class BlockedAnalysis(Analysis):
         on_sample = replace(template.target, freq_weights=weights)
         super().__init__(template.model(sample), on_sample, template.make_marginal)
         self.target = target
+        self.data_note = f"Data: {dataset.n_rows:,} rows; the latents above are a sample's"
 
     @cached_property
     def delayed_template(self) -> Any:
@@ -114,60 +113,3 @@ class BlockedAnalysis(Analysis):
             self.template.analyse(self.dataset.piece(cut))._refuse_impossible(x)
         except ValueError as error:
             raise in_block(error, cut) from None
-
-
-def analyse_data(
-    model: pm.Model,
-    data: Mapping[str, Any],
-    target: ModelOptions,
-    make_marginal: MakeMarginal,
-    executor: Executor,
-) -> Analysis:
-    """The analysis of `model` with `data` in its `pm.Data`: in blocks, unless they are small."""
-    try:
-        import dask.array  # noqa: F401
-    except ImportError as error:
-        raise ImportError("data= needs Dask: pip install 'pymc-em[dask]'") from error
-    arrays = read_data(model, data)
-    few = Analysis(model, replace(target, freq_weights=None), make_marginal).problem
-    dataset = Dataset.of(model, arrays, [latent.name for latent in few.latents], executor)
-    held = max(model[name].get_value(borrow=True).size for name in dataset.row_layout.by_row)
-    widest = max(arrays[name].width for name in dataset.row_layout.by_row)
-    table = max(t.n_nodes * max(min(t.n_rows / max(held, 1), 1) * widest, 1) for t in few.terms)
-    block_rows = max(int(LIMITS.data_block_cells / (dataset.width + table + ROW_CELLS)), 1)
-    if dataset.n_rows > block_rows:
-        try:
-            return _in_blocks(model, dataset, target, make_marginal, block_rows)
-        except CannotCutError as error:
-            if dataset.n_rows > (limit := LIMITS.most_blocks_as_one * block_rows):
-                raise CannotCutError(
-                    f"{error} Otherwise `data=` can read this model's rows only whole, which it "
-                    f"does up to {limit:,} rows; for more, put them in the model itself."
-                ) from error.__cause__
-    template = Template(model, dataset.row_layout, target, make_marginal)
-    whole = template.model(dataset.piece(dataset.whole), dataset.coords)
-    try:
-        return Analysis(whole, target, make_marginal)
-    except ValueError as error:
-        for name in left_out(model, arrays):
-            error.add_note(f"`data` leaves out '{name}'. Add it, if it has a value for each row.")
-        raise
-
-
-def _in_blocks(
-    model: pm.Model,
-    dataset: Dataset,
-    target: ModelOptions,
-    make_marginal: MakeMarginal,
-    block_rows: int,
-) -> BlockedAnalysis:
-    dataset = dataset.in_order().with_weights(target.freq_weights)
-    levels = dataset.row_layout.levels
-    try:
-        return BlockedAnalysis(model, dataset, target, make_marginal, block_rows)
-    except CannotCutError:
-        if not any(level.renumbered and not level.is_lengths for level in levels):
-            raise
-    # The model may hold something for each group itself, such as a covariate.
-    dataset = dataset.with_levels([replace(v, renumbered=v.is_lengths) for v in levels])
-    return BlockedAnalysis(model, dataset, target, make_marginal, block_rows)

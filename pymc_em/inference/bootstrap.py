@@ -83,17 +83,17 @@ def bootstrap(
     check_choice("method", method, None, "units", "parametric")
     fitted = resolve(idata, model)
     latents, rng = wanted_latents(fitted, var_names), np.random.default_rng(random_seed)
-    require_in_memory(fitted.em, "bootstrap")
+    require_in_memory(fitted.analysis, "bootstrap")
     options = SearchOptions(n_starts, assignment="hard" if fitted.hard else "soft")
     options = replace(options, tol=LONE_TOL) if n_starts == 1 else options
     seeds = spawn_seeds(rng, draws)
-    with fitted.em.working():
+    with fitted.estimator.working():
         fitted.check_data()
         few = too_few_to_resample(fitted.analysis.problem)
         method = method or ("parametric" if few else "units")
         context = fitted.analysis.context
         job = _Replicate(context, _sampler(fitted, method), fitted.x, options)
-        chunks = fitted.em.executor.map(job, in_chunks(context, seeds))
+        chunks = fitted.estimator.executor.map(job, in_chunks(context, seeds))
         found = tracked(chain.from_iterable(chunks), draws, "Bootstrap", progressbar)
         kept = [x for x in found if x is not None]
         if not kept:

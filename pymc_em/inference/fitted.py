@@ -10,7 +10,8 @@ import pymc as pm
 import xarray as xr
 
 from pymc_em.analysis import Analysis
-from pymc_em.em import EM
+from pymc_em.em import EM, estimator_of
+from pymc_em.estimator import Estimator
 from pymc_em.inference.curvature import ObservedInformation, observed_information
 from pymc_em.inference.edges import along_edge
 from pymc_em.optimize.degeneracy.diagnosis import diagnose
@@ -18,9 +19,9 @@ from pymc_em.optimize.objective import Objective
 from pymc_em.optimize.solvers.run import Run, Status
 from pymc_em.results.migration import changed_priors
 from pymc_em.results.stored import store_target, stored_point, stored_target
-from pymc_em.settings import SearchOptions
+from pymc_em.settings import ModelOptions, SearchOptions
 
-type ModelLike = pm.Model | EM | None
+type ModelLike = pm.Model | EM | Estimator | None
 ORDER_BINDS = 1e-3
 """An ordered transform that keeps the fit this many nats short is part of the problem."""
 INSTEAD_OF_REFITS = "At that size `standard_errors` and BIC are accurate, and cost a few passes."
@@ -36,7 +37,7 @@ class Fitted:
     """A fit, with an analysis of its model under the settings that it was fitted with."""
 
     idata: xr.DataTree
-    em: EM
+    estimator: Estimator
     analysis: Analysis
     x: np.ndarray
     """The estimate."""
@@ -72,7 +73,7 @@ class Fitted:
         """The curvature of the fit's own objective at the estimate."""
         self.check_soft()
         self.check_data()
-        if changed := changed_priors(self.idata, self.em.model):
+        if changed := changed_priors(self.idata, self.estimator.model):
             raise MismatchError(
                 f"This result took the density of '{changed[0]}' on its Cholesky factor, so it is "
                 "not at the mode of the standard deviations and correlations. Refit it, with "
@@ -108,40 +109,41 @@ def require_fit(idata: xr.DataTree) -> None:
         )
 
 
-def require_in_memory(em: EM, what: str, instead: str = INSTEAD_OF_REFITS) -> None:
+def require_in_memory(analysis: Analysis, what: str, instead: str = INSTEAD_OF_REFITS) -> None:
     """Refuse a model whose data are read in blocks."""
-    if em.in_blocks:
+    if analysis.in_blocks:
         raise ValueError(f"{what} needs the data in the model, not in `data=`. {instead}")
 
 
 def resolve(idata: xr.DataTree, model: ModelLike = None, **changes: Any) -> Fitted:
     """Join a result with `model`. `changes` replace stored settings, such as the objective."""
     require_fit(idata)
-    em = matching_em(idata, model, **changes)
-    point, parameters = stored_point(idata), em.analysis.layout.parameters
+    estimator = matching_estimator(idata, model, **changes)
+    point, parameters = stored_point(idata), estimator.analysis.layout.parameters
     for name, parameter in parameters.items():
         if name not in point or point[name].shape != parameter.shape:
             raise MismatchError(
                 f"The result has no '{name}' of shape {parameter.shape}, so it is not a fit of "
                 "this model."
             )
-    return Fitted(idata, em, em.analysis, em.analysis.layout.pack(point))
+    return Fitted(idata, estimator, estimator.analysis, estimator.analysis.layout.pack(point))
 
 
-def matching_em(idata: xr.DataTree, model: ModelLike = None, **changes: Any) -> EM:
-    """An `EM` with the result's settings: `model` itself, if it is one that has them."""
-    graph = model.model if isinstance(model, EM) else pm.modelcontext(model)
+def matching_estimator(idata: xr.DataTree, model: ModelLike = None, **changes: Any) -> Estimator:
+    """One with the result's settings: that of `model`, if it is an `EM` that has them."""
+    graph = model.model if isinstance(model, EM | Estimator) else pm.modelcontext(model)
     settings, stored = vars(stored_target(idata, graph)) | changes, idata["fit_settings"].attrs
     for name in json.loads(stored["parameters"]):
         if name not in graph.named_vars:
             raise MismatchError(f"The model has no '{name}', so the result is not a fit of it.")
-    if not isinstance(model, EM):
-        return EM(graph, **settings)
-    plain = ("objective", "e_step", "freq_weights")
-    if all(np.array_equal(getattr(model.target, name), settings[name]) for name in plain):
-        own = store_target(model.analysis, SearchOptions()).attrs
+    if not isinstance(model, EM | Estimator):
+        return Estimator(graph, ModelOptions(**settings))
+    estimator = estimator_of(model)
+    analysis, plain = estimator.analysis, ("objective", "e_step", "freq_weights")
+    if all(np.array_equal(getattr(analysis.target, name), settings[name]) for name in plain):
+        own = store_target(analysis, SearchOptions()).attrs
         fixed = stored["fixed"] if settings["fixed"] else "{}"
         roles = settings["potentials"].items() <= json.loads(own["potentials"]).items()
         if own["latent"] == stored["latent"] and own["fixed"] == fixed and roles:
-            return model
-    return model.with_settings(**settings)
+            return estimator
+    return estimator.with_target(**settings)

@@ -21,7 +21,7 @@ def wanted_latents(fitted: Fitted, var_names: Sequence[Any] | None) -> list[Late
     free = {rv.name for rv in analysis.model.free_RVs}
     latents = [latent for latent in analysis.problem.latents if latent.name in free]
     if var_names is None:
-        return [v for v in latents if not (fitted.em.in_blocks or _is_per_row(analysis, v))]
+        return [v for v in latents if not (analysis.in_blocks or _is_per_row(analysis, v))]
     names = set(names_of(var_names))
     for name in names - {v.name for v in latents} - {*map(str, fitted.idata["posterior"])}:
         raise ValueError(
@@ -29,7 +29,7 @@ def wanted_latents(fitted: Fitted, var_names: Sequence[Any] | None) -> list[Late
             f"{[latent.name for latent in latents]}."
         )
     if wanted := [latent for latent in latents if latent.name in names]:
-        require_in_memory(fitted.em, "Drawing the latents", "Use `compute_latents`.")
+        require_in_memory(fitted.analysis, "Drawing the latents", "Use `compute_latents`.")
     return wanted
 
 

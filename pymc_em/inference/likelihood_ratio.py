@@ -12,9 +12,10 @@ import pymc as pm
 from scipy.special import chdtrc
 
 from pymc_em.analysis import Analysis
-from pymc_em.em import EM
+from pymc_em.em import EM, estimator_of, reissue
 from pymc_em.errors import DegenerateFitError, UncertaintyWarning
 from pymc_em.estep.undetermined import improper_latents
+from pymc_em.estimator import Estimator
 from pymc_em.inference.comparison.criteria import check_comparable
 from pymc_em.inference.copies import REMEDY, Layer, WeightedReplicates
 from pymc_em.inference.draws import spawn_seeds, tracked
@@ -112,7 +113,7 @@ def lr_test(
     check_choice("method", method, "bootstrap", "chi2")
     check_count("draws", draws)
     search, rng = SearchOptions(n_starts, tol=TOL), np.random.default_rng(random_seed)
-    small, large = (_as_em(model, options) for model in (null, alternative))
+    small, large = (_estimator(model, options) for model in (null, alternative))
     check_comparable(
         {"null": n_improper(small.analysis), "alternative": n_improper(large.analysis)}
     )
@@ -155,7 +156,7 @@ def lr_test(
 
 
 def _asymptotic(
-    small: EM, large: EM, n_starts: int | None, rng: np.random.Generator
+    small: Estimator, large: Estimator, n_starts: int | None, rng: np.random.Generator
 ) -> LikelihoodRatioTest:
     null, alternative = small.analysis, large.analysis
     _matching_data(null, alternative)
@@ -164,10 +165,13 @@ def _asymptotic(
     instead = 'so the statistic is not chi-squared. Use method="bootstrap".'
     if _components(null) != _components(alternative):
         raise ValueError(f"The models differ in their number of components, {instead}")
-    fits = [
-        em.fit(n_starts=n_starts, random_seed=rng, progressbar=False, var_names=[])
-        for em in (small, large)
-    ]
+    fits = []
+    for estimator in (small, large):
+        fit, raised = estimator.fit(
+            n_starts=n_starts, random_seed=rng, progressbar=False, var_names=[]
+        )
+        fits.append(fit)
+        reissue(raised)
     gain, extra = (
         np.diff([fit["optimizer_result"][name].item() for fit in fits]).item()
         for name in ("log_likelihood", "n_params")
@@ -241,14 +245,13 @@ class _Replicate:
         return replace(layer, data={own: layer.data[name] for own, name in self.names.items()})
 
 
-def _as_em(model: pm.Model | EM, options: dict[str, Any]) -> EM:
+def _estimator(model: pm.Model | EM, options: dict[str, Any]) -> Estimator:
     if not isinstance(model, pm.Model | EM):
         raise ValueError(f"lr_test takes two models or EMs, not a {type(model).__name__}.")
-    settings: dict[str, Any] = {"objective": "mle", **options}
-    em = model if isinstance(model, EM) else EM(model, **settings)
-    require_in_memory(em, "lr_test")
-    require_decided(em.analysis.model_graph.potentials, "lr_test")
-    return em
+    estimator = estimator_of(model, **{"objective": "mle", **options})
+    require_in_memory(estimator.analysis, "lr_test")
+    require_decided(estimator.analysis.model_graph.potentials, "lr_test")
+    return estimator
 
 
 def _gain(null: Run, alternative: Run) -> float:

@@ -18,7 +18,7 @@ from pytensor.compile import SharedVariable
 from pymc_em.analysis import Analysis
 from pymc_em.compute.executor import Executor
 from pymc_em.compute.threads import using_threads
-from pymc_em.em import EM, report_fit, split_options
+from pymc_em.em import estimator_of, split_options
 from pymc_em.errors import ConvergenceWarning, UnsupportedModelError
 from pymc_em.graph.function import Function
 from pymc_em.inference.draws import spawn_seeds, tracked
@@ -32,6 +32,7 @@ from pymc_em.optimize.context import SearchContext
 from pymc_em.optimize.result import SearchResult, with_infinite_estimates, with_parameter_count
 from pymc_em.optimize.search import search
 from pymc_em.optimize.solvers.run import run_at
+from pymc_em.results.groups import report as report_fit
 from pymc_em.results.stacked import Key, Record, plain_record, record_of, stacked_tree
 from pymc_em.results.stored import read_initvals
 from pymc_em.results.tree import build_tree
@@ -267,7 +268,7 @@ class _DataSet:
     def _analyse(self, values: Values) -> Analysis:
         model = cloudpickle.loads(self.job.model)
         set_values(model, values)
-        return EM(model, **self.job.what, executor=1).analysis
+        return estimator_of(model, **self.job.what, executor=1).analysis
 
     def template(self) -> _Template:
         _ = self.analysis.context  # It refuses data that no point makes possible.

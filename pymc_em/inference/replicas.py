@@ -144,7 +144,7 @@ class Replica:
         @cache
         def read() -> Objective:
             model_graph = read_model(with_data(reread.model, masked), target)
-            problem = split_for_e_step(model_graph, target.freq_weights, target.e_step)
+            problem = split_for_e_step(model_graph, target, reread.model)
             return Objective.of(model_graph, problem, reread.original.make_marginal)
 
         return (

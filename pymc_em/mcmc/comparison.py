@@ -72,14 +72,14 @@ def side_by_side(
 ) -> tuple[pd.DataFrame, np.ndarray]:
     """The table of `compare_to_mcmc`, and the relabelled draws as (row, chain, draw)."""
     fitted = resolve(idata, model)
-    with fitted.em.working():
+    with fitted.estimator.working():
         fitted.check_data()
         # Under maximum likelihood the fit's order is arbitrary, so the priors have no say in it.
         posterior = relabelled(fitted, mcmc)
     if var_names is None:
         var_names = [name for name in fitted.analysis.layout.parameters if name in posterior]
     names = chosen_names(var_names, list(map(str, posterior)))
-    table = summary(idata, fitted.em, var_names=names)[["estimate", "se"]].copy()
+    table = summary(idata, fitted.estimator, var_names=names)[["estimate", "se"]].copy()
     for name, support in fitted.analysis.space.supports.items():
         if support.circular and name in names:  # Draws on both sides of pi are neighbours.
             centre = fitted.analysis.layout.value(fitted.x, name)
@@ -97,7 +97,7 @@ def side_by_side(
     if varies.any() and lead[0] > 1:
         table.loc[varies, "r_hat"] = arviz_stats.rhat(draws[varies], chain_axis=1, draw_axis=2)
 
-    table.attrs["worse_chains"] = worse = _worse_chains(idata, fitted.em, mcmc)
+    table.attrs["worse_chains"] = worse = _worse_chains(idata, fitted.estimator, mcmc)
     if worse:
         listed = ", ".join(f"chain {chain} by {nats:.1f} nats" for chain, nats in worse.items())
         warnings.warn(
@@ -111,7 +111,7 @@ def side_by_side(
 
 def _worse_chains(idata: xr.DataTree, model: ModelLike, mcmc: xr.DataTree) -> dict[int, float]:
     fitted, posterior = with_priors(idata, model), posterior_of(mcmc)
-    with fitted.em.working():
+    with fitted.estimator.working():
         mode, chains = mode_of_fit(fitted), packed_draws(fitted.analysis, posterior)
         gaps = [shortfall(mode, fitted.analysis.space.with_fixed(draws)) for draws in chains]
     return {chain: gap for chain, gap in zip(posterior["chain"].values.tolist(), gaps) if gap}

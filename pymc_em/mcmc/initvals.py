@@ -64,8 +64,8 @@ def make_initvals(
     if chains is not None:
         check_count("chains", chains)
     fitted = with_priors(idata, model)
-    require_in_memory(fitted.em, "make_initvals", INSTEAD_OF_MCMC)
-    with fitted.em.working():
+    require_in_memory(fitted.analysis, "make_initvals", INSTEAD_OF_MCMC)
+    with fitted.estimator.working():
         mode = mode_of_fit(fitted)
         if chains is None:
             return _with_latents(fitted.analysis, _inner_optimum(fitted, mode))

@@ -51,7 +51,7 @@ def relabel(mcmc: xr.DataTree, idata: xr.DataTree, model: ModelLike = None) -> x
            [-1.9,  2.9]])
     """
     fitted = with_priors(idata, model)
-    with fitted.em.working():
+    with fitted.estimator.working():
         posterior = relabelled(fitted, mcmc)
     result = mcmc.copy(deep=True)
     result["posterior"] = xr.DataTree(posterior.copy(deep=True))

@@ -10,7 +10,7 @@ import xarray as xr
 from pymc.stats.convergence import log_warnings, run_convergence_checks
 
 from pymc_em.analysis import Analysis
-from pymc_em.em import EM
+from pymc_em.em import estimator_of, reissue
 from pymc_em.errors import ModeWarning, UnsupportedModelError
 from pymc_em.graph.uncompiled import python_mode, quiet_object_mode
 from pymc_em.inference.fitted import INSTEAD_OF_MCMC, Fitted, ModelLike, require_in_memory
@@ -91,10 +91,11 @@ def sample(
         )
     rng = np.random.default_rng(random_seed)
     if idata is None:
-        model = model if isinstance(model, EM) else EM(model)
-        idata = model.fit(random_seed=rng, progressbar=progressbar)
+        model = estimator_of(model)
+        idata, raised = model.fit(random_seed=rng, progressbar=progressbar)
+        reissue(raised)
     fitted = with_priors(idata, model)
-    require_in_memory(fitted.em, "sample", INSTEAD_OF_MCMC)
+    require_in_memory(fitted.analysis, "sample", INSTEAD_OF_MCMC)
     if var_names is not None:
         var_names = chosen_names(var_names, fitted.analysis.model.named_vars)
     options: dict[str, Any] = {
@@ -104,7 +105,7 @@ def sample(
         "progressbar": progressbar,
     }
     options |= {"random_seed": rng.spawn(1)[0], **sample_kwargs}
-    with fitted.em.working():
+    with fitted.estimator.working():
         fitted.check_data()
         if target := Whitened.of(fitted):
             options |= _tuning(target, options, rng)
@@ -115,7 +116,7 @@ def sample(
     by_unit = idata_kwargs.pop("log_likelihood", False)
     unchecked = {"compute_convergence_checks": False, "idata_kwargs": idata_kwargs}
     raw = _run_nuts(target, options | unchecked)
-    with fitted.em.working():
+    with fitted.estimator.working():
         mcmc = _in_model_terms(raw, target, idata, var_names)
         x = _parameters(
             fitted.analysis, target.joint, target.constrain(np.asarray(raw["posterior"][NAME]))
@@ -139,12 +140,12 @@ def sample(
 
 def _sample_latents_too(fitted: Fitted, options: dict, rng: np.random.Generator) -> xr.DataTree:
     """Where latents cannot be summed out, PyMC's own samplers draw them, from the same start."""
-    if fitted.em.target.fixed or fitted.em.target.freq_weights is not None:
+    if fitted.estimator.target.fixed or fitted.estimator.target.freq_weights is not None:
         raise UnsupportedModelError(
             "This model's latents cannot be summed out exactly, so PyMC has to sample them, and it "
             "knows nothing of `fixed` or `freq_weights`. Write those into the model, and fit again."
         )
-    starts = make_initvals(fitted.idata, options["chains"], model=fitted.em, random_seed=rng)
+    starts = make_initvals(fitted.idata, options["chains"], model=fitted.estimator, random_seed=rng)
     return pm.sample(
         model=fitted.analysis.model, **{"init": "adapt_diag", "initvals": starts} | options
     )

@@ -80,9 +80,9 @@ class Whitened:
     def of(cls, fitted: Fitted) -> "Whitened | None":
         """None if some latents can be neither summed out nor given to NUTS."""
         joint = fitted.analysis
-        if fitted.em.target.latent or fitted.em.target.e_step:
+        if fitted.estimator.target.latent or fitted.estimator.target.e_step:
             try:
-                joint = fitted.em.with_settings(latent=[], e_step=None).analysis
+                joint = fitted.estimator.with_target(latent=(), e_step=None).analysis
             except UnsupportedModelError:
                 return None
         marginal = fitted.analysis.with_leaves

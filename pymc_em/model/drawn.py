@@ -8,9 +8,9 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 
@@ -19,27 +19,34 @@ from pymc_em.graph.freeze import Freezer
 from pymc_em.model.covariates import with_finite_covariates
 from pymc_em.model.lowering.factor import lower_factor, with_response
 from pymc_em.model.model_graph import ModelGraph
+from pymc_em.model.parameters.labelled import by_unit
 from pymc_em.model.problem import Problem, split_into_units
 from pymc_em.model.properties.quadratic import curvature_inputs
 from pymc_em.model.types.term import CoupledError, Factor, Slot, Term, TermGraph
+from pymc_em.model.types.units import read_weights
 from pymc_em.model.types.variables import Domain, Latent, Quantity
+from pymc_em.settings import ModelOptions
 
 logger = logging.getLogger("pymc_em")
 
 MOST_TIED_SITES, MOST_SHARED_SITES = 20_000, 600
 
 
-def split_for_e_step(model_graph: ModelGraph, freq_weights: Any, method: str | None) -> Problem:
-    """The problem. If `method` is "sampled", labels that cannot all be summed are all drawn."""
-    return with_finite_covariates(model_graph, _split(model_graph, freq_weights, method))
+def split_for_e_step(model_graph: ModelGraph, target: ModelOptions, model: pm.Model) -> Problem:
+    """The problem. For a sampled E-step, labels that cannot all be summed are all drawn."""
+    problem = _split(model_graph, target.e_step)
+    if target.freq_weights is not None:
+        given = by_unit(target.freq_weights, problem.units, model)
+        problem = problem.with_weights(read_weights(problem.units, given))
+    return with_finite_covariates(model_graph, problem)
 
 
-def _split(model_graph: ModelGraph, freq_weights: Any, method: str | None) -> Problem:
+def _split(model_graph: ModelGraph, method: str | None) -> Problem:
     if method != "sampled":
-        return split_into_units(model_graph, freq_weights, rows_or_whole)
+        return split_into_units(model_graph, rows_or_whole)
     if all(latent.is_label or not is_discrete(latent) for latent in model_graph.latents):
         try:
-            problem = split_into_units(model_graph, freq_weights, rows_or_whole)
+            problem = split_into_units(model_graph, rows_or_whole)
             if problem.plan:
                 if len(problem.labels) == len(problem.latents):
                     logger.warning('e_step="sampled" draws nothing: every latent has an exact sum.')
@@ -47,7 +54,7 @@ def _split(model_graph: ModelGraph, freq_weights: Any, method: str | None) -> Pr
         except CoupledError:
             pass
     drawn = replace(model_graph, latents=tuple(map(_drawn, model_graph.latents)))
-    return split_into_units(drawn, freq_weights, rows_or_whole)
+    return split_into_units(drawn, rows_or_whole)
 
 
 def is_discrete(latent: Latent) -> bool:

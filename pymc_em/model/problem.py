@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -129,14 +128,10 @@ def _places(numbers: np.ndarray, kept: np.ndarray) -> np.ndarray:
     return shared(places)
 
 
-def split_into_units(
-    model_graph: ModelGraph, freq_weights: Any = None, lower: Callable[..., Term] = lower_factor
-) -> Problem:
+def split_into_units(model_graph: ModelGraph, lower: Callable[..., Term] = lower_factor) -> Problem:
     """Lower each factor and find the units."""
     parameters, latents = list(model_graph.layout.parameters.values()), model_graph.latents
     factors = [factor for factor in model_graph.factors if 0 not in factor.logp.type.shape]
     terms = tuple(lower(factor, parameters, latents) for factor in factors)
     dims = {source.name: source.dims for source in model_graph.sources}
-    return Problem(
-        model_graph.layout, latents, terms, find_units(terms, latents, dims, freq_weights)
-    )
+    return Problem(model_graph.layout, latents, terms, find_units(terms, latents, dims))

@@ -70,11 +70,11 @@ def plot_mixture(
     """
     fitted = resolve(idata, model)
     instead = "Fit a sample of the rows with this result as `initvals`, and plot that."
-    require_in_memory(fitted.em, "plot_mixture", instead)
-    with fitted.em.working():
+    require_in_memory(fitted.analysis, "plot_mixture", instead)
+    with fitted.estimator.working():
         fitted.check_data()
         variables = _chosen(list(read_observed(fitted)), var_names)
-        covariate = _covariate(x, fitted.em.model, variables)
+        covariate = _covariate(x, fitted.estimator.model, variables)
         found: list[Panel] = []
         # Answers that share a label are the items of one questionnaire.
         for key, run in groupby(variables, lambda v: _is_item(v) and x is None and v.label):

@@ -18,7 +18,8 @@ def describe_analysis(analysis: Analysis) -> str:
     for title, section in sections.items():
         lines += [f"{title}:"] * bool(section)
         lines += ["  ".join(["", *map(str.ljust, row, widths), row[3]]).rstrip() for row in section]
-    return "\n".join([*lines, f"E-step: {analysis.marginal.description}"])
+    lines += [f"E-step: {analysis.marginal.description}", analysis.data_note]
+    return "\n".join(lines).rstrip()
 
 
 def _sections(analysis: Analysis) -> dict[str, list[Row]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import singledispatch
 
 import numpy as np
 import pymc as pm
@@ -35,10 +36,11 @@ class Totals:
     sample_size: float
 
 
+@singledispatch
 def report(
     analysis: Analysis, x: np.ndarray, hard: bool, var_names: Collection[str] | None
 ) -> tuple[Groups, Totals]:
-    """The groups that grow with the data, and the totals, for data in memory."""
+    """The groups that grow with the data, and the totals."""
     problem, counts = analysis.problem, analysis.problem.count_units()
     derived = any(is_wanted(n, var_names) for n in analysis.model_graph.latent_deterministics)
     latents = [v for v in problem.latents if derived or is_wanted(v.name, var_names)]
@@ -52,6 +54,15 @@ def report(
         totals = Totals(*tally(analysis.objective.problem, analysis.marginal, x), *counts)
     estimates = estimate_groups(analysis, x, hard, posterior, var_names)
     return estimates | data_groups(analysis.model), totals
+
+
+@singledispatch
+def report_units(analysis: Analysis, x: np.ndarray, hard: bool) -> tuple[xr.Dataset, xr.Dataset]:
+    """Each unit's latents and log-likelihood at `x`."""
+    posterior = analysis.posterior(x, hard)
+    derived = deterministics_of(analysis)(x, posterior, hard)
+    latents = add_leaves(latent_dataset(analysis, posterior, x, derived), analysis, x)
+    return latents, unit_log_likelihood(analysis, posterior)
 
 
 def estimate_groups(

@@ -39,7 +39,7 @@ class Case:
 
     def in_blocks(self, data=None, **options):
         em = pymc_em.EM(self.build(**self.few), data=data or self.data, **options)
-        assert em.in_blocks
+        assert em._estimator.analysis.in_blocks
         return em
 
 

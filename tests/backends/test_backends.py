@@ -10,6 +10,7 @@ import pymc_em
 from pymc_em.backends.device import step
 from tests import reference
 from tests.backends.cases import QUIET, SOME_SLOW, START, STEPS, assert_same, case, mixture
+from tests.plain import with_settings
 
 slow = pytest.mark.slow
 
@@ -20,7 +21,11 @@ def device_only(limits, monkeypatch):
     limits(jax_cpu_entries=2**13)
 
     def forbid(em):
-        monkeypatch.setattr(em.analysis.marginal, "inner", _NoExpect(em.analysis.marginal.inner))
+        monkeypatch.setattr(
+            em._estimator.analysis.marginal,
+            "inner",
+            _NoExpect(em._estimator.analysis.marginal.inner),
+        )
         return em
 
     return forbid
@@ -39,9 +44,9 @@ class _NoExpect:
 @pytest.mark.slow
 def test_plain_steps_on_jax(kind, device_only):
     own = case(kind)
-    em = device_only(own.em.with_settings(backend="jax"))
+    em = device_only(with_settings(own.em, backend="jax"))
     assert "JAX's CPU" in repr(em)
-    assert {len(array) for array in jax.tree.leaves(em.analysis.marginal.stack)} != {1}
+    assert {len(array) for array in jax.tree.leaves(em._estimator.analysis.marginal.stack)} != {1}
     assert_same(em.fit(initvals=own.start, **STEPS), own.stepped, 1e-6)
     assert not jax.config.jax_enable_x64
     assert jax.numpy.ones(1).dtype == "float32"
@@ -52,7 +57,7 @@ def test_plain_steps_on_jax(kind, device_only):
 def test_hard_assignment_on_jax(kind, device_only):
     own = case(kind)
     options = {"initvals": own.start, "assignment": "hard", **STEPS}
-    em = device_only(own.em.with_settings(backend="jax"))
+    em = device_only(with_settings(own.em, backend="jax"))
     assert_same(em.fit(**options), own.em.fit(**options))
 
 
@@ -60,7 +65,7 @@ def test_hard_assignment_on_jax(kind, device_only):
 @pytest.mark.parametrize("name", ["iris_full", "earthquakes_hmm", "cbpp_glmm"])
 def test_default_search_on_jax_reaches_the_reference(name):
     em = reference.em(name)
-    found = em.with_settings(backend="jax").fit(**QUIET)
+    found = with_settings(em, backend="jax").fit(**QUIET)
     assert "JAX's CPU" in found["fit_settings"].attrs["e_step_method"]
     assert_same(found, em.fit(**QUIET), 1e-3, ["posterior"])
 
@@ -85,7 +90,7 @@ def test_an_integrand_with_two_peaks_goes_to_the_cpu():
 def test_a_model_without_a_pass_on_jax_still_fits_and_says_so(caplog):
     step._say_once.cache_clear()
     em = reference.em("sleepstudy_lmm")
-    on_jax, point = em.with_settings(backend="jax"), reference.optimum("sleepstudy_lmm")
+    on_jax, point = with_settings(em, backend="jax"), reference.optimum("sleepstudy_lmm")
     assert "JAX has no pass" in caplog.text
     assert on_jax.log_likelihood(point) == em.log_likelihood(point)
 
@@ -102,7 +107,9 @@ def test_pytensor_backends(options):
     model = mixture(case("mixture").data["y"][:40])
     em = pymc_em.EM(model, **options)
     assert_same(em.fit(initvals=START, **STEPS), pymc_em.fit(model, initvals=START, **STEPS))
-    assert any("_compiled" in vars(term.graph.backward) for term in em.analysis.problem.terms)
+    assert any(
+        "_compiled" in vars(term.graph.backward) for term in em._estimator.analysis.problem.terms
+    )
 
 
 @pytest.mark.parametrize(

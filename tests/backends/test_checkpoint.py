@@ -9,6 +9,7 @@ import pytest
 
 import pymc_em
 from tests.backends.cases import QUIET, START, assert_same, case, mixture
+from tests.plain import with_settings
 
 
 class Crash(Exception):
@@ -84,7 +85,10 @@ def test_a_failed_write_leaves_the_last_checkpoint(em, path, monkeypatch):
 
 def test_another_file_is_refused_and_left_alone(em, path):
     em.fit(checkpoint=path, initvals=START, **QUIET)
-    others = em.with_settings(objective="mle"), pymc_em.EM(mixture(case("mixture").data["y"][:301]))
+    others = (
+        with_settings(em, objective="mle"),
+        pymc_em.EM(mixture(case("mixture").data["y"][:301])),
+    )
     for other in others:
         with pytest.raises(ValueError, match="another model, other data"):
             other.fit(checkpoint=path, **QUIET)

@@ -9,6 +9,7 @@ from distributed import Client, LocalCluster, get_task_stream
 import pymc_em
 from pymc_em.compute.executor import Executor
 from tests.backends.cases import KINDS, QUIET, SOME_SLOW, START, STEPS, assert_same, case, mixture
+from tests.plain import with_settings
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.xdist_group("cluster")
@@ -53,7 +54,7 @@ def kill_a_worker_at(client, when, killed):
 def test_threads(kind):
     own = case(kind)
     assert_same(
-        own.em.with_settings(executor=3).fit(initvals=own.start, **STEPS), own.stepped, 1e-12
+        with_settings(own.em, executor=3).fit(initvals=own.start, **STEPS), own.stepped, 1e-12
     )
 
 
@@ -62,7 +63,7 @@ def test_threads(kind):
 def test_data_in_memory(kind, client, limits):
     limits(least_distributed_work=0)  # Else these few rows stay whole.
     own = case(kind)
-    em = own.em.with_settings(executor=client)
+    em = with_settings(own.em, executor=client)
     with get_task_stream(client) as tasks:
         assert_same(em.fit(initvals=own.start, **STEPS), own.stepped)
     assert len({task["worker"] for task in tasks.data}) == 2
@@ -74,7 +75,7 @@ def test_blocks_stay_on_the_workers(kind, client, small_blocks):
     own = case(kind)
     data = {name: da.from_array(values, 900) for name, values in own.data.items()}
     em = own.in_blocks(data, executor=client)
-    shards = em.analysis.shards.futures
+    shards = em._estimator.analysis.shards.futures
     before = client.who_has(shards)
     assert_same(em.fit(initvals=own.start, **STEPS), own.stepped)
     assert client.who_has(shards) == before
@@ -116,7 +117,7 @@ def test_a_killed_worker_changes_nothing(kind, client, small_blocks):
 @slow
 def test_a_default_search_survives_a_killed_worker(client):
     own, killed = case("mixture"), []
-    em = own.em.with_settings(executor=client)
+    em = with_settings(own.em, executor=client)
     assert_same(em.fit(callback=kill_a_worker_at(client, 0, killed), **QUIET), own.fitted, 1e-5)
     assert killed[0] not in client.nthreads()
 

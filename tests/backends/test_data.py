@@ -23,6 +23,7 @@ from tests.backends.cases import (
     first,
     mixture,
 )
+from tests.plain import with_settings
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -37,7 +38,7 @@ def test_plain_steps_match_those_in_memory(kind):
     }
     em = own.in_blocks(misaligned, executor=2)
     idata = em.fit(initvals=own.start, **STEPS)
-    assert len(em.analysis.cuts) > 1
+    assert len(em._estimator.analysis.cuts) > 1
     assert all(isinstance(v.data, da.Array) for v in idata["latent_posterior"].values())
     assert_same(idata, own.stepped)
 
@@ -92,7 +93,7 @@ def test_result_outlives_its_fit_and_survives_netcdf(tmp_path):
 def test_small_data_are_read_whole_in_their_own_type():
     y = case("mixture").data["y"][:300].astype("float32")
     em = pymc_em.EM(mixture(np.zeros(4, int)), data={"y": y})
-    assert not em.in_blocks
+    assert not em._estimator.analysis.in_blocks
     assert em.log_likelihood(START) == pymc_em.EM(mixture(y)).log_likelihood(START)
 
 
@@ -107,7 +108,7 @@ def test_a_rare_component_survives_the_sample(limits):
         sigma = pm.HalfNormal("sigma", 5, shape=3)
         pm.NormalMixture("obs", w, mu, sigma, observed=pm.Data("y", y[:5]))
         em = pymc_em.EM(data={"y": y}, objective="mle")
-    assert len(em.analysis.problem.units) < 2000
+    assert len(em._estimator.analysis.problem.units) < 2000
     estimate = em.fit(var_names=[], **QUIET)["posterior"]
     rare = estimate["mu"].values.argmax()
     np.testing.assert_allclose(estimate["mu"].values.flat[rare], y[y > 8].mean(), atol=1e-4)
@@ -143,7 +144,7 @@ def test_frequency_weights(kind):
     own = case(kind)
     weights = np.random.default_rng(0).integers(0, 4, 6000 if kind == "mixture" else 1500) * 1.0
     weights[: len(weights) // 2] = 0
-    wanted = own.em.with_settings(freq_weights=weights).fit(initvals=START, **STEPS)
+    wanted = with_settings(own.em, freq_weights=weights).fit(initvals=START, **STEPS)
     found = own.in_blocks(freq_weights=weights).fit(initvals=START, **STEPS)
     assert_same(found, wanted, groups=["posterior"])
 

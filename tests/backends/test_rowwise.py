@@ -121,8 +121,11 @@ ALONE = {
 def test_rows_that_stand_alone_are_cut(name):
     em = pymc_em.EM(built(ALONE[name], first(DATA, 12)), data=DATA)
     whole = pymc_em.EM(built(ALONE[name], DATA))
-    point = {n: RNG.uniform(0.2, 0.8, p.shape) for n, p in whole.analysis.layout.parameters.items()}
-    assert em.in_blocks
+    point = {
+        n: RNG.uniform(0.2, 0.8, p.shape)
+        for n, p in whole._estimator.analysis.layout.parameters.items()
+    }
+    assert em._estimator.analysis.in_blocks
     np.testing.assert_allclose(em.log_likelihood(point), whole.log_likelihood(point), rtol=1e-11)
 
 
@@ -193,7 +196,9 @@ def test_maximum_likelihood_needs_only_the_range_of_a_prior():
     def within(y, x, X, k, g):
         pm.Normal("obs", pm.Uniform("b", y.min(), y.max()), observed=y)
 
-    assert pymc_em.EM(built(around, first(DATA, 12)), data=DATA, objective="mle").in_blocks
+    assert pymc_em.EM(
+        built(around, first(DATA, 12)), data=DATA, objective="mle"
+    )._estimator.analysis.in_blocks
     refused(within, "range of 'b'", objective="mle")
 
 

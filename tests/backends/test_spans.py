@@ -9,6 +9,7 @@ import pymc_em
 from pymc_em.backends import spill
 from pymc_em.optimize.coreset import units
 from tests.backends.cases import START, STEPS, assert_same, case, grouped
+from tests.plain import with_settings
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def test_spans_give_the_same_result(kind, request):
     own = case(kind)
     wanted = own.stepped
     request.getfixturevalue("short_spans")
-    em = own.em.with_settings()
+    em = with_settings(own.em)
     assert "in blocks" in repr(em)
     assert_same(em.fit(initvals=own.start, **STEPS), wanted, 1e-9)
 
@@ -38,7 +39,7 @@ def test_spans_of_groups_whose_rows_are_scattered(request):
 def test_a_summary_by_spans_stands_for_the_data(limits):
     limits(coreset_span=1000)
     y = case("mixture").data["y"]
-    kept, weights = units.choose_units(case("mixture").em.analysis.problem, 120)
+    kept, weights = units.choose_units(case("mixture").em._estimator.analysis.problem, 120)
     assert (np.diff(kept) > 0).all()
     np.testing.assert_allclose(weights.sum(), len(y))
     np.testing.assert_allclose(weights @ y[kept] / len(y), y.mean(), atol=y.std() / np.sqrt(120))

@@ -15,7 +15,7 @@ def analyse(build, *arguments, **options):
 
 
 def random_points(em, *shape):
-    space = em.analysis.space
+    space = em._estimator.analysis.space
     return space.constrain(np.random.default_rng(1).normal(0, 0.4, (*shape, space.size)))
 
 

@@ -26,8 +26,8 @@ def test_a_fast_path_equals_the_general_one(name):
     build, passes = MODELS[name]
     em = analyse(build)
     for words in passes:
-        assert words in em.analysis.marginal.description
-    problem, x = em.analysis.problem, random_points(em, 3, 2)
+        assert words in em._estimator.analysis.marginal.description
+    problem, x = em._estimator.analysis.problem, random_points(em, 3, 2)
     others = x[:1] * np.ones((2, 1, 1)) if name == "support_moves" else x[1:]
     assert_same_e_step(problem, x[0], others)
     assert_same_e_step(problem, x[0], others, hard=True)
@@ -42,7 +42,7 @@ def test_a_fast_path_equals_the_general_one(name):
 def test_the_latents_of_many_rows_equal_the_general_ones(build, hard):
     weights = np.arange(12_000) % 3
     em = analyse(build, 12_000, freq_weights=weights)
-    problem, x = em.analysis.problem, random_points(em)
+    problem, x = em._estimator.analysis.problem, random_points(em)
     fast, general = (ExactMarginal(problem, tuned).posterior(x, hard) for tuned in (True, False))
     assert_allclose(fast.unit_log_likelihood, general.unit_log_likelihood, rtol=1e-12)
     assert_allclose(fast.label_entropy, general.label_entropy, rtol=1e-10)
@@ -56,7 +56,7 @@ def test_the_latents_of_many_rows_equal_the_general_ones(build, hard):
 @np.errstate(all="ignore")
 def test_seeded_labels_give_the_general_q(build):
     em = analyse(build)
-    problem, x = em.analysis.problem, random_points(em, 2)
+    problem, x = em._estimator.analysis.problem, random_points(em, 2)
     (label,) = problem.labels
     seeds = np.random.default_rng(0).dirichlet(np.ones(label.n_states), (2, label.size))
     steps = (ExactMarginal(problem, tuned) for tuned in (True, False))
@@ -68,10 +68,10 @@ def test_seeded_labels_give_the_general_q(build):
 def test_blocks_of_units_give_the_whole(limits, build, keeps_weights):
     limits(block_entries=1000, most_blocks=3, most_kept_weights=10**9 * keeps_weights)
     em = analyse(build)
-    assert "in blocks" in em.analysis.marginal.description
+    assert "in blocks" in em._estimator.analysis.marginal.description
     x = random_points(em, 3, 2)
     with using_threads(2):
-        assert_same_e_step(em.analysis.problem, x[0], x[1:])
+        assert_same_e_step(em._estimator.analysis.problem, x[0], x[1:])
 
 
 @pytest.mark.parametrize(("n_rows", "n_starts"), [(70_001, 1), (2_000, 40)])
@@ -81,7 +81,7 @@ def test_any_number_of_threads_gives_the_same_bits(build, n_rows, n_starts):
     x, results = random_points(em, 2, n_starts), []
     for count in (1, 2, 5):
         with using_threads(count):
-            evaluation = em.analysis.marginal.evaluate(x[0])
+            evaluation = em._estimator.analysis.marginal.evaluate(x[0])
             results.append([evaluation.log_likelihood, *evaluation.q(x[0]), *evaluation.q(x)])
     for one, *others in zip(*results):
         for other in others:
@@ -90,14 +90,14 @@ def test_any_number_of_threads_gives_the_same_bits(build, n_rows, n_starts):
 
 def test_a_compiled_e_step_survives_pickling():
     em = analyse(models.student)
-    step, x = em.analysis.marginal, random_points(em, 1)
+    step, x = em._estimator.analysis.marginal, random_points(em, 1)
     expected = step.evaluate(x).log_likelihood
     assert cloudpickle.loads(cloudpickle.dumps(step)).evaluate(x).log_likelihood == expected
 
 
 def test_many_rows_have_pymcs_own_likelihood_and_say_how():
     em = analyse(models.student)
-    point = em.analysis.layout.unpack(random_points(em))
+    point = em._estimator.analysis.layout.unpack(random_points(em))
     y = em.model["y"]
     logp = pm.logp(y, em.model.rvs_to_values[y]).sum()
     given = {em.model[name]: value for name, value in point.items()}

@@ -36,14 +36,14 @@ def regressions_on_collinear_columns(rng):
 @pytest.mark.parametrize("hard", [False, True])
 def test_the_same_q_as_every_row(build, hard):
     em = analyse(build)
-    assert "means and covariances" in em.analysis.marginal.description
+    assert "means and covariances" in em._estimator.analysis.marginal.description
     x, others = random_points(em, 3), random_points(em, 4, 3)[1:]
-    assert_same_e_step(em.analysis.problem, x, others, hard, tolerance=1e-9)
+    assert_same_e_step(em._estimator.analysis.problem, x, others, hard, tolerance=1e-9)
 
 
 def test_a_large_covariance_gives_scipys_density():
     em = analyse(factor_model)
-    point = em.analysis.layout.unpack(random_points(em))
+    point = em._estimator.analysis.layout.unpack(random_points(em))
     cov = point["W"] @ point["W"].T + np.diag(point["noise"] ** 2)
     y = np.random.default_rng(0).normal(size=(N, D))
     assert_allclose(

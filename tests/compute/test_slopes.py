@@ -17,8 +17,8 @@ def test_for_each_parameter(batch_elements, limits):
         sigma = pm.Uniform("sigma", 0, top, shape=2)  # Its transform reads another parameter.
         pm.NormalMixture("y", w, pm.Normal("mu", shape=2), sigma, observed=rng.normal(size=50))
     em = pymc_em.EM(model)
-    with em.working():
-        objective = em.analysis.objective
+    with em._estimator.working():
+        objective = em._estimator.analysis.objective
     space = objective.space
     u = rng.normal(size=(5, 3, space.size))
     q = objective.evaluate(space.constrain(u[0]))[0]
@@ -34,6 +34,6 @@ def test_blocks_that_only_neighbours_link():
         level = pm.Flat("level", shape=(4, 50))
         pm.Normal("y", level[:, 1:] + 2 * level[:, :-1], observed=y)
     em = pymc_em.EM(model, latent=[])
-    with em.working():
-        (blocks,) = em.analysis.objective.m_step.newton.blocks
+    with em._estimator.working():
+        (blocks,) = em._estimator.analysis.objective.m_step.newton.blocks
     assert blocks.tolist() == np.arange(200).reshape(4, 50).tolist()

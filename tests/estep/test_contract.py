@@ -99,7 +99,7 @@ def analysed(name):
     build, options, wrap = CASES[name]
     with pm.Model():
         build()
-        analysis = pymc_em.EM(objective="mle", **options).analysis
+        analysis = pymc_em.EM(objective="mle", **options)._estimator.analysis
     u = np.random.default_rng(2).normal(0, 0.4, (3, analysis.space.size))
     marginal = wrap(analysis.marginal) if wrap else analysis.marginal
     return analysis, marginal, u[:1] if marginal.traits.noisy else u

@@ -12,9 +12,9 @@ from tests.reference import hard_inputs
 
 
 def aligned(em, point, target):
-    layout = em.analysis.layout
-    with em.working():
-        x = align(em.analysis.context, layout.pack(point)[None], layout.pack(target))[0]
+    layout = em._estimator.analysis.layout
+    with em._estimator.working():
+        x = align(em._estimator.analysis.context, layout.pack(point)[None], layout.pack(target))[0]
     return layout.unpack(x[0])
 
 

@@ -60,7 +60,7 @@ def sequences():
 def analysed(write, *arguments, **options):
     with pm.Model():
         write(*arguments)
-        return pymc_em.EM(**options).analysis
+        return pymc_em.EM(**options)._estimator.analysis
 
 
 def replicates(analysis, x, simulated, count=3):

@@ -39,7 +39,7 @@ def chains(y, x):
 def analysed(write, y, x, **options):
     with pm.Model():
         write(y, x)
-        return pymc_em.EM(objective="mle", **options).analysis
+        return pymc_em.EM(objective="mle", **options)._estimator.analysis
 
 
 @pytest.mark.parametrize("write", [classes, effects, bounded_effects, chains])

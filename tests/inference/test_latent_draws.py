@@ -23,9 +23,11 @@ P, INIT = np.array([[0.8, 0.2], [0.3, 0.7]]), np.array([0.4, 0.6])
 
 def drawn(model, x, **options):
     em = pymc_em.EM(model, **options)
-    with em.working():
+    with em._estimator.working():
         rng = np.random.default_rng(0)
-        return draw_latents(em.analysis.problem, np.reshape(x, (-1, 1)), rng, options.get("e_step"))
+        return draw_latents(
+            em._estimator.analysis.problem, np.reshape(x, (-1, 1)), rng, options.get("e_step")
+        )
 
 
 @pytest.fixture(scope="module")

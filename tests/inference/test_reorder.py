@@ -7,6 +7,7 @@ from scipy.special import softmax
 import pymc_em
 from tests import plain
 from tests.mcmc.small_models import reloaded
+from tests.plain import with_settings
 
 rng = np.random.default_rng(0)
 X = np.c_[np.ones(150), rng.normal(size=150)]
@@ -27,7 +28,7 @@ def gated():
 
 @pytest.mark.parametrize("objective", ["mle", "map"])
 def test_every_seed_gives_one_order_with_covariates(gated, objective):
-    em = gated.with_settings(objective=objective)
+    em = with_settings(gated, objective=objective)
     fits = [em.fit(n_starts=2, random_seed=seed, progressbar=False) for seed in range(4)]
     for other in fits[1:]:
         for name in ("mu", "b"):

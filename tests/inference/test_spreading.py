@@ -101,7 +101,7 @@ def test_data_that_fit_in_one_block_are_simulated_in_full():
 
 
 def test_threads_can_share_a_simulator():
-    analysis = pymc_em.EM(build(2)).analysis
+    analysis = pymc_em.EM(build(2))._estimator.analysis
     simulator = Simulator.of(analysis, analysis.space.constrain(np.zeros(analysis.space.size)))
     flags, interval = (pytensor.config.cxx, pytensor.config.mode), sys.getswitchinterval()
 

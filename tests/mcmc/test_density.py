@@ -33,7 +33,7 @@ CASES = {
 
 def whitened(model, **options):
     fitted = with_priors(small.fit(model, **options), model)
-    with fitted.em.working():
+    with fitted.estimator.working():
         return Whitened.of(fitted)
 
 

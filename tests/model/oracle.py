@@ -60,8 +60,8 @@ def build(idiom, n):
 
 def some_point(em):
     """An `x` near the priors' centres at which no two components are alike."""
-    space = em.analysis.space
-    u = space.unconstrain(em.analysis.model_graph.typical)
+    space = em._estimator.analysis.space
+    u = space.unconstrain(em._estimator.analysis.model_graph.typical)
     return space.constrain(u + np.random.default_rng(1).uniform(-0.3, 0.3, u.shape))
 
 
@@ -132,14 +132,14 @@ def lkj_log_jacobian(packed):
 def check_likelihood(model, states=(0, 1), rtol=1e-9):
     em = pymc_em.EM(model, latent=[])
     x = some_point(em)
-    point = em.analysis.layout.unpack(x)
+    point = em._estimator.analysis.layout.unpack(x)
     likelihood, joint, means = enumerate_labels(model, point, states)
     factors = [rv for rv in model.free_RVs if isinstance(rv.owner.op, _LKJCholeskyCovRV)]
     joint -= sum(lkj_log_jacobian(point[rv.name]) for rv in factors)
     e = em.e_step(point)
     assert np.isfinite(joint)
     assert_allclose([em.log_likelihood(point), em.lower_bound(e, point)], [likelihood, joint], rtol)
-    for source in em.analysis.model_graph.sources:
+    for source in em._estimator.analysis.model_graph.sources:
         if (mean := means.pop(f"{source.name}_unobserved", None)) is not None:
             assert_allclose(e.latents[f"{source.name}_mean"].values[source.missing], mean)
     for name, mean in means.items():
@@ -154,7 +154,11 @@ def check_likelihood(model, states=(0, 1), rtol=1e-9):
 
 @np.errstate(all="ignore")
 def check_score(em, x):
-    space, e_step, prior = em.analysis.space, em.analysis.marginal, em.analysis.model_graph.prior
+    space, e_step, prior = (
+        em._estimator.analysis.space,
+        em._estimator.analysis.marginal,
+        em._estimator.analysis.model_graph.prior,
+    )
     u, x = space.unconstrain(x)[None], x[None]
     score = space.gradient(u, x, e_step.evaluate(x).q(x)[1] + prior(x)[1])[0]
     up, down = (space.constrain(u + step * np.eye(space.size)) for step in (1e-5, -1e-5))

@@ -31,7 +31,7 @@ def with_gaps(values, share=0.25):
 def at_some_point(model, **options):
     em = pymc_em.EM(model, **options)
     x = some_point(em)
-    point = em.analysis.layout.unpack(x)
+    point = em._estimator.analysis.layout.unpack(x)
     return em, point, em.e_step(point)
 
 

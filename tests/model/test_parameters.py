@@ -26,14 +26,14 @@ def covariance_model(n, eta):
 @pytest.mark.parametrize("sd", [[0.5, 2.0], [1e4, 1e-6]])
 def test_the_lkj_prior_is_a_density_on_the_deviations_and_the_correlation(sd):
     factor = np.array([sd[0], -0.6 * sd[1], 0.8 * sd[1]])
-    found = pymc_em.EM(covariance_model(2, 3.0)).analysis.model_graph.prior(factor)[0]
+    found = pymc_em.EM(covariance_model(2, 3.0))._estimator.analysis.model_graph.prior(factor)[0]
     wanted = stats.beta.logpdf(-0.6, 3, 3, -1, 2) + stats.expon.logpdf(sd, scale=2).sum()
     assert found == pytest.approx(wanted, rel=1e-12)
 
 
 def test_samplers_get_the_density_that_pymc_has_for_the_factor():
     model, u = covariance_model(4, 2.0), np.random.default_rng(1).normal(size=10)
-    model_graph = jacobian_graph(pymc_em.EM(model).analysis)
+    model_graph = jacobian_graph(pymc_em.EM(model)._estimator.analysis)
     with pytensor.config.change_flags(cxx=""):
         logp = model.compile_logp([model["chol"]], mode="FAST_COMPILE")
         wanted = logp({model.value_vars[0].name: u})

@@ -25,7 +25,7 @@ def regression(potential):
 
 
 def role(model, **options):
-    return pymc_em.EM(model, **options).analysis.model_graph.potentials["p"].role
+    return pymc_em.EM(model, **options)._estimator.analysis.model_graph.potentials["p"].role
 
 
 ROLES = {

@@ -66,7 +66,7 @@ def test_the_label_has_the_responsibilities_and_the_rows_their_response(name, cu
     assert_allclose(em.log_likelihood(POINT), special.logsumexp(joint, 1).sum())
     found = em.e_step(POINT).latents["y_component_probs"].squeeze()
     assert_allclose(found, special.softmax(joint, 1), atol=1e-7)
-    shares, rows = em.analysis.problem.terms
+    shares, rows = em._estimator.analysis.problem.terms
     assert [parameter.name for parameter in shares.graph.parameters] == ["w"]
     assert_allclose(rows.response, [Y])
 
@@ -82,7 +82,7 @@ def test_a_missing_row_drops_out_whatever_the_weights_add_up_to():
 def test_a_sum_that_is_subtracted_or_weighted_has_no_label():
     for weight in (-1, 1.0 + np.arange(len(Y)) % 2):
         em = pymc_em.EM(mixture(lambda *a, weight=weight: weight * FORMS["logsumexp"](*a)))
-        assert not em.analysis.problem.latents
+        assert not em._estimator.analysis.problem.latents
         assert_allclose(
             em.log_likelihood(POINT), (weight * special.logsumexp(by_scipy(Y), 1)).sum()
         )
@@ -92,7 +92,7 @@ def test_a_shared_limit_of_censoring_is_no_response():
     def censored(y, w, mu, sigma):
         return pt.logsumexp(pt.log(w) + pm.logcdf(pm.Normal.dist(mu, sigma), y[:, None]), 1)
 
-    terms = pymc_em.EM(mixture(censored, np.full(9, 4.0))).analysis.problem.terms
+    terms = pymc_em.EM(mixture(censored, np.full(9, 4.0)))._estimator.analysis.problem.terms
     assert [term.response for term in terms] == [None, None]
 
 

@@ -46,7 +46,7 @@ def test_a_row_reads_as_few_sites_whatever_the_likelihood():
     with pm.Model() as model:
         level = pt.cumsum(pm.HalfNormal("sigma") * pm.StudentT("z", 4, shape=2000))
         pm.Poisson("y", pt.exp(level), observed=rng.poisson(2, 2000))
-    terms = pymc_em.EM(model, e_step="sampled").analysis.problem.terms
+    terms = pymc_em.EM(model, e_step="sampled")._estimator.analysis.problem.terms
     assert {term.name: len(term.effects) for term in terms} == {"z": 2, "y": 1}
 
 
@@ -54,7 +54,7 @@ def test_copies_of_a_walk_keep_their_steps():
     with pm.Model() as model:
         level = pt.cumsum(pm.HalfNormal("sigma") * pm.Normal("z", shape=10))
         pm.Normal("y", level, 1, observed=np.arange(10.0))
-    problem = pymc_em.EM(model).analysis.problem
+    problem = pymc_em.EM(model)._estimator.analysis.problem
     copies = [problem.subset(np.arange(1)) for _ in range(2)]
     found = choose_marginal(join_problems(copies)).posterior(np.ones(1)).summaries["z"]
     sums = np.tri(10)

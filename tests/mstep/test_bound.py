@@ -21,7 +21,7 @@ def analysed(name, objective):
 
 
 def nearby_point(em, name, seed):
-    analysis = em.analysis
+    analysis = em._estimator.analysis
     u = analysis.space.unconstrain(analysis.read_point(reference.optimum(name)))
     u += 0.2 * np.random.default_rng(seed).normal(size=u.shape)
     return analysis.layout.unpack(analysis.space.constrain(u))

@@ -12,8 +12,11 @@ from pymc_em.mstep.penalized_q import PenalizedQ
 def proposed(model, start, sweeps=1):
     """The M-step, and the point after some of its sweeps with the E-step at `start`."""
     em = pymc_em.EM(model, objective="mle", latent=None if "w" in start else [])
-    with em.working():
-        objective, x = em.analysis.objective, em.analysis.read_point(start)[None]
+    with em._estimator.working():
+        objective, x = (
+            em._estimator.analysis.objective,
+            em._estimator.analysis.read_point(start)[None],
+        )
         space, q = objective.space, objective.evaluate(x).q
         u = space.unconstrain(x)
         for _ in range(sweeps):
@@ -88,8 +91,11 @@ def test_a_small_mixture_calls_q_once_for_each_stage(monkeypatch):
     for name in ("__call__", "grads"):
         inner = getattr(PenalizedQ, name)
         monkeypatch.setattr(PenalizedQ, name, lambda *a, inner=inner: calls.append(1) or inner(*a))
-    with em.working():
-        objective, x = em.analysis.objective, em.analysis.read_point(start)[None]
+    with em._estimator.working():
+        objective, x = (
+            em._estimator.analysis.objective,
+            em._estimator.analysis.read_point(start)[None],
+        )
         u = objective.m_step.propose(objective.evaluate(x).q, objective.space.unconstrain(x))[1]
     assert len(calls) == 2
     assert_allclose(objective.space.constrain(u[0]), objective.space.layout.pack(expected), 1e-8)

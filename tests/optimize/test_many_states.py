@@ -24,12 +24,12 @@ def test_every_trade_follows_from_three_passes(chain, monkeypatch):
             z = pm.Categorical("z", w, shape=20)
         pm.Normal("y", mu[z], pm.HalfNormal("sd"), observed=rng.normal(size=20))
         em = pymc_em.EM(objective="mle")
-    with em.working():
-        context, calls, inner = em.analysis.context, [], ExactMarginal.q_given
+    with em._estimator.working():
+        context, calls, inner = em._estimator.analysis.context, [], ExactMarginal.q_given
         monkeypatch.setattr(ExactMarginal, "q_given", lambda *a: calls.append(1) or inner(*a))
         (symmetry,) = context.symmetries
     assert len(calls) <= 3
-    space, order = em.analysis.space, rng.permutation(K)
+    space, order = em._estimator.analysis.space, rng.permutation(K)
     u = rng.normal(size=space.size)
     old, new = (space.layout.unpack(space.constrain(v)) for v in (u, symmetry.to_order(order)(u)))
     assert_allclose([new["w"], new["mu"]], [old["w"][order], old["mu"][order]])

@@ -8,7 +8,10 @@ from collections import defaultdict
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import pymc as pm
 import pytest
+
+import pymc_em
 
 ROOT = Path(__file__).parents[2]
 TREES = {
@@ -74,3 +77,10 @@ print([name for name in sys.modules if name.startswith("pymc_em.backends")])
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
     assert run.stdout.strip() == "[]", run.stderr
+
+
+def test_em_has_only_its_documented_members():
+    with pm.Model():
+        pm.Normal("y", pm.Flat("mu"), observed=[1.0, 2.0])
+        public = {name for name in object.__dir__(pymc_em.EM()) if not name.startswith("_")}
+    assert public == {"Q", "e_step", "fit", "log_likelihood", "lower_bound", "m_step", "model"}

@@ -76,8 +76,10 @@ def goodness_of_fit(idata: xr.DataTree, model: ModelLike = None) -> GoodnessOfFi
     (20.9, 1)
     """
     fitted = resolve(idata, model)
-    require_in_memory(fitted.em, "goodness_of_fit", "Count the patterns, and use `freq_weights`.")
-    with fitted.em.working():
+    require_in_memory(
+        fitted.analysis, "goodness_of_fit", "Count the patterns, and use `freq_weights`."
+    )
+    with fitted.estimator.working():
         fitted.check_data()
         responses = ResponseTable(fitted)
         counted, answers = responses.weights > 0, responses.answers

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_em.em import report_fit
 from pymc_em.inference.fitted import Fitted, ModelLike, resolve
 from pymc_em.optimize.labels.components import ComponentSet
 from pymc_em.optimize.labels.relabelling import Relabelling, Symmetry
+from pymc_em.results.groups import report
 
 PRIORS_DIFFER = (
     " Reordered, although the priors tell the components apart; `fit(initvals=...)` from this "
@@ -53,7 +53,7 @@ def reorder(
     """
     fitted = resolve(idata, model)
     analysis, space, layout = fitted.analysis, fitted.analysis.space, fitted.analysis.layout
-    with fitted.em.working():
+    with fitted.estimator.working():
         fitted.check_data()
         maps = _maps(fitted, order, var_name)
 
@@ -68,7 +68,7 @@ def reorder(
             raise ValueError("The model fixes the order of its components, and rules this one out.")
         result = idata.copy(deep=True)
         names = {str(n) for g in ("posterior", "latent_posterior") if g in idata for n in idata[g]}
-        groups = report_fit(analysis, x, fitted.hard, names)[0]
+        groups = report(analysis, x, fitted.hard, names)[0]
         for group in {"posterior", "latent_posterior"} & set(idata.children):
             for name in map(str, set(idata[group].data_vars) & set(groups[group])):
                 result[group][name].data = groups[group][name].data

@@ -11,8 +11,9 @@ import pymc as pm
 import xarray as xr
 
 from pymc_em.compute.executor import Executor
-from pymc_em.em import EM, split_options
+from pymc_em.em import estimator_of, split_options
 from pymc_em.errors import DegenerateFitError
+from pymc_em.estimator import Estimator
 from pymc_em.inference.comparison.criteria import (
     CRITERIA,
     check_size,
@@ -146,29 +147,29 @@ class _Trial:
     n_folds: int
 
     def __call__(self, model: pm.Model) -> _Tried:
-        em = EM(model, **self.what)
-        require_decided(em.analysis.model_graph.potentials, "select")
-        units = em.analysis.problem.units
+        estimator = estimator_of(model, **self.what)
+        require_decided(estimator.analysis.model_graph.potentials, "select")
+        units = estimator.analysis.problem.units
         if self.n_folds:
-            require_in_memory(em, 'criterion="cv"')
+            require_in_memory(estimator.analysis, 'criterion="cv"')
         folds = held_out(units, self.n_folds, self.seed) if self.n_folds else None
         try:
-            idata, cautions = em.fit_quietly(random_seed=self.seed, progressbar=False, **self.how)
+            idata, cautions = estimator.fit(random_seed=self.seed, progressbar=False, **self.how)
         except DegenerateFitError as error:
             return _Tried(None, {"success": False, "message": str(error)})
         result = idata["optimizer_result"]
         row = {name: result[name].item() for name in ("success", "message")}
         if folds is None:
             return _Tried(idata, row, tuple(cautions))
-        with em.working():
-            row["cv"] = -2 * self._held_out_score(em, folds)
+        with estimator.working():
+            row["cv"] = -2 * self._held_out_score(estimator, folds)
         if np.isnan(row["cv"]):
             row["message"] = "Without the units of one fold, there is no proper optimum."
         counts = frozenset(len(units.weights[part.units]) for part in units.parts if part.counted)
         return _Tried(idata, row, tuple(cautions), counts)
 
-    def _held_out_score(self, em: EM, folds: np.ndarray) -> float:
-        analysis = em.analysis
+    def _held_out_score(self, estimator: Estimator, folds: np.ndarray) -> float:
+        analysis = estimator.analysis
         options = SearchOptions(
             **{f.name: self.how[f.name] for f in fields(SearchOptions) if f.name in self.how}
         )

@@ -79,13 +79,13 @@ def forecast_with_past(
     """The forecast, and the way to each observed variable's data, with the last steps lined up."""
     check_count("steps", steps)
     predictor = Predictor.of(idata, model, ci_prob)
-    em, plain, sources = predictor.em, predictor.model, predictor.sources
-    problem = em.analysis.problem
+    estimator, plain, sources = predictor.estimator, predictor.model, predictor.sources
+    problem = estimator.analysis.problem
     found: dict[str, xr.DataArray] = {}
     series = list(series_of(sources, problem.latents))
     names = predictor.names(var_names) + (series if var_names is None else [])
-    with em.working():
-        arrays = read_data(plain, sources, data, em.model.coords)
+    with estimator.working():
+        arrays = read_data(plain, sources, data, estimator.model.coords)
         past = Scenario(plain, sources, problem)
         ahead = future(plain, sources, problem, steps, arrays)
         if not any(ahead.axes_of(s) for s in sources if s.data is not None) and var_names is None:
@@ -157,7 +157,7 @@ def _forecast(
         summaries = predictor.summarise(ahead, plain)
         summaries = {"probs": summaries["mean"]} if is_chain else summaries
 
-    model, n_sequences, found = predictor.em.model, int((axis.origin < 0).sum()) // steps, {}
+    model, n_sequences, found = predictor.estimator.model, int((axis.origin < 0).sum()) // steps, {}
     dims[place] = None
     taken = {dim for other in predictor.observed for dim in predictor.dims(other) or ()}
     step, sequence = (unused(dim, taken - {axis.dim}) for dim in ("step", "sequence"))

@@ -8,14 +8,16 @@ import numpy as np
 import xarray as xr
 
 from pymc_em.analysis import Analysis
-from pymc_em.em import EM, report_units
+from pymc_em.em import estimator_of
 from pymc_em.estep.expectations import MOST_DRAWS
 from pymc_em.inference.draws import packed_draws
-from pymc_em.inference.fitted import ModelLike, matching_em
+from pymc_em.inference.fitted import ModelLike, matching_estimator
 from pymc_em.results.datasets import as_dataset, unused
+from pymc_em.results.groups import report_units
 from pymc_em.results.latents import deterministics_of, undecided
 from pymc_em.results.predictive.imputation import imputed
 from pymc_em.results.stored import is_fit
+from pymc_em.settings import names_of
 
 LIKELIHOOD = ("log", "likelihood")
 
@@ -60,25 +62,25 @@ def compute_latents(
     hard = "optimizer_result" in idata.children and is_fit(idata)
     hard = hard and idata["fit_settings"].attrs["assignment"] == "hard"
     if is_fit(idata):
-        em = matching_em(idata, model, freq_weights=None)
-    elif isinstance(model, EM):
-        em = model if latent is None else model.with_settings(latent=latent)
+        estimator = matching_estimator(idata, model, freq_weights=None)
     else:
-        em = EM(model, latent=latent)
-    with em.working():
-        x = np.concatenate(packed_draws(em.analysis, idata["posterior"].to_dataset()))
-        latents = _labelled(em, x[0], hard)
+        estimator = estimator_of(model, latent=latent)
+        if latent is not None and estimator.target.latent != names_of(latent):
+            estimator = estimator.with_target(latent=names_of(latent))
+    with estimator.working():
+        x = np.concatenate(packed_draws(estimator.analysis, idata["posterior"].to_dataset()))
+        latents = _labelled(estimator.analysis, x[0], hard)
         if len(x) == 1:
             return latents
-        if em.in_blocks:
+        if estimator.analysis.in_blocks:
             raise ValueError("Data that come through `data=` take one point, not many draws.")
-        means = _averaged(em.analysis, x)
+        means = _averaged(estimator.analysis, x)
     latents = latents[[name for name in latents if name in means]]
     return latents.copy(data={n: means[str(n)].reshape(a.shape) for n, a in latents.items()})
 
 
-def _labelled(em: EM, x: np.ndarray, hard: bool) -> xr.Dataset:
-    latents, log_likelihood = report_units(em.analysis, x, hard)
+def _labelled(analysis: Analysis, x: np.ndarray, hard: bool) -> xr.Dataset:
+    latents, log_likelihood = report_units(analysis, x, hard)
     parts = list(log_likelihood.values())
     total = _as_one([part.data for part in parts])
     same = total.shape == parts[0].shape

@@ -62,16 +62,20 @@ def predict(
     """
     predictor = Predictor.of(idata, model, ci_prob)
     plain, sources, coords = predictor.model, predictor.sources, coords or {}
-    if not len(arrays := read_data(plain, sources, data, predictor.em.model.coords | dict(coords))):
+    if not len(
+        arrays := read_data(plain, sources, data, predictor.estimator.model.coords | dict(coords))
+    ):
         require_in_memory(
-            predictor.em, "Prediction for the fitted rows", "Pass new rows as `data`."
+            predictor.estimator.analysis,
+            "Prediction for the fitted rows",
+            "Pass new rows as `data`.",
         )
-    axes = changed_axes(plain, sources, arrays, coords, predictor.em.model.coords)
-    labels = predictor.em.model.coords | {a.dim: a.labels for a in axes if a.dim}
+    axes = changed_axes(plain, sources, arrays, coords, predictor.estimator.model.coords)
+    labels = predictor.estimator.model.coords | {a.dim: a.labels for a in axes if a.dim}
     known = pm.Model(coords={d: v for d, v in labels.items() if v is not None}, model=None)
     found = {}
-    with predictor.em.working():
-        scenario = Scenario(plain, sources, predictor.em.analysis.problem, axes, arrays)
+    with predictor.estimator.working():
+        scenario = Scenario(plain, sources, predictor.estimator.analysis.problem, axes, arrays)
         for name in predictor.names(var_names):
             with predictor.explained(name, var_names):
                 try:

@@ -11,16 +11,17 @@ import xarray as xr
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_em.em import EM
+from pymc_em.em import estimator_of
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.estep.choose import choose_marginal
 from pymc_em.estep.contract import TermFit
 from pymc_em.estep.draws import draw_latents
 from pymc_em.estep.quadrature.dense import dense_posterior
+from pymc_em.estimator import Estimator
 from pymc_em.graph.freeze import Freezer, ShapeMismatchError
 from pymc_em.graph.function import Function
 from pymc_em.inference.draws import packed_draws
-from pymc_em.inference.fitted import ModelLike, matching_em, require_in_memory, resolve
+from pymc_em.inference.fitted import ModelLike, matching_estimator, require_in_memory, resolve
 from pymc_em.model.problem import Problem
 from pymc_em.model.reading.named_axes import with_plain_tensors
 from pymc_em.model.reading.variables import read_sources
@@ -87,7 +88,7 @@ def resolved_fits(problem: Problem, method: str | None, x: np.ndarray) -> list[d
 class Predictor:
     """A model with the points `x` (draw, P) to average over."""
 
-    em: EM
+    estimator: Estimator
     x: np.ndarray
     model: pm.Model
     """With plain tensors."""
@@ -100,16 +101,16 @@ class Predictor:
         if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
             raise ValueError("This is neither a fit nor draws: it has no `posterior` group.")
         if is_fit(idata) and "optimizer_result" in idata.children:
-            em = (fitted := resolve(idata, model)).em
-            with em.working():
+            estimator = (fitted := resolve(idata, model)).estimator
+            with estimator.working():
                 fitted.check_data()
         elif is_fit(idata):
-            em = matching_em(idata, model)
+            estimator = matching_estimator(idata, model)
         else:
-            em = model if isinstance(model, EM) else EM(model)
-        x = np.concatenate(packed_draws(em.analysis, idata["posterior"].to_dataset()))
-        plain, tail = with_plain_tensors(em.analysis.model), (1 - ci_prob) / 2
-        return cls(em, x, plain, read_sources(plain, Freezer()), (tail, 1 - tail))
+            estimator = estimator_of(model)
+        x = np.concatenate(packed_draws(estimator.analysis, idata["posterior"].to_dataset()))
+        plain, tail = with_plain_tensors(estimator.analysis.model), (1 - ci_prob) / 2
+        return cls(estimator, x, plain, read_sources(plain, Freezer()), (tail, 1 - tail))
 
     @property
     def observed(self) -> list[str]:
@@ -154,7 +155,9 @@ class Predictor:
         if predictive.slots:
             rows = unobserved(UNSEEN, predictive.slots, predictive.n_rows)
             problem = self._extended(scenario, rows)
-            fits = [own[UNSEEN] for own in resolved_fits(problem, self.em.target.e_step, self.x)]
+            fits = [
+                own[UNSEEN] for own in resolved_fits(problem, self.estimator.target.e_step, self.x)
+            ]
         n_points = max(N_POINTS // len(self.x), 4)
         has_effects = not all(slot.latent.is_label for slot in predictive.slots)
         found = np.empty((len(SUFFIXES), predictive.n_cells, predictive.n_rows))
@@ -178,7 +181,7 @@ class Predictor:
             unobserved(f"{v.name} {UNSEEN}", [Slot(v, np.arange(v.size))], v.size) for v in latents
         ]
         problem, x = self._extended(scenario, *rows), self.x.repeat(-(-N_DRAWS // len(self.x)), 0)
-        drawn = draw_latents(problem, x, np.random.default_rng(0), self.em.target.e_step)
+        drawn = draw_latents(problem, x, np.random.default_rng(0), self.estimator.target.e_step)
         values, sites = [], {term.name: term.slots[0].sites for term in problem.terms if term.slots}
         for latent, term in zip(latents, rows):
             own = drawn[latent.name][:, sites[term.name]].reshape(len(x), *latent.shape)
@@ -195,5 +198,9 @@ class Predictor:
     def _extended(self, scenario: Scenario, *rows: Term) -> Problem:
         problem, informed = extend(scenario, *rows)
         if informed:
-            require_in_memory(self.em, "Prediction for fitted groups", "Use `coords` for new ones.")
+            require_in_memory(
+                self.estimator.analysis,
+                "Prediction for fitted groups",
+                "Use `coords` for new ones.",
+            )
         return problem

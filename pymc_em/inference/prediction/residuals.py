@@ -68,10 +68,12 @@ def residuals_and_means(
     # A stream of its own, in case the data were simulated from the same seed.
     rng = np.random.default_rng(spawn_seeds(np.random.default_rng(random_seed), 1))
     predictor = Predictor.of(idata, model)
-    em, (x,) = predictor.em, predictor.x
-    require_in_memory(em, "residuals", "Fit a sample of the rows to check the model.")
-    problem, method = em.analysis.problem, em.target.e_step
-    with em.working():
+    estimator, (x,) = predictor.estimator, predictor.x
+    require_in_memory(
+        estimator.analysis, "residuals", "Fit a sample of the rows to check the model."
+    )
+    problem, method = estimator.analysis.problem, estimator.target.e_step
+    with estimator.working():
         scenario = Scenario(predictor.model, predictor.sources, problem)
         names = set(predictor.observed) - {latent.name for latent in problem.latents}
         sources = [source for source in predictor.sources if source.name in names]
@@ -85,14 +87,14 @@ def residuals_and_means(
             if not variable.slots:
                 variable.record(x, None)
         shared, given = [v for v in variables if v.slots and v.draws.size], "earlier observations"
-        if shared and not condition_on_earlier(em.analysis, shared, x, progressbar):
+        if shared and not condition_on_earlier(estimator.analysis, shared, x, progressbar):
             given, drawn = "a draw of the latents", draw_latents(problem, x[None], rng, method)
             for variable in shared:
                 variable.record(x, fit_at(variable.term_of(slice(None)), drawn))
     found = [
         as_dataset(
             {
-                s.name: labelled(em.model, s.name, v.found[which].T.reshape(s.shape), s.dims)
+                s.name: labelled(estimator.model, s.name, v.found[which].T.reshape(s.shape), s.dims)
                 for s, v in zip(sources, variables)
             }
         )

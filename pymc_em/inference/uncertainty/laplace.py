@@ -75,7 +75,7 @@ def laplace(
     check_count("draws", draws)
     fitted = resolve(idata, model)
     latents, rng = wanted_latents(fitted, var_names), np.random.default_rng(random_seed)
-    with fitted.em.working():
+    with fitted.estimator.working():
         gaussian = with_covariance(fitted, _gaussian(fitted), cov, cluster)
         if not gaussian.at_maximum:
             raise ValueError(

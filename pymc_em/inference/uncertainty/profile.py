@@ -81,7 +81,7 @@ def profile(
     arrays = [known[name] for name in chosen_names(var_names, known)]
     table = estimates_table(arrays)
     ends = []
-    with fitted.em.working():
+    with fitted.estimator.working():
         region = _Region.of(fitted)
         reach = float(ndtri((1 + ci_prob) / 2))
         for array in arrays:

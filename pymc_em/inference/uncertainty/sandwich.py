@@ -22,7 +22,7 @@ def with_covariance(
     check_choice("cov", cov, "observed", "sandwich")
     if cov == "observed" and cluster is None:
         return curvature
-    require_in_memory(fitted.em, "The sandwich", "Fit a sample of the units for it.")
+    require_in_memory(fitted.analysis, "The sandwich", "Fit a sample of the units for it.")
     analysis, space, root = fitted.analysis, curvature.space, curvature.root
     problem = analysis.problem
     owners = _clusters(problem, by_unit(cluster, problem.units, analysis.model))

@@ -60,7 +60,7 @@ def standard_errors(
     """
     fitted = resolve(idata, model)
     layout = fitted.analysis.layout
-    with fitted.em.working():
+    with fitted.estimator.working():
         parameters = Parameters(with_covariance(fitted, fitted.curvature(), cov, cluster))
         errors = by_model_dims(fitted.analysis.model, layout.unpack(parameters.se))
     for name, reasons in layout.unpack(parameters.reasons).items():

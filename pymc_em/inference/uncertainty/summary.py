@@ -79,7 +79,7 @@ def summary(
         return table
     try:
         fitted = resolve(idata, model)
-        with fitted.em.working():
+        with fitted.estimator.working():
             columns = _uncertainty(fitted, arrays, ci_prob, cov, cluster)
     except MismatchError as error:
         if model is not None:

@@ -39,7 +39,7 @@ def with_terms(problem: Problem, terms: Sequence[Term]) -> Problem:
     latents = tuple(dict.fromkeys(slot.latent for term in terms for slot in term.slots))
     order = {latent.name: place for place, latent in enumerate(problem.latents)}
     latents = tuple(sorted(latents, key=lambda latent: order.get(latent.name, len(order))))
-    return Problem(problem.layout, latents, tuple(terms), find_units(terms, latents, {}, None))
+    return Problem(problem.layout, latents, tuple(terms), find_units(terms, latents, {}))
 
 
 def extend(scenario: Scenario, *rows: Term) -> tuple[Problem, bool]:

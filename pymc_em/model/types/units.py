@@ -95,9 +95,7 @@ def tie_sites(columns: Sequence[np.ndarray]) -> tuple[np.ndarray, list[tuple]]:
     return root, [(c[link], root[link]) for c, link in zip(columns, links) if link.any()]
 
 
-def find_units(
-    terms: Sequence[Term], latents: Sequence[Latent], dims: dict[str, Any], freq_weights: Any
-) -> Units:
+def find_units(terms: Sequence[Term], latents: Sequence[Latent], dims: dict[str, Any]) -> Units:
     """Find the units. `dims` holds each observed variable's dims, to label the parts."""
     listed = [term.name for term in terms] + [latent.name for latent in latents]
     names = {name: i for i, name in enumerate(dict.fromkeys(listed))}
@@ -117,7 +115,7 @@ def find_units(
         taken = any(other.name == part.name for other in parts)
         parts.append(replace(part, name=f"{part.name}_{len(parts)}") if taken else part)
         start += count
-    weights = _weights(parts, start, freq_weights)
+    weights = np.broadcast_to(1.0, start)
     return Units(tuple(of_rows[term] for term in terms), of_sites, weights, tuple(parts))
 
 
@@ -171,11 +169,10 @@ def _part(terms: list[Term], latents: list[Latent], dims: dict[str, Any], units:
     return Part(name, units, (count,), None, counted)
 
 
-def _weights(parts: list[Part], n_units: int, given: Any) -> np.ndarray:
-    if given is None:
-        return np.broadcast_to(1.0, n_units)
-    values, weights = np.ma.filled(np.ma.asarray(given, float), np.nan), np.ones(n_units)
-    counted = [part for part in parts if part.counted] or parts
+def read_weights(units: Units, given: Any) -> np.ndarray:
+    """The weight of each unit, from the user's `freq_weights`."""
+    values, weights = np.ma.filled(np.ma.asarray(given, float), np.nan), np.ones(len(units))
+    counted = units.counted_parts
     sizes = [int(np.prod(part.shape)) for part in counted]
     if all(values.shape in (part.shape, (size,)) for part, size in zip(counted, sizes)):
         pieces = [values.ravel()] * len(counted)

@@ -75,7 +75,7 @@ def _cut(problem: Problem, length: int) -> tuple[Problem, np.ndarray]:
         if (kept := term.take(rows)).n_rows:
             terms.append(kept)
             row_weights.append(problem.row_weights(number)[rows])
-    units = find_units(terms, problem.latents, {}, None)
+    units = find_units(terms, problem.latents, {})
     weights, opening = np.ones(len(units)), np.zeros(len(units), bool)
     for of_rows, own in zip(units.of_rows, row_weights):
         weights[of_rows] = own

@@ -65,7 +65,7 @@ def test_mcmc_agrees_with_the_fit(fitted):
 @pytest.mark.slow
 def test_bootstrap_replicates_scatter_around_the_fit(fitted):
     em, idata = fitted
-    count = 3 if em.target.e_step else 20
+    count = 3 if em._estimator.target.e_step else 20
     draws = pymc_em.bootstrap(idata, model=em, draws=count, **QUIET).posterior["beta"].values[0]
     misses = (draws - estimate(idata)["beta"]) / CASE["se"]["beta"]
     assert len(draws) == count and 0.3 < np.sqrt((misses**2).mean()) < 3

@@ -10,6 +10,7 @@ from scipy.special import expit
 
 import pymc_em
 from pymc_em.estep.laplace.step import LaplaceMarginal
+from tests.plain import with_settings
 
 GRID = np.linspace(-14, 14, 281)
 TRUE_PATH = np.cumsum(np.random.default_rng(3).normal(0, 0.9, 60))
@@ -50,7 +51,7 @@ def test_a_binary_series_has_the_exact_likelihood_where_laplace_does_not(series)
     )
     assert_allclose(result["objective"], result["log_likelihood"])
     assert_allclose(pymc_em.standard_errors(idata, model=em)["step"], error, rtol=0.05)
-    plain = em.with_settings(e_step="laplace").log_likelihood({"step": best.x})
+    plain = with_settings(em, e_step="laplace").log_likelihood({"step": best.x})
     assert abs(plain + best.fun) > 0.2
 
 
@@ -117,7 +118,7 @@ def test_only_a_real_kink_is_left_to_sampling(observe, method):
     with pm.Model():
         a = pm.GaussianRandomWalk("a", 0, pm.HalfNormal("s"), init_dist=pm.Normal.dist(), shape=8)
         observe(a, FLIPS[:8])
-        assert pymc_em.EM().analysis.marginal.traits.method == method
+        assert pymc_em.EM()._estimator.analysis.marginal.traits.method == method
 
 
 @pytest.mark.slow
@@ -145,7 +146,7 @@ def test_a_long_non_centred_process_has_the_likelihood_of_its_centred_form():
             else:
                 field = pm.math.dot(pm.math.cholesky(cov), pm.Normal("f", shape=130))
             pm.Binomial("y", 2, logit_p=field, observed=y)
-            marginal = pymc_em.EM(objective="mle", latent=["f"]).analysis.marginal
+            marginal = pymc_em.EM(objective="mle", latent=["f"])._estimator.analysis.marginal
         assert not marginal.traits.noisy
         return marginal.evaluate(np.array([[5.0]]))
 

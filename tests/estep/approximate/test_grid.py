@@ -41,11 +41,11 @@ def test_likelihood_and_score(long):
     y = np.where(np.random.default_rng(1).random(Y.shape) < 0.1 * long, np.nan, Y)
     weights = 1.0 + np.arange(N) % 3
     em = analysed(y, long, freq_weights=weights)
-    marginal, layout = em.analysis.marginal, em.analysis.layout
+    marginal, layout = em._estimator.analysis.marginal, em._estimator.analysis.layout
     assert "one grid" in marginal.description
     scales = [1, 1e-4, 30]
     x = np.stack([layout.pack({"a": A / max(s, 1), "b": B, "sd": s}) for s in scales])
-    with em.working():
+    with em._estimator.working():
         found = marginal.evaluate(x)
         scores = found.score()
     for point, total, score in zip(x, found.log_likelihood, scores):
@@ -64,7 +64,7 @@ def test_a_kink_goes_to_the_adaptive_rule():
 def test_the_items_are_told_apart_in_fewer_probes_than_there_are_items(monkeypatch):
     em, sizes, inner = analysed(fixed={"sd": 1}), [], PenalizedQ.__call__
     monkeypatch.setattr(PenalizedQ, "__call__", lambda q, u: sizes.append(len(u)) or inner(q, u))
-    with em.working():
-        (blocks,) = em.analysis.objective.m_step.newton.blocks
+    with em._estimator.working():
+        (blocks,) = em._estimator.analysis.objective.m_step.newton.blocks
     assert blocks.tolist() == np.arange(2 * M).reshape(2, M).T.tolist()
     assert max(sizes) < M / 2

@@ -181,8 +181,8 @@ def test_the_likelihood_is_that_of_a_dense_approximation(build):
 @pytest.mark.parametrize("build", MODELS)
 def test_the_score_is_the_gradient_of_the_likelihood(build, corrected):
     em = analysed(build)[0]
-    marginal, x = em.analysis.marginal, em.analysis.read_point(POINT)
-    with em.working():
+    marginal, x = em._estimator.analysis.marginal, em._estimator.analysis.read_point(POINT)
+    with em._estimator.working():
         marginal = CorrectedMarginal(marginal) if corrected else marginal
         up, down = (
             marginal.evaluate(x + step * np.eye(2)).log_likelihood for step in (1e-4, -1e-4)
@@ -216,8 +216,8 @@ def test_a_field_too_large_to_lower_matches_its_dense_approximation():
         )
         return joint - np.linalg.slogdet(hessian / (2 * np.pi))[1] / 2
 
-    x = em.analysis.read_point(POINT)
-    found = em.analysis.marginal.evaluate(x[None])
+    x = em._estimator.analysis.read_point(POINT)
+    found = em._estimator.analysis.marginal.evaluate(x[None])
     assert_allclose(found.log_likelihood, expected(*x), atol=1e-6)
     slopes = [(expected(*x + move) - expected(*x - move)) / 2e-5 for move in 1e-5 * np.eye(2)]
     assert_allclose(found.score()[0], slopes, atol=1e-4)
@@ -229,7 +229,9 @@ def test_weights_count_as_copies():
             mu, s = scalars()
             rate = pm.math.exp(pm.Normal("a", mu, s, shape=len(groups))[:, None])
             pm.Poisson("y", rate, observed=COUNTS.reshape(4, 6)[groups])
-            return pymc_em.EM(objective="mle", e_step="laplace", **options).analysis.marginal
+            return pymc_em.EM(
+                objective="mle", e_step="laplace", **options
+            )._estimator.analysis.marginal
 
     pair = em([0, 1, 2, 3], freq_weights=[2, 0, 1, 3]), em([0, 0, 2, 3, 3, 3])
     weighted, copied = (own.evaluate(np.array([[1.1, 0.7]])) for own in pair)
@@ -268,7 +270,7 @@ def test_a_lesser_mode_from_an_earlier_point_is_not_handed_on():
         pm.Poisson("y", pm.math.exp(log_rate), observed=counts)
         em = pymc_em.EM(objective="mle", latent=["a"], e_step="laplace")
     expected = em.log_likelihood({"mu": 0.5})
-    em.analysis.marginal.forget()
+    em._estimator.analysis.marginal.forget()
     for mu in (2.0, 1.6, 1.2, 0.8):
         em.log_likelihood({"mu": mu})
     assert_allclose(em.log_likelihood({"mu": 0.5}), expected)

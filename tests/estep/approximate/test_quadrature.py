@@ -19,7 +19,7 @@ from tests.estep.approximate.integrals import CASES, GROUP, GROUPS
 
 def analysed(model, latent=("b",), **options):
     em = pymc_em.EM(model, objective="mle", latent=list(latent), **options)
-    assert "quadrature" in em.analysis.marginal.description
+    assert "quadrature" in em._estimator.analysis.marginal.description
     return em
 
 
@@ -171,9 +171,12 @@ def test_a_markov_chain_under_an_effect_is_summed_at_each_node():
 
 def test_batches_blocks_and_repeats_change_nothing(limits):
     em = reference.em("lsat6_irt")
-    problem, x = em.analysis.problem, em.analysis.read_point(reference.optimum("lsat6_irt"))
+    problem, x = (
+        em._estimator.analysis.problem,
+        em._estimator.analysis.read_point(reference.optimum("lsat6_irt")),
+    )
     points = x * np.array([[1.0], [3.0], [0.2]])
-    with em.working():
+    with em._estimator.working():
         together = QuadratureMarginal(problem).evaluate(points)
         limits(quadrature_block_work=2000)
         apart = [QuadratureMarginal(problem).posterior(p).unit_log_likelihood.sum() for p in points]

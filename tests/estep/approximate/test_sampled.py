@@ -82,7 +82,7 @@ def test_the_gradient_through_every_kind_of_bound_matches_differences():
         below = pm.TruncatedNormal("below", 0, a, upper=1)
         pm.Normal("y", shares * below, p, observed=[0.1, 0.5, -0.2])
     em = sampled(model, latent=["shares", "p", "below"])
-    density, x = Density(Integrand.of(em.analysis.problem)), np.array([1.5])
+    density, x = Density(Integrand.of(em._estimator.analysis.problem)), np.array([1.5])
     t = np.random.default_rng(0).normal(size=5) * density.moving
     steps = 1e-6 * np.diag(density.moving * 1.0)
     above, below = (density(x, t + sign * steps)[0].sum(1) for sign in (1, -1))
@@ -176,7 +176,7 @@ def test_no_row_reads_two_sites_of_one_colour():
         pm.Potential("field", pt.eq(z[1:], z[:-1]).sum() + pt.eq(z[:, 1:], z[:, :-1]).sum())
         pm.Normal("y", pm.Normal("gap") * z, observed=np.ones((6, 7)))
     painted = np.full(42, -1)
-    for number, colour in enumerate(colours(sampled(model).analysis.marginal.density)):
+    for number, colour in enumerate(colours(sampled(model)._estimator.analysis.marginal.density)):
         painted[colour.sites] = number
     grid = painted.reshape(6, 7)
     assert 0 <= grid.min() and grid.max() < 5

@@ -12,7 +12,7 @@ from tests.estep.chains.idioms import IDIOMS
 
 def random_point(em, rng):
     point = {}
-    for name, parameter in em.analysis.layout.parameters.items():
+    for name, parameter in em._estimator.analysis.layout.parameters.items():
         values, op = rng.uniform(0.1, 0.9, parameter.shape), em.model[name].owner.op
         if isinstance(op, pm.Dirichlet):
             values = values / values.sum(-1, keepdims=True)
@@ -37,7 +37,7 @@ def test_the_e_step_is_the_sum_over_every_path(name, recursion):
     with pm.Model():
         terms = IDIOMS[name]()
         em = pymc_em.EM(objective="mle", latent=[])
-    rng, labels = np.random.default_rng(1), em.analysis.problem.labels
+    rng, labels = np.random.default_rng(1), em._estimator.analysis.problem.labels
     point, other, values = random_point(em, rng), random_point(em, rng), every_value(labels)
     state = values["state"].reshape(len(values["state"]), -1)
     by_step = terms(point, **values).reshape(state.shape)

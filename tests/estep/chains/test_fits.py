@@ -134,7 +134,7 @@ def test_seeds_agree_on_the_order_of_the_states():
 
 
 def test_an_e_step_survives_pickling(recursion):
-    analysis = pymc_em.EM(normal_hmm(X, 3), objective="mle").analysis
+    analysis = pymc_em.EM(normal_hmm(X, 3), objective="mle")._estimator.analysis
     x = analysis.read_point(START)[None]
     wanted = analysis.marginal.evaluate(x).log_likelihood
     assert pickle.loads(pickle.dumps(analysis.marginal)).evaluate(x).log_likelihood == wanted
@@ -163,7 +163,7 @@ def test_every_shortcut_on_a_long_sequence_gives_the_general_e_step(gaps, limits
     rng = np.random.default_rng(0)
     x = rng.normal(3.0 * path(rng, sticky(3, 0.8), 17_000))
     x[::7] = np.nan if gaps else x[::7]
-    analysis = pymc_em.EM(normal_hmm(x, 3), objective="mle").analysis
+    analysis = pymc_em.EM(normal_hmm(x, 3), objective="mle")._estimator.analysis
     point, other = (analysis.read_point(START | {"mu": START["mu"] + d})[None] for d in (0, 0.3))
     quick = analysis.marginal.evaluate(point)
     limits(least_compiled_chain=np.inf)
@@ -232,4 +232,4 @@ def test_a_scan_that_starts_from_another_variable_is_one_unit():
         P = pm.Beta("P", 1, 1, shape=2)
         z = pm.CustomDist("z", P, first, dist=dist, signature="(k),()->(t)")
         pm.Normal("y", z, observed=X)
-        assert len(pymc_em.EM().analysis.problem.units) == 1
+        assert len(pymc_em.EM()._estimator.analysis.problem.units) == 1

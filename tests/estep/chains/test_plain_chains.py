@@ -86,12 +86,14 @@ def treat_as_long(limits):
 )
 @np.errstate(divide="ignore", invalid="ignore")
 def test_stretches_give_the_whole(limits, monkeypatch, moves, emit, layout, guesses_hold):
-    general = ExactMarginal(problem_of(moves, emit, **layout).analysis.problem, tuned=False)
+    general = ExactMarginal(
+        problem_of(moves, emit, **layout)._estimator.analysis.problem, tuned=False
+    )
     treat_as_long(limits)
     if guesses_hold:
         monkeypatch.delattr(PlainChainMarginal, "_in_order")
     em = problem_of(moves, emit, **layout)
-    fast = em.analysis.marginal
+    fast = em._estimator.analysis.marginal
     assert isinstance(fast, PlainChainMarginal)
     x, other = random_points(em, 2, 2)
     with using_threads(2):
@@ -118,13 +120,15 @@ def test_a_path_that_underflows_at_a_join_is_kept(limits):
 
 
 def test_a_lone_sequence_with_a_free_start_is_one_unit():
-    assert len(problem_of(free, normal, shape=N).analysis.problem.units) == 1
+    assert len(problem_of(free, normal, shape=N)._estimator.analysis.problem.units) == 1
 
 
 def test_windows_are_those_of_any_chain(limits):
-    wanted, opening = windows._cut(problem_of(free, normal, lengths=RAGGED).analysis.problem, 300)
+    wanted, opening = windows._cut(
+        problem_of(free, normal, lengths=RAGGED)._estimator.analysis.problem, 300
+    )
     treat_as_long(limits)
-    problem = problem_of(free, normal, lengths=RAGGED).analysis.problem
+    problem = problem_of(free, normal, lengths=RAGGED)._estimator.analysis.problem
     found, opens = windows._cut_plain(problem, 300)
     assert_array_equal(opens, opening)
     assert_array_equal(found.units.weights, wanted.units.weights)

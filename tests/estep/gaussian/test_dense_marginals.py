@@ -13,7 +13,7 @@ from tests.estep.gaussian.linear_models import BUILDERS, build
 def case(request):
     case = build(request.param)
     case.em = pymc_em.EM(case.model, objective="mle")
-    assert case.em.analysis.marginal.description.startswith("exact Gaussian")
+    assert case.em._estimator.analysis.marginal.description.startswith("exact Gaussian")
     return case
 
 
@@ -41,21 +41,21 @@ def test_likelihood_and_latents(case):
 
 
 def test_the_gradient_of_q_is_the_score(case):
-    analysis, direction = case.em.analysis, any_direction(case.point)
+    analysis, direction = case.em._estimator.analysis, any_direction(case.point)
     x = analysis.read_point(case.point)[None]
-    with case.em.working():
+    with case.em._estimator.working():
         score = analysis.marginal.evaluate(x).q(x)[1][0]
     expected = dense_slope(case, case.point, direction)
     assert_allclose(score @ analysis.layout.pack(direction), expected, rtol=1e-6, atol=1e-5)
 
 
 def test_reduced_rows_give_the_q_of_all_rows(case):
-    analysis = case.em.analysis
+    analysis = case.em._estimator.analysis
     x = analysis.read_point(case.point) * np.array([[1.0], [1.1]])
     plain = choose_marginal(analysis.problem)
     for reader in (reader for system in plain.systems for reader in system.readers):
         reader.reduction = None
-    with case.em.working():
+    with case.em._estimator.working():
         found, expected = (way.evaluate(x).q(0.9 * x[::-1]) for way in (analysis.marginal, plain))
     assert_allclose(found[0], expected[0], rtol=1e-10)
     assert_allclose(found[1], expected[1], rtol=1e-8, atol=1e-8)

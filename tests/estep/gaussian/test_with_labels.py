@@ -45,11 +45,11 @@ def estimate(idata, names):
 
 
 def assert_score(em, point, height):
-    analysis, rng = em.analysis, np.random.default_rng(1)
+    analysis, rng = em._estimator.analysis, np.random.default_rng(1)
     move = {n: 1e-6 * rng.normal(size=np.shape(v)) * (n not in "wP") for n, v in point.items()}
     up, down = (height(**{n: v + s * move[n] for n, v in point.items()}) for s in (1, -1))
     x = analysis.read_point(point)[None]
-    with em.working():
+    with em._estimator.working():
         score = analysis.marginal.evaluate(x).q(x)[1][0]
     assert_allclose(score @ analysis.layout.pack(move), (up - down) / 2, rtol=1e-5)
 
@@ -135,14 +135,14 @@ def test_a_label_for_each_row_of_a_small_group():
         return logsumexp(parts, 0).sum()
 
     em = pymc_em.EM(outliers(y), objective="mle", latent=["b"])
-    assert em.analysis.marginal.description.startswith("exact")
+    assert em._estimator.analysis.marginal.description.startswith("exact")
     assert_allclose(em.log_likelihood(point), height(**point))
     assert_score(em, point, height)
 
 
 def test_too_many_labels_in_a_group_are_left_to_another_route():
     em = pymc_em.EM(outliers(PANEL.reshape(-1, 20)), objective="mle", latent=["b"])
-    assert gaussian_marginal(em.analysis.problem) is None
+    assert gaussian_marginal(em._estimator.analysis.problem) is None
 
 
 def test_a_chain_of_labels_over_noisy_values():
