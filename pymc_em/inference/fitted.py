@@ -139,9 +139,11 @@ def matching_estimator(idata: xr.DataTree, model: ModelLike = None, **changes: A
     if not isinstance(model, EM | Estimator):
         return Estimator(graph, ModelOptions(**settings))
     estimator = estimator_of(model)
-    analysis, plain = estimator.analysis, ("objective", "e_step", "freq_weights")
-    if all(np.array_equal(getattr(analysis.target, name), settings[name]) for name in plain):
-        own = store_target(analysis, SearchOptions()).attrs
+    target, plain = estimator.target, ("objective", "e_step", "freq_weights")
+    if target.freq_weights is not None and settings["freq_weights"] is not None:
+        target = estimator.analysis.target  # It has them in the order of the units.
+    if all(np.array_equal(getattr(target, name), settings[name]) for name in plain):
+        own = store_target(estimator.analysis, SearchOptions()).attrs
         fixed = stored["fixed"] if settings["fixed"] else "{}"
         roles = settings["potentials"].items() <= json.loads(own["potentials"]).items()
         if own["latent"] == stored["latent"] and own["fixed"] == fixed and roles:
