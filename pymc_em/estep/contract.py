@@ -154,6 +154,10 @@ class Marginal(ABC):
     ) -> dict[str, np.ndarray]:
         """Joint draws (draw, site) of each latent at `x` (P,), stratified and not independent."""
 
+    def unit_log_likelihoods(self, x: np.ndarray) -> np.ndarray:
+        """(start, unit), without the frequency weights."""
+        return np.array([self.posterior(point).unit_log_likelihood for point in x])
+
     def latent_root(self, x: np.ndarray) -> np.ndarray | None:
         """A dense root (site, axis) of the effects' covariance at `x` (P,), if it has a factor."""
         return None
@@ -198,6 +202,9 @@ class Wrapper(Marginal):
 
     def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
         return self.inner.posterior(x, hard)
+
+    def unit_log_likelihoods(self, x: np.ndarray) -> np.ndarray:
+        return self.inner.unit_log_likelihoods(x)
 
     def draw(
         self, x: np.ndarray, count: int, rng: np.random.Generator, hard: bool = False

@@ -69,10 +69,12 @@ class SearchContext(Labelling):
     @cached_property
     def n_params(self) -> int:
         """The free parameters, less the directions that the likelihood cannot see by design."""
-        objective, rotations = self.objective, 0
-        if objective.problem.effects:
-            (u,) = scattered(objective, self.base_point, np.ones(1), np.random.default_rng(0))
-            rotations = count_rotations(objective, u)
+        objective, rng = self.objective, np.random.default_rng(0)
+        if not objective.problem.effects:
+            return objective.space.n_free
+        rotations = count_rotations(
+            objective, lambda: scattered(objective, self.base_point, np.ones(1), rng)[0]
+        )
         return objective.space.n_free - rotations
 
     def make_solver(

@@ -1,6 +1,6 @@
 """Count the ways to rotate factor loadings without changing the likelihood."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import combinations
 
 import numpy as np
@@ -12,19 +12,22 @@ LEVEL = 1e-4
 """The score along a rotation is below this share of its terms, even under quadrature."""
 
 
-def count_rotations(objective: EMObjective, u: np.ndarray) -> int:
-    """How many rotations leave the likelihood and the fixed values as they are, around `u`."""
+def count_rotations(objective: EMObjective, point: Callable[[], np.ndarray]) -> int:
+    """How many rotations leave the likelihood and the fixed values as they are, around a point.
+
+    That may be costly to find, so it is asked for only if there are loadings.
+    """
     space, layout = objective.space, objective.space.layout
     matrices = [
         name
         for name, parameter in layout.parameters.items()
         if len(parameter.shape) > 1 and (space.supports[name].scale == TransformKind.IDENTITY).all()
     ]
-    widest = max(len(term.effects) for term in objective.problem.terms)
-    x = space.constrain(u)
-    turns = [turn for size in range(2, widest + 1) for turn in _turns(layout, matrices, size, x)]
-    if not turns:
+    sizes = range(2, max(len(term.effects) for term in objective.problem.terms) + 1)
+    if not (planes := [plane for size in sizes for plane in _planes(layout, matrices, size)]):
         return 0
+    x = space.constrain(point())
+    turns = [(np.r_[a, b], np.r_[x[b], -x[a]]) for a, b in planes]
     score = objective.marginal.evaluate(x[None]).score()[0]
     level = [
         (at, move)
@@ -42,10 +45,8 @@ def _rank(matrix: np.ndarray) -> int:
     return int(np.linalg.matrix_rank(matrix, 1e-9)) if matrix.size else 0
 
 
-def _turns(
-    layout: Layout, names: list[str], size: int, x: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The places in `x` and their moves, for each plane of any loadings on `size` factors."""
+def _planes(layout: Layout, names: list[str], size: int) -> Iterator[tuple[np.ndarray, ...]]:
+    """The places in `x` of each two columns of any loadings on `size` factors."""
     sets, shared = [], []
     for name in names:
         places = layout.value(np.arange(layout.size), name)
@@ -58,5 +59,4 @@ def _turns(
     if len(names) > 1 and len(shared) > 1:  # Several responses may load on the same factors.
         sets.append(np.hstack(shared))
     for places in sets + shared:
-        for a, b in combinations(places, 2):
-            yield np.concatenate([a, b]), np.concatenate([x[b], -x[a]])
+        yield from combinations(places, 2)

@@ -134,6 +134,8 @@ def test_the_units_add_up_to_the_likelihood(case):
     x = analysis.space.constrain(u[0])
     posterior, total = marginal.posterior(x), marginal.evaluate(x[None]).log_likelihood[0]
     assert_allclose(posterior.unit_log_likelihood.sum(), total, rtol=1e-9)
+    alone = marginal.unit_log_likelihoods(analysis.space.constrain(u))[0]
+    assert_allclose(alone, posterior.unit_log_likelihood, rtol=1e-8)
     for probabilities in posterior.probabilities.values():
         assert_allclose(probabilities.sum(1), 1)
 

@@ -78,6 +78,11 @@ class ExactMarginal(Marginal):
     def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
         return self._posterior(x, hard, [])[0]
 
+    def unit_log_likelihoods(self, x: np.ndarray) -> np.ndarray:
+        ones = np.broadcast_to(1.0, len(self.problem.units))
+        tables = [tabulate(x)[0] for tabulate in self.tabulators]
+        return _by_unit(self.elimination(tables, ones, pooled=self.pooled), len(x), len(ones))
+
     def draw(
         self, x: np.ndarray, count: int, rng: np.random.Generator, hard: bool = False
     ) -> dict[str, np.ndarray]:
@@ -100,7 +105,7 @@ class ExactMarginal(Marginal):
         plain = dict(enumerate(problem.terms[len(tables) :], len(tables)))
         tables = tables + [GeneralPass(problem.layout, term)(x[None])[0] for term in plain.values()]
         summed = self.elimination(tables, ones, pooled=self.pooled)
-        by_unit = sum(np.bincount(units, rows[0], len(ones)) for rows, units in summed.final)
+        by_unit = _by_unit(summed, 1, len(ones))[0]
         paths = self.elimination.paths(tables, summed, self.pooled)
         entropy = self._entropy(tables, summed) if problem.labels else 0.0
         if hard:
@@ -112,7 +117,7 @@ class ExactMarginal(Marginal):
             for number, term in plain.items()
             if term.kind == "data"
         ]
-        return Posterior(np.asarray(by_unit), probabilities, summaries, fits, entropy), summed
+        return Posterior(by_unit, probabilities, summaries, fits, entropy), summed
 
     def _term_fit(
         self, term: Term, x: np.ndarray, table: np.ndarray, weights: np.ndarray
@@ -129,6 +134,14 @@ class ExactMarginal(Marginal):
         parts = [(-weights[units], rows) for rows, units in summed.final]
         parts += [(summed.weights[number], table) for number, table in enumerate(tables)]
         return max(-sum(float(np.where(w != 0, w * logp, 0).sum()) for w, logp in parts), 0.0)
+
+
+def _by_unit(summed: Summed, n_starts: int, n_units: int) -> np.ndarray:
+    total = np.zeros((n_starts, n_units))
+    for rows, units in summed.final:
+        for own, start in zip(total, np.broadcast_to(rows, (n_starts, rows.shape[-1]))):
+            own += np.bincount(units, start, n_units)
+    return total
 
 
 def _q(summed: Summed, to_q: Sequence[Callable[[np.ndarray], QTerm]]) -> Q:

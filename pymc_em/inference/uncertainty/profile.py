@@ -18,7 +18,7 @@ from scipy.special import ndtri
 from pymc_em.errors import UncertaintyWarning
 from pymc_em.inference.curvature import BOUNDARY, UNIDENTIFIED, ObservedInformation
 from pymc_em.inference.edges import EdgeInformation, Edges
-from pymc_em.inference.fitted import Fitted, ModelLike, resolve
+from pymc_em.inference.fitted import ModelLike, resolve
 from pymc_em.inference.uncertainty.scalars import Scalars
 from pymc_em.inference.uncertainty.standard_errors import estimates_table
 from pymc_em.optimize.objective import Objective
@@ -28,6 +28,8 @@ LARGEST_DETERMINISTIC = 25
 """Each element takes two searches, so a larger one is left out unless it is named."""
 FARTHEST = 300.0
 """In standard errors."""
+ENDLESS = 1e10
+"""If a scalar can grow by this factor, any fall of the objective beyond is rounding error."""
 RELEASED = 0.05
 """In nats: how far a coordinate on a boundary is moved inward, so that it has a gradient."""
 ON_CONTOUR = 2e-3
@@ -82,14 +84,16 @@ def profile(
     table = estimates_table(arrays)
     ends = []
     with fitted.estimator.working():
-        region = _Region.of(fitted)
-        reach = float(ndtri((1 + ci_prob) / 2))
+        analysis = fitted.analysis
+        if analysis.marginal.traits.noisy or fitted.emptied.size:
+            raise ValueError(
+                "profile needs an objective with an exact value and a finite maximum, which a "
+                "sampled E-step or a sparse prior does not give. Use `summary` or `bootstrap`."
+            )
+        region = Region.of(analysis.objective, fitted.curvature())
         for array in arrays:
-            values = region.in_u(fitted.analysis.model_graph.elements_of(str(array.name)))
-            lost = Scalars(region.curvature, values).reasons == UNIDENTIFIED
-            for at, estimate in enumerate(array.values.ravel()):
-                sides = (region.end(values, at, estimate, side * reach) for side in (-1, 1))
-                ends.append([np.nan] * 2 if lost[at] else list(sides))
+            of_x = analysis.model_graph.elements_of(str(array.name))
+            ends += region.intervals(of_x, array.values.ravel(), ci_prob)
     table[["lb", "ub"]] = np.reshape(ends, (-1, 2))
     if len(open_ := table.index[table.isna().any(axis=1)]):
         message = f"{', '.join(open_[:6])}: not identified, or no end of the interval was found."
@@ -98,7 +102,7 @@ def profile(
 
 
 @dataclass(frozen=True, eq=False)
-class _Region:
+class Region:
     """The neighbourhood of the estimate, as ``centre + z @ axes`` with `z` in standard errors."""
 
     objective: Objective
@@ -108,16 +112,10 @@ class _Region:
     axes: np.ndarray
 
     @classmethod
-    def of(cls, fitted: Fitted) -> "_Region":
-        if fitted.analysis.marginal.traits.noisy or fitted.emptied.size:
-            raise ValueError(
-                "profile needs an objective with an exact value and a finite maximum, which a "
-                "sampled E-step or a sparse prior does not give. Use `summary` or `bootstrap`."
-            )
-        curvature = fitted.curvature()
+    def of(cls, objective: Objective, curvature: ObservedInformation) -> "Region":
         if not curvature.at_maximum:
             raise ValueError("The objective still rises from the estimate. Fit to convergence.")
-        objective, space = fitted.analysis.objective.in_space(curvature.space), curvature.space
+        objective, space = objective.in_space(curvature.space), curvature.space
         centre, (top,) = curvature.u.copy(), objective.logps(curvature.u[None])
         across = curvature.across if isinstance(curvature, EdgeInformation) else curvature.root[:0]
         held = np.flatnonzero((curvature.held == BOUNDARY) & ~across.any(0))
@@ -130,9 +128,20 @@ class _Region:
         axes = np.concatenate([curvature.root, across, np.diag(lengths)[held]])
         return cls(objective, curvature, top, centre, axes)
 
-    def in_u(self, of_x: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
-        space = self.curvature.space
-        return lambda u: of_x(space.constrain(space.bounded(u)))
+    def intervals(
+        self, of_x: Callable[[np.ndarray], np.ndarray], estimates: np.ndarray, probability: float
+    ) -> list[list[float]]:
+        """The two ends for each scalar of a function from `x` (point, P) to (point, scalar)."""
+        space, reach = self.curvature.space, float(ndtri((1 + probability) / 2))
+
+        def values(u: np.ndarray) -> np.ndarray:
+            return of_x(space.constrain(space.bounded(u)))
+
+        lost = Scalars(self.curvature, values).reasons == UNIDENTIFIED
+        return [
+            [np.nan if lost[at] else self.end(values, at, own, side * reach) for side in (-1, 1)]
+            for at, own in enumerate(estimates)
+        ]
 
     def point(self, z: np.ndarray) -> np.ndarray:
         return self.objective.space.bounded(self.centre + z @ self.axes)
@@ -171,8 +180,11 @@ class _Region:
             grad = np.nan_to_num(self.axes @ q(u).gradient[0], posinf=0, neginf=0)
             return np.fmin(self.top - value, 1e6), -grad
 
-        for stages in ([1], [0.25, 0.5, 0.75, 1]):  # Short stages follow a curved ridge.
-            z = direction / se * abs(reach) * stages[0] / 2
+        # First from the Wald interval's end; then by short stages, which follow a curved ridge.
+        for start, stages in ((1, [1]), (0.125, [0.25, 0.5, 0.75, 1])):
+            z = direction / se * abs(reach) * start
+            if start == 1 and not drop(z.tobytes())[0] < reach**2:
+                z /= 2
             for level in (reach * np.array(stages)) ** 2 / 2:
                 inside = {
                     "type": "ineq",
@@ -190,6 +202,8 @@ class _Region:
                 )
                 z, room = found.x, level - drop(found.x.tobytes())[0]
             distance = max(scalar(z)[0], 0)
+            if room > -ON_CONTOUR and distance > ENDLESS * (se + abs(estimate)):
+                return sign * np.inf
             if abs(room) < ON_CONTOUR and found.nit < 200:
                 return estimate + sign * distance
             if room > 0 and found.success and limits and edges.reached(z).any():

@@ -12,6 +12,7 @@ from pymc_em.inference.fitted import Fitted, require_in_memory
 from pymc_em.model.parameters.labelled import by_unit
 from pymc_em.model.problem import Problem
 from pymc_em.optimize.local import STEP
+from pymc_em.optimize.objective import Objective
 from pymc_em.settings import check_choice
 
 
@@ -23,9 +24,21 @@ def with_covariance(
     if cov == "observed" and cluster is None:
         return curvature
     require_in_memory(fitted.analysis, "The sandwich", "Fit a sample of the units for it.")
-    analysis, space, root = fitted.analysis, curvature.space, curvature.root
-    problem = analysis.problem
-    owners = _clusters(problem, by_unit(cluster, problem.units, analysis.model))
+    whole, model = fitted.analysis.whole, fitted.analysis.model
+    return sandwich(whole, curvature, by_unit(cluster, whole.problem.units, model))
+
+
+def sandwich(
+    objective: Objective, curvature: ObservedInformation, cluster: Any = None
+) -> ObservedInformation:
+    """The Gaussian with the sandwich's covariance. `objective` has the units of zero weight too."""
+    problem, prior, space, root = (
+        objective.problem,
+        objective.prior,
+        curvature.space,
+        curvature.root,
+    )
+    owners = _clusters(problem, cluster)
     units = np.flatnonzero((owners >= 0) & (problem.units.weights > 0))
     weights, owners = problem.units.weights[units], np.unique(owners[units], return_inverse=True)[1]
     if not owners.any():
@@ -41,15 +54,17 @@ def with_covariance(
         copies[owners], weights = weights, np.ones(len(units))
     total = scipy.sparse.csr_array((weights, (owners, np.arange(len(units)))))
     step = STEP * np.sqrt(problem.units.weights[units].mean())
-    x = space.constrain(space.bounded(curvature.u + step * np.stack([root, -root], 1)))
-    ends = ([analysis.posterior(end).unit_log_likelihood[units] for end in pair] for pair in x)
-    scores = np.column_stack([total @ (above - below) for above, below in ends]) / (2 * step)
+    u = curvature.u + step * np.stack([root, -root], 1)
+    x, changes = space.constrain(space.bounded(u)), []
+    for pairs in objective.batches(x):
+        above, below = map(objective.marginal.unit_log_likelihoods, pairs.swapaxes(0, 1))
+        changes.append(total @ (above[:, units] - below[:, units]).T)
+    scores = np.hstack(changes) / (2 * step)
     scores -= np.average(scores, 0, copies)  # A prior keeps their sum from zero.
     spread = (copies * scores.T) @ scores
-    if analysis.model_graph.prior.factors:
+    if prior.factors:
         # The prior is taken as right, so that a right model gets its posterior's covariance.
-        u = curvature.u + step * np.stack([root, -root], 1)
-        above, below = space.gradient(u, x, analysis.model_graph.prior(x)[1]).swapaxes(0, 1)
+        above, below = space.gradient(u, x, prior(x)[1]).swapaxes(0, 1)
         spread += np.nan_to_num(below - above) @ root.T / (2 * step)
     values, vectors = np.linalg.eigh((spread + spread.T) / 2)
     return replace(curvature, root=(vectors * np.sqrt(values.clip(0))) @ vectors.T @ root)
