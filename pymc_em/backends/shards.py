@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from pymc_em.backends.spill import SpillStore, heap_bytes
+from pymc_em.backends.spill import SpillStore, has_large_array, heap_bytes
 from pymc_em.compute.q import Q, QTerm, RecomputedQ
 from pymc_em.compute.terms.rows import merged
 from pymc_em.compute.threads import in_threads
@@ -23,7 +23,11 @@ from pymc_em.estep.contract import (
 )
 from pymc_em.limits import LIMITS
 from pymc_em.model.problem import Problem
+from pymc_em.model.types.term import TermGraph
 from pymc_em.results.spans import tally
+
+MOST_KINDS = 64
+"""Each graph is compared with at most this many others."""
 
 
 class Block:
@@ -78,15 +82,30 @@ class Sums(NamedTuple):
 
 
 class Shard:
-    """Every method is a pure function of its arguments, so Dask may repeat it anywhere."""
+    """Every method is a pure function of its arguments, so Dask may repeat it anywhere.
+
+    That holds to the last digit: the order of a sum depends neither on which worker read a block,
+    nor on what it has since put on disk.
+    """
 
     def __init__(self, blocks: Sequence[Block]):
         self.blocks = blocks
         self._latest: dict[tuple[bytes, bool], _Statistics] = {}
         self._room = LIMITS.shard_kept_bytes
+        self._kinds: list[TermGraph] = []
+        self._kind_of: dict[TermGraph, TermGraph | None] = {}
 
     def __reduce__(self) -> tuple:
         return Shard, (self.blocks,)
+
+    def _kind(self, graph: TermGraph) -> TermGraph | None:
+        """The first graph that is the same function. Blocks from other workers have copies."""
+        if graph not in self._kind_of:
+            kind = next((known for known in self._kinds if known.matches(graph)), None)
+            if kind is None and len(self._kinds) < MOST_KINDS:
+                self._kinds.append(kind := graph)
+            self._kind_of[graph] = kind
+        return self._kind_of[graph]
 
     def evaluate(self, x: np.ndarray, hard: bool) -> Sums:
         self._latest, self._room = {}, LIMITS.shard_kept_bytes
@@ -96,8 +115,9 @@ class Shard:
         def visit(block: Block) -> tuple[Evaluation | None, Sums | None]:
             with block.opened():
                 evaluation = block.e_step.evaluate(point[None], hard)
-                if not (size := heap_bytes(evaluation.q)):
+                if not has_large_array(evaluation.q):
                     return evaluation, None
+                size = heap_bytes(evaluation.q)
                 sums = Sums(evaluation.log_likelihood, *evaluation.q(point[None]))
             self._room -= size
             return (evaluation if self._room >= 0 else None), sums
@@ -111,7 +131,7 @@ class Shard:
             elif evaluation:
                 statistics.small += evaluation.q.terms
                 logp += evaluation.log_likelihood
-        statistics.small = merged(statistics.small)
+        statistics.small = merged(statistics.small, self._kind)
         parts.append(Sums(logp, *Q(statistics.small)(point[None])))
         self._latest[point.tobytes(), hard] = statistics
         return statistics, Sums(*_added(parts))

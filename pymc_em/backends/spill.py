@@ -112,15 +112,19 @@ class SpillStore:
 
 def heap_bytes(holder: Any) -> int:
     """The memory in the large arrays within `holder` that no file backs."""
-    sizes = {}
+    roots = map(owner, filter(_on_heap, _arrays(holder)))
+    return sum({id(root): root.nbytes for root in roots}.values())
 
-    def measure(array: np.ndarray) -> np.ndarray:
-        if _on_heap(array):
-            sizes[id(owner(array))] = owner(array).nbytes
-        return array
 
-    _swap_arrays(holder, measure, {})
-    return sum(sizes.values())
+def has_large_array(holder: Any) -> bool:
+    """Whether `holder` has an array that is large enough for the disk, wherever it is now."""
+    return any(array.nbytes >= LIMITS.least_spilled_bytes for array in _arrays(holder))
+
+
+def _arrays(holder: Any) -> list[np.ndarray]:
+    seen: dict[int, tuple] = {}
+    _swap_arrays(holder, lambda array: array, seen)
+    return [item for item, _ in seen.values() if isinstance(item, np.ndarray)]
 
 
 def _on_heap(array: np.ndarray) -> bool:

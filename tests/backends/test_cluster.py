@@ -110,7 +110,7 @@ def test_a_killed_worker_changes_nothing(kind, client, small_blocks):
     whole = em.fit(initvals=own.start, **STEPS)
     hit = em.fit(initvals=own.start, callback=kill_a_worker_at(client, 1, killed), **STEPS)
     assert killed[0] not in client.nthreads()
-    assert_same(hit, whole, groups=["history"])
+    assert hit["history"].equals(whole["history"])
     assert_same(hit, own.stepped, groups=["posterior"])
 
 

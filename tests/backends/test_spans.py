@@ -1,5 +1,6 @@
 """Taking the units a span at a time, to bound the memory, changes no result."""
 
+import cloudpickle
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,8 +8,9 @@ from hypothesis import strategies as st
 
 import pymc_em
 from pymc_em.backends import spill
+from pymc_em.backends.shards import Shard
 from pymc_em.optimize.coreset import units
-from tests.backends.cases import START, STEPS, assert_same, case, grouped
+from tests.backends.cases import SOME_SLOW, START, STEPS, assert_same, case, grouped
 from tests.plain import with_settings
 
 
@@ -57,3 +59,18 @@ def test_a_spilled_array_keeps_its_values_and_leaves_the_heap(order, step, dtype
     assert spill.heap_bytes(holder) == 0
     for stowed in holder["arrays"]:
         np.testing.assert_array_equal(stowed, view, strict=True)
+
+
+@pytest.mark.parametrize("kind", SOME_SLOW)
+def test_a_shard_gives_the_same_digits_wherever_its_blocks_were_read(kind, small_blocks):
+    analysis = case(kind).in_blocks(executor=1)._estimator.analysis
+    shard, x = analysis.shards.shard, analysis.read_point(case(kind).start)[None]
+    other = analysis.space.constrain(analysis.space.unconstrain(x) + np.linspace(0, 1, 8)[:, None])
+    moved = Shard([cloudpickle.loads(cloudpickle.dumps(block)) for block in shard.blocks])
+    with np.errstate(all="ignore"):
+        first, *others = (
+            [*own.evaluate(x, False), *own.q(x, False, other[:, None])]
+            for own in (shard, shard, moved)
+        )
+    assert all(np.isfinite(part).all() for part in first)
+    np.testing.assert_equal(others, [first, first])

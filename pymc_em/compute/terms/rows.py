@@ -1,7 +1,7 @@
 """The general pass: a term's own graph, run on its rows in blocks."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -126,13 +126,16 @@ class WeightedRows(QTerm):
         in_threads(add, self.rows._batches(x))
 
 
-def merged(shares: Sequence[Any]) -> list[Any]:
-    """The same Q from fewer shares: the rows of blocks with one graph go into one call of it."""
+def merged(
+    shares: Sequence[Any], kind_of: Callable[[TermGraph], TermGraph | None] = lambda graph: graph
+) -> list[Any]:
+    """The same Q from fewer shares: the rows of blocks with one kind of graph go into one call."""
     kept: list[Any] = []
     alike: dict[TermGraph, list[WeightedRows]] = {}
     for share in shares:
-        if type(share) is WeightedRows and share.rows.graph.draws is None:
-            alike.setdefault(share.rows.graph, []).append(share)
+        plain = type(share) is WeightedRows and share.rows.graph.draws is None
+        if plain and (kind := kind_of(share.rows.graph)):
+            alike.setdefault(kind, []).append(share)
         else:
             kept.append(share)
     for group in alike.values():
