@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_em.model.types.space import LOGIT_LIMIT, ParameterSpace
-from pymc_em.optimize.information import STEPS, Information, measure_information
+from pymc_em.optimize.information import STEPS, Information, measure_again, measure_information
 from pymc_em.optimize.local import LocalObjective
 from pymc_em.optimize.objective import Objective
 from pymc_em.optimize.plateaus import scan_plateaus
@@ -22,6 +22,9 @@ WEAK = 1e-3
 """A direction with less than this share of the complete data's information may have none."""
 WEAK_IF_SAMPLED = 0.02
 """The observed information is a difference, of which draws give one side to about this share."""
+SKEWED, SKEWED_COORDINATE = 2.0, 0.3
+"""With a smaller third derivative, the curvature shows how far the objective falls: over a standard
+error, and over one of the complete data."""
 SHORT_OF_MAXIMUM = 0.1
 """In nats. A point further below the maximum is half a standard error from it."""
 
@@ -79,15 +82,20 @@ def observed_information(
     if objective.noisy:  # Only points very near this one share its draws.
         free = np.flatnonzero((held == "") & ~space.references(u))
         found = measure_information(local, free, None, STEPS[:1], WEAK_IF_SAMPLED)
-        lost, rise = found.upward, 0.0
+        lost, rise, score = found.upward, 0.0, local.score
     else:
-        scan = scan_plateaus(objective, u, held != "")
-        held[scan.limits != 0] = BOUNDARY
-        local, found, rise = _measure(replace(local, u=scan.inner), held, inward)
-        u = np.where(held == "", local.u, u)
-        lost = found.upward | (local.falls(found.axes)[0] < LEVEL)
+        if (held != "").any() or not (known := objective.certified.get(x.tobytes())):
+            scan = scan_plateaus(objective, u, held != "")
+            held[scan.limits != 0] = BOUNDARY
+            local = replace(local, u=scan.inner)
+            free = np.flatnonzero((held == "") & ~space.references(local.u))
+            known = local.score, measure_information(local, free, score=local.score)
+        local, score, found, rise = _checked(local, *known, held, inward)
+        u, lost = np.where(held == "", local.u, u), found.upward.copy()
+        doubted = ~lost & ((found.skews(found.axes) > SKEWED) | ~_is_firm(found))
+        lost[doubted] = local.falls(found.axes[doubted])[0] < LEVEL
     lengths, root = found.lengths(found.axes), found.axes[~lost] if lost.any() else found.axes
-    grad = (found.axes @ local.score)[~found.upward & (lengths**-2 > WEAK)] / scale
+    grad = (found.axes @ score)[_is_firm(found)] / scale
     gain = 0.0 if found.kinked else float(grad @ grad / 2)
     saddle = not objective.noisy and bool((lengths[found.upward] ** -2 > WEAK).any())
     null_space = np.concatenate([found.flat, found.axes[lost] / lengths[lost, None]])
@@ -105,40 +113,52 @@ def observed_information(
     )
 
 
-def _measure(
-    local: LocalObjective, held: np.ndarray, inward: np.ndarray
-) -> tuple[LocalObjective, Information, float]:
-    """Where it was measured, the information, and the most that one coordinate would gain.
+def _is_firm(found: Information) -> np.ndarray:
+    return ~found.upward & (found.lengths(found.axes) ** -2 > WEAK)
+
+
+def _checked(
+    local: LocalObjective,
+    score: np.ndarray,
+    found: Information,
+    held: np.ndarray,
+    inward: np.ndarray,
+) -> tuple[LocalObjective, np.ndarray, Information, float]:
+    """The point, score and information to go by, and the most that one coordinate would gain.
 
     Adds to `held` the coordinates that are level on one side.
     """
     space, scale = local.space, local.objective.weight_scale
     free = np.flatnonzero((held == "") & ~space.references(local.u))
-    spreads = local.spreads(free)
-    lesser, greater = local.falls(local.along(free, spreads))
-    level = (lesser < LEVEL) & ((greater > 0.1) | space.unitless[free] & (spreads > 2))
-    # A coordinate on a boundary matters further inside; one that is not identified never does.
-    change = local.logps(local.along(free[level], inward[free[level]])).ravel()
-    matters = np.abs(change - local.logps(np.zeros((1, space.size)))) > 1e-5
-    held[free[level]] = np.where(matters, BOUNDARY, UNIDENTIFIED)
-    rise = np.fmax(-lesser, np.minimum(np.abs(local.score[free] * spreads / scale), 1) ** 2 / 2)
-    free, spreads = free[~level], spreads[~level]
-    found = measure_information(local, free, spreads)
-    firm = ~found.upward & (found.lengths(found.axes) ** -2 > WEAK)
-    near = np.sum((found.axes @ local.score / scale)[firm] ** 2) < 0.02
+    spreads = local.spreads(free) if found.kinked else found.spreads[free]
+    slopes, vague = np.abs(score[free] * spreads / scale), space.unitless[free] & (spreads > 2)
+    doubted, (lesser, greater) = np.ones(len(free), bool), np.zeros((2, len(free)))
+    if found.third is not None and not (len(found.flat) or local.objective.may_kink):
+        doubted = vague | ~(np.abs(found.third[free, free]) + 100 * slopes < SKEWED_COORDINATE)
+    lesser[doubted], greater[doubted] = local.falls(local.along(free[doubted], spreads[doubted]))
+    rise = -lesser if found.kinked else np.fmax(-lesser, np.minimum(slopes, 1) ** 2 / 2)
+    if (level := (lesser < LEVEL) & ((greater > 0.1) | vague)).any():
+        # A coordinate on a boundary matters further inside; one that is not identified never does.
+        change = local.logps(local.along(free[level], inward[free[level]])).ravel()
+        matters = np.abs(change - local.logps(np.zeros((1, space.size)))) > 1e-5
+        held[free[level]] = np.where(matters, BOUNDARY, UNIDENTIFIED)
+        free, spreads = free[~level], spreads[~level]
+        found = measure_information(local, free, spreads, score=score)
+    firm = _is_firm(found)
+    near = np.sum((found.axes @ score / scale)[firm] ** 2) < 0.02
     if firm.sum() < len(free) and near and not found.kinked:
         # Along a curved ridge, any gradient that is left passes for curvature.
         local = _polished(local, found.axes[firm])
-        found = measure_information(local, free, spreads)
-    return local, found, float(np.nanmax(-lesser if found.kinked else rise, initial=0))
+        score, found = local.score, measure_again(local, found, firm)
+    return local, score, found, float(np.nanmax(rise, initial=0))
 
 
 def _polished(local: LocalObjective, axes: np.ndarray) -> LocalObjective:
-    """After Newton's steps along these axes, for as long as the gradient falls."""
+    """After Newton's steps along these axes, for as long as they halve the gradient."""
     best, least = local, np.inf
     for _ in range(6):
         grad = axes @ local.score / local.objective.weight_scale
-        if not grad @ grad < least:
+        if not grad @ grad < least / 4:
             break
         best, least = local, grad @ grad
         local = replace(local, u=local.u + grad @ axes)

@@ -33,6 +33,8 @@ PROBES = 10.0 ** np.arange(-2, 4)
 DENSE_SIZE, DENSE_WORK = 60, 2e7
 """The information is measured in full for this many parameters, or at this cost."""
 MOST_ROUNDS = 12
+LEAST_ENDLESS_SKEW = 30.0
+"""Where a climb towards infinity is certified, the third derivative is in the hundreds."""
 
 
 def certify(
@@ -89,7 +91,7 @@ class _Certificate:
         """The run's status, or None if it has moved on and must be examined again."""
         objective, run, space = self.objective, self.run, self.objective.space
         jumps = np.isin(np.arange(space.size), coordinates_of(space, objective.smoothness.jumps))
-        scan = scan_plateaus(objective, run.u, jumps)
+        scan, run.is_regular = scan_plateaus(objective, run.u, jumps), False
         if self._moved_to(np.reshape([*self._inward(scan)], (-1, space.size))):
             return None
         run.limits = scan.limits
@@ -112,7 +114,7 @@ class _Certificate:
             if self._decrement(found, grad) < self.tolerance and not (saddle or found.kinked):
                 run.n_weak = count_weak(objective, u, found)
                 return Status.CONVERGED
-        found = _information(objective, u, free)
+        found = _information(objective, u, free, grad)
         decrement = self._decrement(found, grad)
         if decrement > self.tolerance or found.kinked:
             if self._climbed(u, arrived, found):
@@ -123,7 +125,17 @@ class _Certificate:
             return None
         run.n_weak = count_weak(objective, u, found)
         passed = decrement < max(DOUBTFUL, self.tolerance) or found.kinked
+        if passed and found.third is not None and not (arrived | jumps).any():
+            self._hand_on(found)
         return Status.CONVERGED if passed else Status.STALLED
+
+    def _hand_on(self, found: Information) -> None:
+        """Spare what follows the search from measuring an interior optimum again."""
+        run, certified = self.run, self.objective.certified
+        certified.clear()
+        certified[run.points[-1].tobytes()] = run.grad, found
+        is_bounded = (found.skews(found.axes) < LEAST_ENDLESS_SKEW).all()
+        run.is_regular = bool(is_bounded and not (run.n_weak or self.options.hard))
 
     def _decrement(self, found: Information, grad: np.ndarray) -> float:
         return float(np.sum((found.basis @ grad / self.objective.weight_scale) ** 2) / 2)
@@ -182,7 +194,9 @@ class _Certificate:
         return run.objective - before > self.tolerance * objective.weight_scale
 
 
-def _information(objective: EMObjective, u: np.ndarray, free: np.ndarray) -> Information:
+def _information(
+    objective: EMObjective, u: np.ndarray, free: np.ndarray, score: np.ndarray | None = None
+) -> Information:
     if len(free) <= DENSE_SIZE or len(free) * max(objective.work, len(free) ** 2) < DENSE_WORK:
-        return measure_information(LocalObjective(objective, u), free)
+        return measure_information(LocalObjective(objective, u), free, score=score)
     return krylov_information(objective, u, free)

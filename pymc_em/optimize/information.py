@@ -5,7 +5,7 @@ out nearly level is lengthened to what seems one standard error, and measured ag
 not depend on the parameters' units or origins.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.linalg
@@ -20,6 +20,8 @@ STEPS = (STEP, 1e-2, 3e-2, 1e-1, 5e-2, 1e-1)
 """In standard errors. They vary, since noise and curved ridges seem to curve by the step."""
 RESOLVED = 1e-5
 """The least share of the complete data's information that the first differences can measure."""
+ONE_SIDED = 1e-4
+"""The step of a difference whose error is of the first order."""
 AGREEMENT = 0.02
 LONGEST_AXIS, LONGEST_LOG_AXIS = 1e9, 10.0
 """In standard errors of the complete data, and in a logarithm."""
@@ -43,6 +45,11 @@ class Information:
     """Each coordinate's standard error given the latents; zero where no axis moves it."""
     kinked: bool = False
     """Whether the curvature is an average over kinks."""
+    third: np.ndarray | None = None
+    """If measured: the third derivatives twice in the row's coordinate, and once in the column's.
+
+    They are in standard errors of the complete data.
+    """
 
     @property
     def basis(self) -> np.ndarray:
@@ -52,6 +59,13 @@ class Information:
         """In standard errors of the complete data."""
         return _lengths(moves, self.spreads)
 
+    def skews(self, moves: np.ndarray) -> np.ndarray:
+        """About how large the third derivative along each move may be; infinite if unknown."""
+        if self.third is None:
+            return np.full(len(moves), np.inf)
+        moves = moves / np.where(self.spreads > 0, self.spreads, 1)
+        return np.fmin(np.vecdot(moves**2, np.abs(moves @ self.third.T)), np.inf)
+
 
 def measure_information(
     local: LocalObjective,
@@ -59,19 +73,52 @@ def measure_information(
     spreads: np.ndarray | None = None,
     steps: tuple[float, ...] = STEPS,
     resolved: float = RESOLVED,
+    score: np.ndarray | None = None,
 ) -> Information:
-    """The information on the `free` coordinates, whose `spreads` may be known."""
-    lengths = np.zeros(len(local.u))
+    """The information on the `free` coordinates, whose `spreads` may be known.
+
+    Given the `score` at the point, the same differences also show the third derivatives.
+    """
+    lengths, third = np.zeros(len(local.u)), None
     lengths[free] = local.spreads(free) if spreads is None else spreads
     if len(free) > MANY and not local.objective.may_kink:
         if found := _by_cholesky(local, free, lengths, steps[0], resolved):
             return found
-    pending = local.along(free, lengths[free])
-    axes, signs, flat = pending[:0], np.empty(0), pending
+    moves = _representable(local, steps[0] * local.along(free, lengths[free]))
+    below, above = local.sides(moves) / (steps[0] * local.objective.weight_scale)
+    if score is not None:
+        third, middle = np.zeros((len(lengths),) * 2), score / local.objective.weight_scale
+        third[free] = ((below + above) - 2 * middle / steps[0]) / steps[0] * lengths
+    first = moves / steps[0], finite(below - above) / 2
+    found = replace(_resolved(local, lengths, moves[:0], first, steps, resolved), third=third)
+    if len(steps) > 1 and local.objective.may_kink and not _is_smooth(local, found):
+        return _across_kinks(local, found)
+    return found
+
+
+def measure_again(local: LocalObjective, found: Information, kept: np.ndarray) -> Information:
+    """The information at a point very near that of `found`, whose `kept` axes still hold."""
+    others = np.concatenate([found.axes[~kept], found.flat])
+    first = _products(local, others / found.lengths(others)[:, None], STEPS[0])
+    return replace(_resolved(local, found.spreads, found.axes[kept], first), third=found.third)
+
+
+def _resolved(
+    local: LocalObjective,
+    lengths: np.ndarray,
+    axes: np.ndarray,
+    first: tuple[np.ndarray, ...],
+    steps: tuple[float, ...] = STEPS,
+    resolved: float = RESOLVED,
+) -> Information:
+    """Add to some `axes` that curve downwards, from the `first` products along the others."""
+    (pending, products), signs = first, np.ones(len(axes))
+    flat = pending
     for number, step in enumerate(steps):
         if not len(pending):
             break
-        pending, products = _products(local, pending, step)
+        if number:
+            pending, products = _products(local, pending, step)
         pending = pending - (products @ axes.T * signs) @ axes
         values, pending, noise = _principal(products, pending)
         size, least = np.abs(values), np.clip(30 * noise, resolved, max(resolved, 0.02))
@@ -82,10 +129,7 @@ def measure_information(
         pending /= np.maximum(_lengths(pending, lengths) / LONGEST_AXIS, 1)[:, None]
         if done.any() or not number:  # Long steps along a curved ridge only turn its axis astray.
             flat = pending
-    found = Information(axes, signs < 0, flat / _lengths(flat, lengths)[:, None], lengths)
-    if len(steps) > 1 and local.objective.may_kink and not _is_smooth(local, found):
-        return _across_kinks(local, found)
-    return found
+    return Information(axes, signs < 0, flat / _lengths(flat, lengths)[:, None], lengths)
 
 
 def _by_cholesky(
@@ -113,10 +157,15 @@ def _lengths(moves: np.ndarray, spreads: np.ndarray) -> np.ndarray:
     return np.sqrt(np.einsum("...i,i,...i,i->...", moves, units, moves, units)) + 1e-300
 
 
+def _representable(local: LocalObjective, moves: np.ndarray) -> np.ndarray:
+    """The nearest moves that floating point can take."""
+    return (local.u + moves) - local.u
+
+
 def _products(local: LocalObjective, axes: np.ndarray, step: float) -> tuple[np.ndarray, ...]:
-    """The nearest axes along which floating point can step, and the information times each."""
-    moves = (local.u + step * axes) - local.u
-    return moves / step, finite(local.hvp(moves)) / (step * local.objective.weight_scale)
+    """The axes as they were stepped along, and the information times each."""
+    below, above = local.sides(moves := _representable(local, step * axes))
+    return moves / step, finite(below - above) / (2 * step * local.objective.weight_scale)
 
 
 def _principal(products: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -196,7 +245,14 @@ def count_weak(objective: Objective, u: np.ndarray, found: Information) -> int:
 
 def whitening_axes(objective: Objective, u: np.ndarray) -> np.ndarray:
     """Moves of about one standard error that span the space, at any point."""
-    free = np.flatnonzero(~objective.space.references(u))
-    steps = STEPS if objective.marginal.traits.has_q else STEPS[:1]
-    basis = measure_information(LocalObjective(objective, u), free, steps=steps).basis
-    return basis[np.isfinite(basis).all(1)]
+    local, free = LocalObjective(objective, u), np.flatnonzero(~objective.space.references(u))
+    if objective.may_kink and objective.marginal.traits.has_q:
+        found = measure_information(local, free)
+    else:  # A solver needs few digits, so differences on one side will do.
+        lengths, score = np.zeros(len(u)), local.score
+        lengths[free] = local.spreads(free)
+        moves = _representable(local, ONE_SIDED * local.along(free, lengths[free]))
+        products = finite(score - local.scores(moves)) / (ONE_SIDED * objective.weight_scale)
+        steps = STEPS if objective.marginal.traits.has_q else STEPS[:2]
+        found = _resolved(local, lengths, moves[:0], (moves / ONE_SIDED, products), steps)
+    return found.basis[np.isfinite(found.basis).all(1)]

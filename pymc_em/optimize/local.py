@@ -52,13 +52,12 @@ class LocalObjective:
     def score(self) -> np.ndarray:
         return self.scores(np.zeros((1, len(self.u))))[0]
 
-    def hvp(self, moves: np.ndarray) -> np.ndarray:
-        """The observed information times each move, by central differences of the score."""
-        products = np.empty(moves.shape)
+    def sides(self, moves: np.ndarray) -> np.ndarray:
+        """The scores (side, move, coordinate) against each move, and then along it."""
+        sides = np.empty((2, *moves.shape))
         for part in self.parts(len(moves)):
-            below, above = np.split(self.scores(np.concatenate([-moves[part], moves[part]])), 2)
-            products[part] = (below - above) / 2
-        return products
+            sides[:, part] = np.split(self.scores(np.concatenate([-moves[part], moves[part]])), 2)
+        return sides
 
     def falls(self, moves: np.ndarray) -> np.ndarray:
         """How far the objective falls along each move, (side, move), the lesser first."""

@@ -90,6 +90,11 @@ class Objective:
     def locations(self) -> np.ndarray:
         return find_locations(self.space, self.problem.terms)
 
+    @cached_property
+    def certified(self) -> dict[bytes, Any]:
+        """By the bytes of `x`: the score and the information at the last interior optimum."""
+        return {}
+
     def batches(self, starts: np.ndarray) -> Iterator[np.ndarray]:
         widest = max((term.n_elements for term in self.problem.terms if term.effects), default=1)
         size = max(BATCH_ELEMENTS // (self.work * widest), 1)

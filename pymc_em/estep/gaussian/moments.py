@@ -86,6 +86,15 @@ class Points(QTerm):
         return replace(self, arrays=arrays, weights=self.weights[starts])
 
     def add_to(self, value: np.ndarray, grad: np.ndarray, x: np.ndarray) -> None:
+        if x.ndim == 3 and len(x) > 2:  # Difference steps in other parameters change nothing here.
+            read = [self.layout.value(x, p.name).reshape(len(x), -1) for p in self.graph.parameters]
+            keys = [row.tobytes() for row in np.hstack([np.empty((len(x), 0)), *read])]
+            if len(distinct := {key: number for number, key in enumerate(keys)}) < len(x):
+                fresh, at = np.unique([distinct[key] for key in keys], return_inverse=True)
+                own_value, own_grad = self(x[fresh])
+                value += own_value[at]
+                grad += own_grad[at]
+                return
         graph, (*_, n_cases, n_nodes, n_rows) = self.graph, self.weights.shape
         parameters = [self.layout.value(x[..., None, :], p.name) for p in graph.parameters]
         by_case = np.zeros((*x.shape[:-1], n_cases, x.shape[-1]))

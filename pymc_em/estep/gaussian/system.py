@@ -24,6 +24,8 @@ from pymc_em.model.types.variables import Latent
 MOST_STATES = 64
 """Unless a block reads just one site of each label."""
 BATCH_ELEMENTS = 200_000
+MOST_KEPT, KEPT_WORK = 3, 10**7
+"""So many factorisations are kept, if they are no larger than this."""
 MOST_ROUNDING = 1e-3
 """A likelihood that may have lost more nats counts as zero, so that no search climbs on noise."""
 EPSILON = np.finfo(float).eps
@@ -91,7 +93,7 @@ class GaussianSystem:
         """Stands for the table, in the plan that sums the labels out."""
 
         self.pattern = SymbolicCholesky(n_sites, first, second)
-        self._latest: tuple[np.ndarray, Factorisation, np.ndarray] | None = None
+        self._latest: list[tuple[np.ndarray, Factorisation, np.ndarray]] = []
         self.to_blocks = SegmentSum(self.site_blocks[np.argsort(self.pattern.positions)], n_blocks)
         self.readers = [
             (DenseReader if number in dense else TermReader)(
@@ -143,13 +145,14 @@ class GaussianSystem:
 
     def _factored(self, precision: np.ndarray) -> tuple[Factorisation, np.ndarray]:
         """The factors and the covariances. They are kept, since locations change neither."""
-        latest = self._latest
-        if latest is None or not np.array_equal(latest[0], precision):
-            latest = self._latest = None  # Free its memory first.
+        found = next((own for own in self._latest if np.array_equal(own[0], precision)), None)
+        count = MOST_KEPT if self.pattern.work * precision[0].size < KEPT_WORK else 1
+        self._latest = [own for own in self._latest if own is not found][: count - 1]
+        if found is None:
             factors = Factorisation(self.pattern, precision.reshape(len(precision), -1))
-            covariance = factors.covariances().reshape(-1, *precision.shape[1:])
-            latest = self._latest = precision, factors, covariance
-        return latest[1:]
+            found = precision, factors, factors.covariances().reshape(-1, *precision.shape[1:])
+        self._latest = [found, *self._latest]
+        return found[1:]
 
     def _condition(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
         n_sites, shape = self.pattern.n_sites, (len(x), self.term.n_nodes)

@@ -201,7 +201,7 @@ class PooledCells(Cells):
     def _with_grad(self, x: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         integrand, problem, grad = self.integrand, self.integrand.problem, np.zeros(values.shape)
         tables = integrand.tables(x, values)
-        summed = integrand.summed(tables) if problem.labels else None
+        summed = integrand.summed(tables, by_row=False) if problem.labels else None
         given = summed and integrand.state_weights(summed, values.shape)
         for number, to_copies in self._to_copies.items():
             term, rows = problem.terms[number], integrand.rows(number, values)

@@ -1,4 +1,8 @@
-"""Find the mode of the latents by Newton's method, each unit with a step length of its own."""
+"""Find the mode of the latents by Newton's method, each unit with a step length of its own.
+
+A Hessian and its factor cost several gradients, so each serves further steps for as long as those
+converge quickly: the chord method.
+"""
 
 from dataclasses import dataclass
 
@@ -20,6 +24,10 @@ SETTLED = 1e-13
 """The squared length of the last step, in standard deviations for each site."""
 MOST_STEPS, MOST_RETREATS = 100, 50
 """A unit whose steps were shortened so often in all lies against a wall, and has no mode."""
+MOST_CHORDS, SLOW = 12, 0.05
+"""A factor is given up once a step's squared length is this share of the last one's."""
+NEAR = 1e-3
+"""A guess whose squared distance from a mode is less, in standard deviations, has no rival."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +66,51 @@ def first_guess(system: System, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return t + np.nan_to_num(precision.solve(total_grad(parts, expansions))), scale
 
 
+class Density:
+    """The log-density of the latents at each `x`. Its values are by (start, unit)."""
+
+    def __init__(self, system: System, x: np.ndarray, t: np.ndarray):
+        self.system, self.x = system, x
+        self.parts = [Linear(design, x) for design in system.designs]
+        self._exact = {p: _expand(p, x, t, t) for p in self.parts if p.cells.is_gaussian}
+        self.gaussian_entries = np.zeros((system.pattern.n_entries, len(x)))
+        for part, own in self._exact.items():
+            self.gaussian_entries += part.precision(own.curvature)
+
+    def __call__(self, t: np.ndarray) -> np.ndarray:
+        exact, x = self._exact, self.x
+        by_cell = (
+            exact[p].moved(p(t)).logp if p in exact else p.cells.logp(x, p(t)[:, None])[:, 0]
+            for p in self.parts
+        )
+        return total_logp(self.parts, by_cell)
+
+    def with_grad(self, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        logps, grad = [], np.zeros(t.shape)
+        for part in self.parts:
+            if part in self._exact:
+                _, logp, slope, _ = self._exact[part].moved(part(t))
+            else:
+                logp, slope = (own[:, 0] for own in part.cells.with_grad(self.x, part(t)[:, None]))
+            logps.append(logp)
+            grad += part.pull_back(slope)
+        return total_logp(self.parts, logps), grad
+
+    def expand(self, t: np.ndarray, scale: np.ndarray) -> list[Expansion]:
+        exact, x = self._exact, self.x
+        return [exact[p].moved(p(t)) if p in exact else _expand(p, x, t, scale) for p in self.parts]
+
+    def precision(
+        self, expansions: list[Expansion], flipped: np.ndarray | None = None
+    ) -> Precision:
+        entries = self.gaussian_entries.copy()
+        for part, own in zip(self.parts, expansions):
+            if part not in self._exact:
+                flags = None if flipped is None else flipped[:, part.cells.units]
+                entries += part.precision(_downward(own.curvature, flags))
+        return Precision.of(self.system, entries)
+
+
 def highest(system: System, x: np.ndarray, guesses: np.ndarray) -> np.ndarray:
     """From (start, guess, array, position), those whose first array is likeliest for each unit."""
     n_starts, count = guesses.shape[:2]
@@ -68,41 +121,50 @@ def highest(system: System, x: np.ndarray, guesses: np.ndarray) -> np.ndarray:
     return np.take_along_axis(guesses, best[:, None, None, system.owners], 1)[:, 0]
 
 
-def find_mode(system: System, x: np.ndarray, t: np.ndarray, scale: np.ndarray) -> Mode:
+def by_chords(
+    density: Density,
+    precision: Precision,
+    t: np.ndarray,
+    value: np.ndarray,
+    grad: np.ndarray,
+    before: float = np.inf,
+) -> np.ndarray:
+    """Where the steps of an earlier `precision` lead. The last had a squared length of `before`."""
+    system = density.system
+    for _ in range(MOST_CHORDS):
+        step = precision.solve(grad)
+        decrement = system.by_unit(step * grad)
+        usable = np.isfinite(value + decrement)
+        total = decrement[usable].sum()
+        if not total <= SLOW * before:
+            break
+        moves = np.where(usable[:, system.owners], step, 0)
+        left = decrement[usable] * max(total / before, total)
+        if (left <= np.broadcast_to(SETTLED / 10 * system.unit_sizes, usable.shape)[usable]).all():
+            return t + moves
+        least, before = _least(value, decrement), total
+        value, grad = density.with_grad(t + moves)
+        if (fell := usable & ~(value >= least)).any():
+            return t + np.where(fell[:, system.owners], 0, moves)
+        t = t + moves
+    return t
+
+
+def _least(value: np.ndarray, decrement: np.ndarray) -> np.ndarray:
+    """What a step must reach. Rounding may hide a small gain."""
+    return np.where(decrement < 1e-4, -1e300, value - 1e-12 * np.abs(value))
+
+
+def find_mode(density: Density, t: np.ndarray, scale: np.ndarray) -> Mode:
     """Climb from `t`, where the latents have about this `scale`."""
-    parts = [Linear(design, x) for design in system.designs]
-    exact = {part: _expand(part, x, t, scale) for part in parts if part.cells.is_gaussian}
-    gaussian = np.zeros((system.pattern.n_entries, len(x)))
-    for part, own in exact.items():
-        gaussian += part.precision(own.curvature)
-
-    def expand(t: np.ndarray) -> tuple[list[Expansion], np.ndarray]:
-        found = [exact[p].moved(p(t)) if p in exact else _expand(p, x, t, scale) for p in parts]
-        return found, total_logp(parts, (own.logp for own in found))
-
-    def logps(t: np.ndarray) -> np.ndarray:
-        by_cell = (
-            exact[p].moved(p(t)).logp if p in exact else p.cells.logp(x, p(t)[:, None])[:, 0]
-            for p in parts
-        )
-        return total_logp(parts, by_cell)
-
-    def factorised(flipped: np.ndarray | None = None) -> Precision:
-        entries = gaussian.copy()
-        for part, own in zip(parts, expansions):
-            if part not in exact:
-                flags = None if flipped is None else flipped[:, part.cells.units]
-                entries += part.precision(_downward(own.curvature, flags))
-        return Precision.of(system, entries)
-
-    expansions, value = expand(t)
-    alive, before = np.isfinite(value), np.full(value.shape, np.inf)
-    retreats = np.zeros(value.shape, int)
+    system, parts, expansions = density.system, density.parts, density.expand(t, scale)
+    alive = np.isfinite(total_logp(parts, (own.logp for own in expansions)))
+    before, retreats = np.full(alive.shape, np.inf), np.zeros(alive.shape, int)
     for remaining in reversed(range(MOST_STEPS)):
-        precision, grad = factorised(), total_grad(parts, expansions)
+        precision, grad = density.precision(expansions), total_grad(parts, expansions)
         concave = np.isfinite(precision.log_volume)
         if (alive & ~concave).any():
-            precision = factorised(~concave)
+            precision = density.precision(expansions, ~concave)
         step, new_scale = precision.solve(grad), precision.diagonal**-0.5
         decrement = system.by_unit(step * grad)
         # A latent that runs off to infinity gains ever less, but its curvature fades as fast.
@@ -116,18 +178,24 @@ def find_mode(system: System, x: np.ndarray, t: np.ndarray, scale: np.ndarray) -
             break
         scale = np.where(np.isfinite(new_scale), new_scale, scale)
         moves, before = np.where(going[:, system.owners], step, 0), np.where(found, 0, decrement)
-        # Rounding may hide a small gain.
-        least = np.where(decrement < 1e-4, -1e300, value - 1e-12 * np.abs(value))
-        expansions, value = expand(t + moves)
-        if (fell := going & ~(value >= least)).any():
-            while fell.any():
-                retreats += fell
-                alive &= retreats < MOST_RETREATS
-                moves = np.where(fell[:, system.owners], 0.3 * moves, moves)
-                fell &= alive & ~(logps(t + moves) >= least)
-            expansions, value = expand(t + moves)
-        t = t + moves
-    return Mode(x, parts, t, expansions, precision, gaussian, step, found & alive, steady)
+        if (total := decrement[going].sum()) < 1e-6:
+            t = t + moves
+        else:
+            least = _least(total_logp(parts, (own.logp for own in expansions)), decrement)
+            value, grad = density.with_grad(t + moves)
+            if not (fell := going & ~(value >= least)).any():
+                value[~going] = np.nan
+                t = by_chords(density, precision, t + moves, value, grad, total)
+            else:
+                while fell.any():
+                    retreats += fell
+                    alive &= retreats < MOST_RETREATS
+                    moves = np.where(fell[:, system.owners], 0.3 * moves, moves)
+                    fell &= alive & ~(density(t + moves) >= least)
+                t = t + moves
+        expansions = density.expand(t, scale)
+    entries, found = density.gaussian_entries, found & alive
+    return Mode(density.x, parts, t, expansions, precision, entries, step, found, steady)
 
 
 def _expand(part: Linear, x: np.ndarray, t: np.ndarray, scale: np.ndarray) -> Expansion:

@@ -24,10 +24,18 @@ from pymc_em.estep.contract import (
 )
 from pymc_em.estep.gaussian.system import element_moments
 from pymc_em.estep.laplace.approximation import Approximation, Laplace, MatchedQ, sigma_points
-from pymc_em.estep.laplace.modes import Mode, find_mode, first_guess, highest
+from pymc_em.estep.laplace.modes import (
+    NEAR,
+    Density,
+    Mode,
+    by_chords,
+    find_mode,
+    first_guess,
+    highest,
+)
 from pymc_em.estep.laplace.propagation import MOST_PREDICTORS, Propagation, rule_for
 from pymc_em.estep.laplace.real_line import is_bounded
-from pymc_em.estep.laplace.system import System
+from pymc_em.estep.laplace.system import Precision, System
 from pymc_em.estep.nodes.draws import resampled, with_labels
 from pymc_em.estep.nodes.integrand import Integrand
 from pymc_em.estep.nodes.posterior import posterior_of
@@ -38,6 +46,8 @@ from pymc_em.model.types.variables import Latent
 MOST_KEPT, KEPT_ELEMENTS = 64, 10**6
 RANKS = (0, 2, 8, MOST_KEPT)
 """In nearness: the kept modes that serve as guesses where there may be several."""
+MOST_WHOLE, WHOLE_WORK = 3, 10**7
+"""So many approximations are kept whole, if they are no larger than this."""
 NEWTON_STEPS = 3
 """About how many a call takes."""
 DRAWN_WORK, FEWEST_DRAWS, MOST_DRAWS = 500_000, 64, 4096
@@ -75,13 +85,11 @@ class Recent:
 class LaplaceMarginal(Marginal):
     """Laplace's approximation over the continuous latents, with any labels summed inside it."""
 
-    _latest: Approximation | None = None
-
     def __init__(self, problem: Problem):
         self.problem, self.whole, self.system = problem, Integrand.of(problem), System(problem)
         n_nodes = NEWTON_STEPS * self.system.work // self.whole.work + 1
         self.traits = Traits("laplace", n_nodes, has_q=False)
-        self._modes = Recent()
+        self.forget()
 
     @property
     def description(self) -> str:
@@ -92,31 +100,41 @@ class LaplaceMarginal(Marginal):
         return f"Laplace approximation ({count} of {size}){labels}"
 
     def forget(self) -> None:
-        self._modes, self._latest = Recent(), None
+        self._modes, self._latest = Recent(), list[Approximation]()
+        self._precision: Precision | None = None
 
     def mode(self, x: np.ndarray) -> Mode:
         """The mode at each `x` (start, P)."""
-        if (warm := self._warm(x)) is None:
-            mode = find_mode(self.system, x, *first_guess(self.system, x))
-        elif not (mode := find_mode(self.system, x, *warm.swapaxes(0, 1))).found.all():
+        warm = self._modes.nearest(x)
+        t, scale = first_guess(self.system, x) if warm is None else warm.swapaxes(0, 1)
+        density = Density(self.system, x, t)
+        mode = find_mode(density, *((t, scale) if warm is None else self._warm(density, t, scale)))
+        if warm is not None and not mode.found.all():
             kept, scale = mode.found[:, self.system.owners], mode.precision.diagonal**-0.5
-            guess = np.where(kept, [mode.t, scale], first_guess(self.system, x))
-            mode = find_mode(self.system, x, *guess)
+            t, scale = np.where(kept, [mode.t, scale], first_guess(self.system, x))
+            mode = find_mode(Density(self.system, x, t), t, scale)
         self._modes.add(x, np.stack([mode.t, mode.precision.diagonal**-0.5], 1), mode.found.all(1))
+        if len(x) == 1 and mode.found.all():
+            self._precision = mode.precision
         return mode
 
-    def _warm(self, x: np.ndarray) -> np.ndarray | None:
-        """(start, 2, position): where to climb from, and the latents' scale there.
+    def _warm(self, density: Density, t: np.ndarray, scale: np.ndarray) -> Sequence[np.ndarray]:
+        """From the nearest mode: where to climb from, and the latents' scale there.
 
         Under labels an effect has a lesser mode for each way to mistake the states. A climb that
         once fell into one would hand it on, so each unit takes the highest of several guesses.
         """
-        if not self.problem.labels:
-            return self._modes.nearest(x)
-        if (recent := self._modes.nearest(x, RANKS)) is None:
-            return None
-        guesses = np.concatenate([recent, np.stack(first_guess(self.system, x), 1)[:, None]], 1)
-        return highest(self.system, x, guesses)
+        x, earlier = density.x, self._precision
+        is_alike = earlier and np.abs(np.log(scale**2 * earlier.diagonal)).mean() < 0.2
+        if not (is_alike or self.problem.labels):
+            return t, scale
+        value, grad = density.with_grad(t)
+        if self.problem.labels and not (self.system.by_unit((grad * scale) ** 2) < NEAR).all():
+            fresh = np.stack(first_guess(self.system, x), 1)[:, None]
+            guesses = np.concatenate([self._modes.nearest(x, RANKS), fresh], 1)
+            if not np.array_equal((best := highest(self.system, x, guesses))[:, 0], t):
+                return best[:, 0], best[:, 1]
+        return by_chords(density, earlier, t, value, grad) if earlier and is_alike else t, scale
 
     def at(self, x: np.ndarray, hard: bool = False) -> Approximation:
         """The Gaussian at each `x` (start, P)."""
@@ -126,11 +144,12 @@ class LaplaceMarginal(Marginal):
                 f"'{self.problem.labels[0].name}' has many labels that share a continuous latent. "
                 'Use assignment="soft".'
             )
-        # Checks and reports ask about one point again and again.
-        if (found := self._latest) is None or not np.array_equal(found.x, x):
-            self._latest = None
-            found = self._approximate(x.copy())
-            self._latest = found if len(x) == 1 else None
+        # Searches, checks and reports come back to a point that they have just seen.
+        found = next((own for own in self._latest if np.array_equal(own.x, x)), None)
+        count = MOST_WHOLE if self.system.work < WHOLE_WORK else 1
+        self._latest = [own for own in self._latest if own is not found][: count - 1]
+        found = found or self._approximate(x.copy())
+        self._latest[:0] = [found] * (len(x) == 1)
         return found
 
     def _approximate(self, x: np.ndarray) -> Approximation:
@@ -141,7 +160,7 @@ class LaplaceMarginal(Marginal):
         return Evaluation(x, found.log_likelihood, Q([MatchedQ(found, np.arange(len(x)))]))
 
     def q_given(self, x: np.ndarray, responsibilities: Responsibilities) -> Q:
-        return Laplace(self.mode(x)).q(responsibilities)
+        return self.at(x).q(responsibilities)
 
     def posterior(self, x: np.ndarray, hard: bool = False) -> Posterior:
         found, problem = self.at(x[None], hard), self.problem
@@ -270,7 +289,7 @@ class CorrectedMarginal(LaplaceMarginal):
         sizes = [d.cells.n_predictors for d in self.system.designs if not d.cells.is_gaussian]
         n_nodes = laplace.traits.n_nodes + len(rule_for(max(sizes, default=1)).points)
         self.traits = replace(laplace.traits, n_nodes=n_nodes)
-        self._sites, self._last = Recent(), list[Remainder]()
+        self._sites, self._last, self._latest = Recent(), list[Remainder](), []
 
     @staticmethod
     def can_correct(laplace: LaplaceMarginal) -> bool:
@@ -286,11 +305,14 @@ class CorrectedMarginal(LaplaceMarginal):
         return self.laplace
 
     def forget(self) -> None:
-        self._sites, self._last, self._latest = Recent(), [], None
+        self._sites, self._last, self._latest = Recent(), [], []
         self.laplace.forget()
 
     def mode(self, x: np.ndarray) -> Mode:
         return self.laplace.mode(x)
+
+    def q_given(self, x: np.ndarray, responsibilities: Responsibilities) -> Q:
+        return self.laplace.q_given(x, responsibilities)
 
     def is_possible(self, x: np.ndarray) -> bool:
         return self.laplace.is_possible(x)

@@ -121,16 +121,26 @@ class Integrand:
         return tables
 
     def summed(
-        self, tables: list[np.ndarray], seeds: Mapping[str, np.ndarray] | None = None
+        self,
+        tables: list[np.ndarray],
+        seeds: Mapping[str, np.ndarray] | None = None,
+        by_row: bool = True,
     ) -> Summed:
         """The sum over the labels, with the starts and nodes merged into one axis.
 
-        `seeds` (start, site of the whole problem, state) stand in for what the tables say.
+        `seeds` (start, site of the whole problem, state) stand in for what the tables say. Unless
+        `by_row`, the weights of a chain's constant transitions come added up, which is quicker.
         """
         ones, n_nodes = np.broadcast_to(1.0, len(self.units)), tables[0].shape[1]
         merged = [table.reshape(-1, *table.shape[2:]) for table in tables]
         if seeds is None:
-            return self.elimination([self._holding(*pair) for pair in enumerate(merged)], ones)
+            terms = enumerate(self.problem.terms if not (by_row or self.held) else ())
+            pooled = [i for i, t in terms if t.kind != "data" and not (t.columns or t.effects)]
+            merged = [
+                own[..., :1] if i in pooled else self._holding(i, own)
+                for i, own in enumerate(merged)
+            ]
+            return self.elimination(merged, ones, pooled=pooled)
         given = {
             name: seed[:, self.origins[name]].repeat(n_nodes, 0)
             for name, seed in seeds.items()
@@ -155,7 +165,7 @@ class Integrand:
         """The tables added up by unit, as (start, node, unit)."""
         batch = tables[0].shape[:2]
         if self.problem.labels:
-            parts = (summed or self.summed(tables)).final
+            parts = (summed or self.summed(tables, by_row=False)).final
         else:
             parts = [(t[:, :, 0], units) for t, units in zip(tables, self.problem.units.of_rows)]
         total = np.zeros((*batch, len(self.units)))

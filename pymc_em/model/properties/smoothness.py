@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytensor.scalar as ps
+from pytensor.gradient import DisconnectedGrad
 from pytensor.graph import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scalar.math import GammaLn, Sigmoid, Softplus
@@ -59,6 +60,8 @@ def has_jumps(output: Variable, variable: Variable | None) -> bool:
 def may_kink(graphs: Sequence[Variable], parameters: Iterable[Variable]) -> bool:
     """Whether an absolute value, a maximum or the like reads a parameter, outside a check."""
     tests = [v for v in ancestors(graphs) if getattr(v, "dtype", "") == "bool"]
+    # These are the signs of a Cholesky factor's diagonal, which changes only through a pole.
+    tests += [v for v in ancestors(graphs) if v.owner and isinstance(v.owner.op, DisconnectedGrad)]
     inside = [v for variable in ancestors(graphs, tests) for v in operands(variable, KINKS) or ()]
     return not set(ancestors(inside, tests)).isdisjoint(parameters)
 

@@ -101,8 +101,10 @@ def refined(
 def _with_loadings(objective: EMObjective, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The starts with a random value for each loading that symmetry holds at zero."""
     shaping = (objective.space.scale == TransformKind.IDENTITY) & ~objective.locations
-    if not shaping.any() or objective.noisy:
+    if not (newton := objective.m_step.newton) or objective.noisy:
         return u
+    if not (shaping & (np.abs(u) < 0.03 * newton.fd_steps / FD_STEP_IN_SE)).any():
+        return u  # The errors at the pooled fit are rough, but they cost no pass.
     errors, weights = _complete_errors(objective, u), objective.problem.units.weights
     size = LOADING * errors * np.sqrt(weights.mean() * max(len(weights), 30))
     return np.where(shaping & (np.abs(u) < 1e-3 * errors), size * rng.normal(size=u.shape), u)
