@@ -16,7 +16,8 @@ class SegmentSum:
         self._starts = (np.cumsum(counts) - counts)[self._filled]
 
     def sum(self, values: np.ndarray) -> np.ndarray:
-        values = np.broadcast_to(values, (*values.shape[:-1], len(self.groups)))
+        if values.shape[-1] != len(self.groups):
+            values = np.broadcast_to(values, (*values.shape[:-1], len(self.groups)))
         if self._order is not None:
             values = values.take(self._order, -1)
         totals = np.add.reduceat(values, self._starts, -1)

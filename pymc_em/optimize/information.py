@@ -243,9 +243,14 @@ def count_weak(objective: Objective, u: np.ndarray, found: Information) -> int:
     return 0 if found.kinked else int(weak)
 
 
-def whitening_axes(objective: Objective, u: np.ndarray) -> np.ndarray:
-    """Moves of about one standard error that span the space, at any point."""
-    local, free = LocalObjective(objective, u), np.flatnonzero(~objective.space.references(u))
+def whitening_axes(
+    objective: Objective, u: np.ndarray, moving: np.ndarray | bool = True
+) -> np.ndarray:
+    """Moves of about one standard error that span the `moving` coordinates, at any point."""
+    local, free = (
+        LocalObjective(objective, u),
+        np.flatnonzero(moving & ~objective.space.references(u)),
+    )
     if objective.may_kink and objective.marginal.traits.has_q:
         found = measure_information(local, free)
     else:  # A solver needs few digits, so differences on one side will do.

@@ -183,6 +183,12 @@ class MultiStart:
             self._advance(solver, starts, options.tol, options.max_iter)
             self.finished.update(runs)
             return runs
+        if self._takes_turns and not self.context.symmetries:
+            # The others mostly end where the first does, and may take its curvature from there.
+            self._advance(solver, starts[:1], options.tol, min(SHORT_RUNS[3], options.max_iter))
+            if runs[0].status == Status.CONVERGED:
+                self.finished.add(runs[0])
+                solver.known_axes = runs[0].axes
         for length in SHORT_RUNS:
             self._advance(
                 solver, starts, max(SHORT_TOL, options.tol), min(length, options.max_iter)
@@ -191,6 +197,11 @@ class MultiStart:
                 break
         self._finish(solver)
         return runs
+
+    @property
+    def _takes_turns(self) -> bool:
+        """Whether the starts gain nothing by sharing passes."""
+        return bool(self.objective.problem.effects) and self.objective.is_costly
 
     def _leaders_by_bic(self, solver: AcceleratedEM) -> np.ndarray:
         """Climb roughly, each start for as long as it may catch up by emptying components."""
@@ -273,6 +284,8 @@ class MultiStart:
             starts = np.array(waiting, int)[hopes >= bar]
             if not starts.size:
                 return
+            if self._takes_turns:  # Those that have reached the leader then need no finish.
+                starts = np.array([max(starts, key=lambda start: solver.runs[start].objective)])
             self._advance(solver, starts, self.options.tol, min(self.options.max_iter, 400))
             going = [s for s in starts if solver.runs[s].status == Status.RUNNING]
             going = [s for s in going if not self.diagnosis(solver.runs[s]).fault]

@@ -19,6 +19,7 @@ from pymc_em.mstep.penalized_q import PenalizedQ
 
 BATCH_ELEMENTS = 2_000_000
 """Starts share a pass until its tables hold this many numbers."""
+SHARED_WORK = 20_000
 START_MARGIN = 5.0
 """A start keeps its log-odds within this, because EM cannot leave a probability of 0 or 1."""
 
@@ -71,6 +72,11 @@ class Objective:
         """How many log-probabilities one E-step computes."""
         tables = sum(term.n_rows * term.n_nodes for term in self.problem.terms)
         return tables * self.marginal.traits.n_nodes
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether a pass for several points costs about as much as a pass for each."""
+        return self.work >= SHARED_WORK or not self.marginal.traits.has_q
 
     @cached_property
     def smoothness(self) -> Smoothness:

@@ -9,6 +9,7 @@ import numpy as np
 
 from pymc_em.model.types.space import TransformKind
 from pymc_em.optimize.objective import Objective
+from pymc_em.optimize.solvers.run import run_at
 
 LEVEL = 0.02
 """In nats for each unit of a logarithm."""
@@ -16,8 +17,6 @@ FALL = 1.0
 """A scan ends once the objective has fallen this many nats below its best."""
 ROUNDING = 1e-4
 STRIDES_PER_PASS = 6
-SHARED_WORK = 20_000
-"""Below this size, a pass for several points costs little more than a pass for one."""
 LONGEST_SCAN = 48
 DEEPEST = 20.0
 """A coordinate at the limit of floating point is scanned from this far beyond a typical value."""
@@ -96,20 +95,34 @@ def rescaled(objective: Objective, u: np.ndarray) -> np.ndarray:
             q, (logp,), _ = objective.evaluate(space.constrain(u[None]))
             grad = np.nan_to_num(q(u[None]).gradient[0])
         move = members * (1.0 if grad @ members > 0 else -1.0)
-        # Downwards, the fall that ends a scan may never come.
-        distance = _follow(objective, u, move, logp, grad @ members < 0)[0]
+        if grad @ members > 0:
+            distance = _follow(objective, u, move, logp)[0]
+        else:
+            distance = _descend(objective, u, move, logp, grad)
         u = u + distance * move
     return u
 
 
-def _follow(
-    objective: Objective, u: np.ndarray, move: np.ndarray, logp: float, steep: bool = False
-) -> tuple[float, float, bool, float]:
-    """How far along `move` it is highest, that logp, whether it fell, and how far it was level.
+def _descend(
+    objective: Objective, u: np.ndarray, move: np.ndarray, logp: float, grad: np.ndarray
+) -> float:
+    """How many strides towards zero each gain. The fall that ends a scan may never come."""
+    least = FALL * objective.weight_scale
+    for distance in range(LONGEST_SCAN):
+        if not grad @ move > least:
+            return distance
+        there = run_at(objective, u + (distance + 1) * move)
+        if not there.objective > logp + least:
+            return distance
+        logp, grad = there.objective, there.grad
+    return LONGEST_SCAN
 
-    With `steep`, only for as long as each stride gains.
-    """
-    best, together = 0.0, STRIDES_PER_PASS if objective.work < SHARED_WORK else 1
+
+def _follow(
+    objective: Objective, u: np.ndarray, move: np.ndarray, logp: float
+) -> tuple[float, float, bool, float]:
+    """How far along `move` it is highest, that logp, whether it fell, and how far it was level."""
+    best, together = 0.0, 1 if objective.is_costly else STRIDES_PER_PASS
     plateau = 0.0
     last, level, rounding = logp, False, ROUNDING * objective.weight_scale
     for distances in np.arange(1.0, LONGEST_SCAN + 1).reshape(-1, together):
@@ -122,7 +135,7 @@ def _follow(
                 if noise > change / 10:
                     continue
             last, level = found, change <= rounding
-            if not found > logp + (FALL if steep else -FALL) * objective.weight_scale:
+            if not found > logp - FALL * objective.weight_scale:
                 return best, logp, bool(np.isfinite(found)), plateau
             if found > logp - rounding:
                 plateau = distance

@@ -26,6 +26,8 @@ MOST_STEPS, MOST_RETREATS = 100, 50
 """A unit whose steps were shortened so often in all lies against a wall, and has no mode."""
 MOST_CHORDS, SLOW = 12, 0.05
 """A factor is given up once a step's squared length is this share of the last one's."""
+CHORD_WORK = 2000
+"""In a smaller system, a Hessian takes no longer than a gradient."""
 NEAR = 1e-3
 """A guess whose squared distance from a mode is less, in standard deviations, has no rival."""
 
@@ -178,22 +180,26 @@ def find_mode(density: Density, t: np.ndarray, scale: np.ndarray) -> Mode:
             break
         scale = np.where(np.isfinite(new_scale), new_scale, scale)
         moves, before = np.where(going[:, system.owners], step, 0), np.where(found, 0, decrement)
-        if (total := decrement[going].sum()) < 1e-6:
-            t = t + moves
-        else:
-            least = _least(total_logp(parts, (own.logp for own in expansions)), decrement)
+        least = _least(total_logp(parts, (own.logp for own in expansions)), decrement)
+        if goes_on := (total := decrement[going].sum()) > 1e-6 and system.work > CHORD_WORK:
             value, grad = density.with_grad(t + moves)
-            if not (fell := going & ~(value >= least)).any():
-                value[~going] = np.nan
-                t = by_chords(density, precision, t + moves, value, grad, total)
-            else:
-                while fell.any():
-                    retreats += fell
-                    alive &= retreats < MOST_RETREATS
-                    moves = np.where(fell[:, system.owners], 0.3 * moves, moves)
-                    fell &= alive & ~(density(t + moves) >= least)
-                t = t + moves
-        expansions = density.expand(t, scale)
+        else:
+            expansions = density.expand(t + moves, scale)
+            value = total_logp(parts, (own.logp for own in expansions))
+        if (fell := going & ~(value >= least)).any():
+            while fell.any():
+                retreats += fell
+                alive &= retreats < MOST_RETREATS
+                moves = np.where(fell[:, system.owners], 0.3 * moves, moves)
+                fell &= alive & ~(density(t + moves) >= least)
+            expansions = density.expand(t := t + moves, scale)
+        elif goes_on:
+            t = by_chords(
+                density, precision, t + moves, np.where(going, value, np.nan), grad, total
+            )
+            expansions = density.expand(t, scale)
+        else:
+            t = t + moves
     entries, found = density.gaussian_entries, found & alive
     return Mode(density.x, parts, t, expansions, precision, entries, step, found, steady)
 

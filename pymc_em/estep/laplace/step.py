@@ -25,6 +25,7 @@ from pymc_em.estep.contract import (
 from pymc_em.estep.gaussian.system import element_moments
 from pymc_em.estep.laplace.approximation import Approximation, Laplace, MatchedQ, sigma_points
 from pymc_em.estep.laplace.modes import (
+    CHORD_WORK,
     NEAR,
     Density,
     Mode,
@@ -114,7 +115,7 @@ class LaplaceMarginal(Marginal):
             t, scale = np.where(kept, [mode.t, scale], first_guess(self.system, x))
             mode = find_mode(Density(self.system, x, t), t, scale)
         self._modes.add(x, np.stack([mode.t, mode.precision.diagonal**-0.5], 1), mode.found.all(1))
-        if len(x) == 1 and mode.found.all():
+        if len(x) == 1 and mode.found.all() and self.system.work > CHORD_WORK:
             self._precision = mode.precision
         return mode
 

@@ -116,8 +116,8 @@ class Integrand:
         tables = []
         for number, term in enumerate(self.problem.terms):
             table = self.rows(number, values).table(x.reshape(len(x), -1, x.shape[-1]))
-            states = term.n_nodes if term.labels else 1
-            tables.append(np.broadcast_to(table, (*values.shape[:2], states, term.n_rows)))
+            shape = (*values.shape[:2], term.n_nodes if term.labels else 1, term.n_rows)
+            tables.append(table if table.shape == shape else np.broadcast_to(table, shape))
         return tables
 
     def summed(

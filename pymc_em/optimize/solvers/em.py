@@ -48,6 +48,8 @@ class AcceleratedEM:
         self.ended, self.plain_until = np.zeros(len(u), bool), np.zeros(len(u), int)
         self.tol, self.limit = np.zeros(len(u)), np.zeros(len(u), int)
         """What each start climbs to: so many nats left, or so many iterations."""
+        self.known_axes: np.ndarray | None = None
+        """The curvature at an optimum which the starts are likely to share."""
         if runs:
             self.begin(slice(None), support.moved_inside(objective, u), runs)
 
@@ -111,13 +113,12 @@ class AcceleratedEM:
         """Go on without Q, and measure the information again every so often."""
         run, objective, size = self.runs[start], self.objective_at(np.r_[start]), self.u.shape[1]
         tol, max_iter = self.tol[start] / objective.weight_scale, int(self.limit[start])
-        if run.n_iter == PLAIN_ITERATIONS and run.axes is None and not objective.problem.labels:
-            # Starts without labels mostly share one optimum, and so its curvature.
-            run.axes = next((other.axes for other in self.runs if other.axes is not None), None)
+        if run.n_iter <= self.patience and run.axes is None:
+            run.axes = self.known_axes
         while run.n_iter < max_iter and (run.status == Status.RUNNING or run.axes is None):
             if fresh := run.axes is None:
                 run.axes = whitening_axes(objective, run.u)
-                run.n_passes += 2 * size
+                run.n_passes += size
             limit = min(max_iter, run.n_iter + PATIENCE + 2 * size)
             run.axes = quasi_newton(objective, run, run.axes, tol, limit, self.observe)
             if run.n_iter == limit < max_iter or (run.status == Status.STALLED and not fresh):
@@ -296,7 +297,9 @@ def _patience(objective: EMObjective) -> float:
     if size > MOST_COORDINATES or objective.prior.support.factors:
         return np.inf
     if not objective.marginal.traits.has_q:
-        return PLAIN_ITERATIONS
+        return PLAIN_ITERATIONS if problem.labels else 1
+    if problem.effects and not problem.labels and objective.is_costly:
+        return 1 + size // 4
     return PATIENCE * (1 if not problem.labels else 3 if problem.effects else 20) + size
 
 

@@ -50,7 +50,7 @@ def quasi_newton(
 
 
 def _line_search(objective: Objective, run: Run, move: np.ndarray, least: float) -> float:
-    """Record the point that bisection finds, and return its multiple of `move`; 0 if none."""
+    """Record the point that it finds, and return its multiple of `move`; 0 if none."""
     space, slope = objective.space, move @ run.grad
     longest = LONGEST_STEP / np.abs(move[space.unitless]).max(initial=1e-300)
     low, high, length, best = 0.0, np.inf, min(longest, 1.0), None
@@ -67,7 +67,13 @@ def _line_search(objective: Objective, run: Run, move: np.ndarray, least: float)
             high = length
         if high * slope < least:
             break
-        length = min(4 * length, longest) if high == np.inf else (low + high) / (2 if low else 4)
+        if high == np.inf:
+            length = min(4 * length, longest)
+        elif low:
+            length = (low + high) / 2
+        else:  # The top of the parabola with this slope and this value.
+            top = length * slope / (2 * (run.objective + length * slope - value))
+            length *= np.fmin(np.fmax(top, 0.1), 0.5)
     if best:
         run.u, run.grad, entry = best
         run.record(*entry)

@@ -7,13 +7,15 @@ could begin on its plateau near zero, and loadings of zero are a saddle that EM 
 import numpy as np
 
 from pymc_em.estep.contract import Responsibilities
+from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.types.space import ParameterSpace, TransformKind
 from pymc_em.mstep.newton import FD_STEP_IN_SE
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.information import whitening_axes
 from pymc_em.optimize.plateaus import rescaled, scan_plateaus
 from pymc_em.optimize.solvers.em import climb_from
-from pymc_em.optimize.solvers.run import Run
+from pymc_em.optimize.solvers.quasi_newton import quasi_newton
+from pymc_em.optimize.solvers.run import Run, run_at
 from pymc_em.settings import SearchOptions
 
 MOST_LOCATINGS = 3
@@ -55,18 +57,27 @@ def find_base_point(objective: EMObjective) -> np.ndarray:
 def _located(objective: EMObjective, u: np.ndarray) -> np.ndarray:
     """Generalised least squares: the climb on the locations alone."""
     space, moving = objective.space, objective.locations
+    n_sites = min(v.size for v in objective.problem.latents if not v.is_label)
+    if objective.problem.labels and not objective.marginal.traits.has_q:
+        # Each start would otherwise have to take the data's level back from the effects.
+        terms = [term for term in objective.problem.terms if term.effects]
+        read = coordinates_of(space, {p.name for term in terms for p in term.graph.parameters})
+        plain = (space.scale == TransformKind.IDENTITY) & ~objective.log_scales
+        if 0 < (plain := plain & np.isin(np.arange(space.size), read)).sum() <= MOST_SOLVED:
+            run, axes = run_at(objective, u), whitening_axes(objective, u, plain)
+            quasi_newton(objective, run, axes, LOCATED * n_sites, 8)
+            return run.u
     if not moving.any():
         return u
     held = space.constrain(u)
     held[space.places[moving]] = np.nan
     smaller = ParameterSpace(space.layout, space.supports, held)
-    n_sites = min(v.size for v in objective.problem.latents if not v.is_label)
     options = SearchOptions(max_iter=20, tol=LOCATED * n_sites)
     shifts, located = objective.restricted(smaller), u.copy()
     run = climb_from(shifts, u[moving], Run("centre"), options)
     located[moving] = run.u
     n_rows = max(term.n_rows for term in objective.problem.terms if term.effects)
-    if n_rows > LARGE_SITE * n_sites and smaller.size <= MOST_SOLVED:
+    if run.axes is None and n_rows > LARGE_SITE * n_sites and smaller.size <= MOST_SOLVED:
         axes = whitening_axes(shifts, run.u)
         solved = run.u + axes @ run.grad @ axes / shifts.weight_scale
         if shifts.logps(solved[None])[0] > run.objective:
