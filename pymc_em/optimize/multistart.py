@@ -188,7 +188,7 @@ class MultiStart:
             self._advance(solver, starts[:1], options.tol, min(SHORT_RUNS[3], options.max_iter))
             if runs[0].status == Status.CONVERGED:
                 self.finished.add(runs[0])
-                solver.known_axes = runs[0].axes
+                solver.leader = runs[0]
         for length in SHORT_RUNS:
             self._advance(
                 solver, starts, max(SHORT_TOL, options.tol), min(length, options.max_iter)

@@ -9,7 +9,7 @@ from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.information import whitening_axes
 from pymc_em.optimize.solvers import boundary, support
 from pymc_em.optimize.solvers.lbfgs import LBFGSMemory
-from pymc_em.optimize.solvers.quasi_newton import quasi_newton
+from pymc_em.optimize.solvers.quasi_newton import borrowed_axes, quasi_newton
 from pymc_em.optimize.solvers.run import Run, Status
 from pymc_em.settings import SearchOptions
 
@@ -48,8 +48,8 @@ class AcceleratedEM:
         self.ended, self.plain_until = np.zeros(len(u), bool), np.zeros(len(u), int)
         self.tol, self.limit = np.zeros(len(u)), np.zeros(len(u), int)
         """What each start climbs to: so many nats left, or so many iterations."""
-        self.known_axes: np.ndarray | None = None
-        """The curvature at an optimum which the starts are likely to share."""
+        self.leader: Run | None = None
+        """A run at an optimum which the others are likely to share."""
         if runs:
             self.begin(slice(None), support.moved_inside(objective, u), runs)
 
@@ -113,8 +113,8 @@ class AcceleratedEM:
         """Go on without Q, and measure the information again every so often."""
         run, objective, size = self.runs[start], self.objective_at(np.r_[start]), self.u.shape[1]
         tol, max_iter = self.tol[start] / objective.weight_scale, int(self.limit[start])
-        if run.n_iter <= self.patience and run.axes is None:
-            run.axes = self.known_axes
+        if run.n_iter <= self.patience and run.axes is None and self.leader:
+            run.axes = borrowed_axes(self.leader, run, objective.weight_scale)
         while run.n_iter < max_iter and (run.status == Status.RUNNING or run.axes is None):
             if fresh := run.axes is None:
                 run.axes = whitening_axes(objective, run.u)

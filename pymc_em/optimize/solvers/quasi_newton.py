@@ -16,6 +16,7 @@ LONGEST_STEP = 2.5
 """For a logarithm or a logit."""
 SUFFICIENT_RISE, CURVATURE_CONDITION = 1e-4, 0.9
 MOST_TRIALS = 25
+OVERSHOOT = 3.0
 
 
 def quasi_newton(
@@ -47,6 +48,14 @@ def quasi_newton(
         _update(inverse, length * direction, grad - axes @ run.grad / scale)
     values, vectors = np.linalg.eigh(finite(inverse))
     return (vectors * np.sqrt(np.abs(values))).T @ axes
+
+
+def borrowed_axes(leader: Run, run: Run, scale: float) -> np.ndarray | None:
+    """The leader's axes, unless they promise `run` far more than it lags, and so would overshoot."""
+    if (axes := leader.axes) is None:
+        return None
+    promised = np.sum((axes @ run.grad / scale) ** 2) / 2
+    return axes if promised < OVERSHOOT * (leader.objective - run.objective) / scale else None
 
 
 def _line_search(objective: Objective, run: Run, move: np.ndarray, least: float) -> float:
