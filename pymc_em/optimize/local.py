@@ -56,7 +56,8 @@ class LocalObjective:
         """The scores (side, move, coordinate) against each move, and then along it."""
         sides = np.empty((2, *moves.shape))
         for part in self.parts(len(moves)):
-            sides[:, part] = np.split(self.scores(np.concatenate([-moves[part], moves[part]])), 2)
+            pairs = np.stack([-moves[part], moves[part]], 1)
+            sides[:, part] = self.scores(np.concatenate(pairs)).reshape(pairs.shape).swapaxes(0, 1)
         return sides
 
     def falls(self, moves: np.ndarray) -> np.ndarray:

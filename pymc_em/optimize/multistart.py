@@ -186,7 +186,7 @@ class MultiStart:
         if self._takes_turns and not self.context.symmetries:
             # The others mostly end where the first does, and may take its curvature from there.
             self._advance(solver, starts[:1], options.tol, min(SHORT_RUNS[3], options.max_iter))
-            if runs[0].status == Status.CONVERGED:
+            if runs[0].status == Status.CONVERGED and not self.diagnosis(runs[0]).fault:
                 self.finished.add(runs[0])
                 solver.leader = runs[0]
         for length in SHORT_RUNS:

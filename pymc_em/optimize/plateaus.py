@@ -108,13 +108,15 @@ def _descend(
 ) -> float:
     """How many strides towards zero each gain. The fall that ends a scan may never come."""
     least = FALL * objective.weight_scale
+    slope = promised = grad @ move
     for distance in range(LONGEST_SCAN):
-        if not grad @ move > least:
+        if not promised > least:
             return distance
         there = run_at(objective, u + (distance + 1) * move)
         if not there.objective > logp + least:
             return distance
-        logp, grad = there.objective, there.grad
+        logp, before, slope = there.objective, slope, there.grad @ move
+        promised = slope - max(before - slope, 0) / 2
     return LONGEST_SCAN
 
 
