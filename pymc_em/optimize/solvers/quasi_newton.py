@@ -51,7 +51,7 @@ def quasi_newton(
 
 
 def borrowed_axes(leader: Run, run: Run, scale: float) -> np.ndarray | None:
-    """The leader's axes, unless they promise `run` far more than it lags, and so would overshoot."""
+    """The leader's axes, unless they promise `run` far more than it lags, and would overshoot."""
     if (axes := leader.axes) is None:
         return None
     promised = np.sum((axes @ run.grad / scale) ** 2) / 2
