@@ -98,8 +98,8 @@ def by_refits(build, pairs):
         replica = Replica.of(analysis)
         for first in range(0, len(pairs), CHUNK):
             for right, wrong in zip(*map(fits, zip(*pairs[first : first + CHUNK]))):
-                objective, x, curvature = right
-                ends = Region.of(objective, curvature).intervals(lambda x: x[:, own], x[own], 0.95)
+                objective, _, curvature = right
+                ends = [*Region.of(objective, curvature).intervals(lambda x: x[:, own], 0.95)]
                 objective, x, curvature = wrong
                 for errors in (sandwich(objective, curvature), curvature):
                     ends.append(Parameters(errors).interval_around(x, 0.95)[:, slope.start])

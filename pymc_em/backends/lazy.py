@@ -135,7 +135,7 @@ def _joined(
         labels = np.asarray(labels) if dim in analysis.dataset.coords else labels
         plain = isinstance(labels, np.ndarray) and labels.dtype != object
         coords[dim] = xr.Variable([dim], labels) if plain else coordinate(str(dim), list(labels))
-    return xr.DataArray(values, dims=long.dims, coords=coords)
+    return xr.DataArray(values, dims=long.dims, coords=coords, attrs=long.attrs)
 
 
 def _chunk(block: dict, group: str, name: str, index: tuple[slice, ...]) -> np.ndarray:

@@ -51,6 +51,8 @@ class ObservedInformation:
     """For each coordinate, a move to a value that is typical of its prior."""
     sampled: bool = False
     """Whether it is an estimate from draws, in which the null space is lost."""
+    finite: np.ndarray | None = None
+    """If some estimates are infinite, an `x` with them moved inward."""
 
     @property
     def at_maximum(self) -> bool:

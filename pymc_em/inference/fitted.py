@@ -1,7 +1,7 @@
 """A result joined again with the model that it came from."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from pymc_em.estimator import Estimator
 from pymc_em.inference.curvature import ObservedInformation, observed_information
 from pymc_em.inference.edges import along_edge
 from pymc_em.optimize.degeneracy.diagnosis import diagnose
+from pymc_em.optimize.degeneracy.infinite import find_infinite
 from pymc_em.optimize.objective import Objective
 from pymc_em.optimize.solvers.run import Run, Status
 from pymc_em.results.migration import changed_priors
@@ -87,7 +88,14 @@ class Fitted:
             found = observed_information(objective, self.x)
         if objective.prior.support.factors and (found.saddle or found.gain > ORDER_BINDS):
             return along_edge(objective, found)
-        return found
+        return self.with_infinite(found)
+
+    def with_infinite(self, found: ObservedInformation) -> ObservedInformation:
+        """An infinite estimate has no curvature, but it is on a boundary and not on a ridge."""
+        if found.sampled or not (len(found.null_space) or (found.held != "").any()):
+            return found
+        positions, finite = find_infinite(self.analysis.objective, self.x)
+        return replace(found, finite=finite) if positions.size else found
 
     @cached_property
     def emptied(self) -> np.ndarray:

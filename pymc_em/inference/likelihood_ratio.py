@@ -28,7 +28,7 @@ from pymc_em.model.types.space import TransformKind
 from pymc_em.model.types.variables import ModelVariable
 from pymc_em.optimize.context import SearchContext
 from pymc_em.optimize.solvers.run import Run
-from pymc_em.results.stored import n_improper
+from pymc_em.results.restricted import restriction
 from pymc_em.settings import SearchOptions, check_choice, check_count
 
 TOL = 1e-5
@@ -114,9 +114,9 @@ def lr_test(
     check_count("draws", draws)
     search, rng = SearchOptions(n_starts, tol=TOL), np.random.default_rng(random_seed)
     small, large = (_estimator(model, options) for model in (null, alternative))
-    check_comparable(
-        {"null": n_improper(small.analysis), "alternative": n_improper(large.analysis)}
-    )
+    with small.working():
+        both = {"null": small.analysis, "alternative": large.analysis}
+        check_comparable({name: restriction(own) for name, own in both.items()})
     if method == "chi2":
         return _asymptotic(small, large, n_starts, rng)
     with small.working():

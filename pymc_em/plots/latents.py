@@ -11,8 +11,9 @@ import pandas as pd
 import xarray as xr
 from arviz_plots import PlotCollection
 from matplotlib.axes import Axes
+from scipy import stats
 
-from pymc_em.inference.classes.memberships import Memberships
+from pymc_em.inference.classes.memberships import Memberships, state_names
 from pymc_em.inference.fitted import ModelLike, require_fit
 from pymc_em.model.types.ranges import ranks
 from pymc_em.plots.canvas import GREY, Panel, colours, legend, name_ticks, panels, plain, thinned
@@ -41,7 +42,7 @@ def plot_latents(
 
     A label gets each unit's membership, sorted. A Markov chain gets its states over time, below
     the data; a panel of many sequences first gets the states' shares at each wave. A continuous
-    latent gets its means with 95% intervals.
+    latent gets its means with 95% intervals, which have its moments and stay within its bounds.
 
     Parameters
     ----------
@@ -128,7 +129,7 @@ def _memberships(name: str, array: xr.DataArray, ax: Axes) -> None:
     order = np.lexsort((probs @ np.arange(probs.shape[1]), likeliest))
     kept = order[thinned(len(order), MOST_BARS)]
     edges = np.linspace(0, len(order), len(kept) + 1) - 0.5
-    _stack(ax, name, edges, probs[kept], array[array.dims[-1]].values)
+    _stack(ax, name, edges, probs[kept], state_names(array))
     unit = _axis_name(array.dims[0], "unit") if array.ndim == 2 else "unit"
     ax.set_xlabel(f"{unit}, sorted by likeliest state")
     if array.ndim == 2 and len(order) <= MOST_NAMED:
@@ -174,7 +175,7 @@ def _shares(
 ) -> None:
     """The mean probability of each state, over the sequences that reach each wave."""
     waves = ranks(sequences)
-    table, states = probs.values.reshape(len(waves), -1), probs[probs.dims[-1]].values
+    table, states = probs.values.reshape(len(waves), -1), state_names(probs)
     totals = np.column_stack([np.bincount(waves, weights * column) for column in table.T])
     shares, kept = totals / np.maximum(totals.sum(1, keepdims=True), 1e-300), thinned(len(totals))
     _stack(ax, name, _edges(kept), shares[kept], states)
@@ -224,7 +225,7 @@ def _edges(times: np.ndarray) -> np.ndarray:
 
 def _states(title: str, probs: xr.DataArray, firsts: np.ndarray, ax: Axes) -> None:
     kept = thinned(len(probs))
-    _stack(ax, title, _edges(_times(probs)[kept]), probs.values[kept], probs[probs.dims[1]].values)
+    _stack(ax, title, _edges(_times(probs)[kept]), probs.values[kept], state_names(probs))
     ax.set_xlabel(_axis_name(probs.dims[0], "time"))
     _mark_breaks(ax, probs, firsts)
 
@@ -247,22 +248,40 @@ def _is_serial(mean: np.ndarray, n_units: float) -> bool:
     return bool(near and len(mean) > n_units)
 
 
+def _ends(array: xr.DataArray, errors: xr.DataArray, at: np.ndarray) -> np.ndarray:
+    """(end, element): of a normal, gamma or beta distribution with these moments, by the bounds."""
+    mean, sd, levels = array.values[at], errors.values[at], np.array([[0.025], [0.975]])
+    low, high = array.attrs.get("lower", -np.inf), array.attrs.get("upper", np.inf)
+    if np.isinf([low, high]).all():
+        return mean + Z_95 * np.array([[-1], [1]]) * sd
+    with np.errstate(all="ignore"):
+        if np.isfinite(high - low):
+            size = np.maximum((mean - low) * (high - mean) / sd**2 - 1, 1e-3) / (high - low)
+            ends = stats.beta.ppf(
+                levels, (mean - low) * size, (high - mean) * size, low, high - low
+            )
+        else:
+            gap = mean - (bound := low if np.isfinite(low) else high)
+            ends = bound + stats.gamma.ppf(levels, (gap / sd) ** 2) * sd**2 / gap
+    return np.where(sd > 0, ends, mean)
+
+
 def _path(title: str, array: xr.DataArray, errors: xr.DataArray, ax: Axes) -> None:
     kept, (colour,) = thinned(len(array)), colours(1)
-    times, mean, reach = _times(array)[kept], array.values[kept], Z_95 * errors.values[kept]
-    ax.fill_between(times, mean - reach, mean + reach, color=colour, alpha=0.25, linewidth=0)
+    times, mean = _times(array)[kept], array.values[kept]
+    ax.fill_between(times, *_ends(array, errors, kept), color=colour, alpha=0.25, linewidth=0)
     ax.plot(times, mean, color=colour)
     ax.set(xlabel=_axis_name(array.dims[0], "position"), ylabel=plain(title))
 
 
 def _intervals(title: str, array: xr.DataArray, errors: xr.DataArray, ax: Axes) -> None:
-    mean, reach, (colour,) = array.values, Z_95 * errors.values, colours(1)
+    mean, (colour,) = array.values, colours(1)
     ax.set_ylabel(plain(title))
     order = np.argsort(mean)
-    order = order[reach[order] > 0]
+    order = order[errors.values[order] > 0]
     at = thinned(len(order), MOST_BARS)
-    mean, reach, few = mean[order[at]], reach[order[at]], len(order) <= MOST_NAMED
-    ax.vlines(at, mean - reach, mean + reach, color=colour, alpha=0.8 if few else 0.3, linewidth=1)
+    mean, ends, few = mean[order[at]], _ends(array, errors, order[at]), len(order) <= MOST_NAMED
+    ax.vlines(at, *ends, color=colour, alpha=0.8 if few else 0.3, linewidth=1)
     ax.plot(at, mean, "o", color=colour, markersize=4 if few else 2)
     ax.set_xlabel(f"{_axis_name(array.dims[0], 'unit')}, sorted by mean")
     if few:

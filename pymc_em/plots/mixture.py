@@ -12,6 +12,7 @@ import xarray as xr
 from arviz_plots import PlotCollection
 
 from pymc_em.inference.fitted import ModelLike, require_in_memory, resolve
+from pymc_em.model.reading.mixtures import support_ndim
 from pymc_em.plots import views
 from pymc_em.plots.canvas import Panel, most_panels, panels
 from pymc_em.plots.components import ObservedFit, read_observed
@@ -111,7 +112,7 @@ def _covariate(
         if (*values.shape, 1) != variable.data.shape or not np.isfinite(values).all():
             raise ValueError(
                 f"x needs a finite number for each value of '{variable.name}', which must be a "
-                f"vector. Their shapes are {values.shape} and {variable.shape}."
+                f"vector. Their shapes are {values.shape} and {variable.source.shape}."
             )
     return str(name), values
 
@@ -177,7 +178,7 @@ def _is_regression(observed: ObservedFit, x: np.ndarray) -> bool:
 
 def _item_numbers(observed: ObservedFit) -> tuple[list[str], np.ndarray] | None:
     """For answers in long form, the items' names and the item of each row."""
-    base = observed.components[0].owner.op
+    base = observed.source.rv.owner.op
     if isinstance(base, pm.Categorical | pm.Bernoulli) and observed.label is not None:
         for _, x in observed.covariates:
             items, numbers = np.unique(x, return_inverse=True)
@@ -205,8 +206,8 @@ def _totals(observed: ObservedFit, items: np.ndarray, values: Any) -> np.ndarray
 
 
 def _items(observed: ObservedFit, names: list[str], items: np.ndarray) -> Iterator[Panel]:
-    grid, rv = _answers([observed]), observed.components[0]
-    if len(grid) > MOST_ANSWERS or rv.owner.op.ndim_supp:
+    grid, rv = _answers([observed]), observed.source.rv
+    if len(grid) > MOST_ANSWERS or support_ndim(rv):
         means = _totals(observed, items, observed.means) / _totals(observed, items, 1.0)
         yield observed.name, partial(views.profiles, observed, names, means, "mean")
     else:
@@ -231,8 +232,8 @@ def _profiles(
 
 
 def _pairs(observed: ObservedFit, columns: Sequence[Any] | None) -> Iterator[Panel]:
-    means, covariances = moments = observed.moments()
     if columns is None:
+        means, covariances = observed.moments([])
         apart = means.var(0) / np.diagonal(covariances, 0, 1, 2).mean(0)
         chosen = sorted(np.argsort(-apart, kind="stable")[:MOST_COLUMNS].tolist())
     else:
@@ -242,6 +243,7 @@ def _pairs(observed: ObservedFit, columns: Sequence[Any] | None) -> Iterator[Pan
         if -1 in chosen or len(set(chosen)) < max(len(chosen), 2):
             listed = ", ".join(observed.columns)
             raise ValueError(f"columns must name two or more of {listed}, not {columns!r}.")
+    moments = observed.moments(chosen)
     for number, (a, b) in enumerate(combinations(chosen, 2)):
         draw = partial(views.ellipses, observed, moments, [a, b], number == 0)
         yield f"{observed.columns[a]} : {observed.columns[b]}", draw

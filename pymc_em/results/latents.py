@@ -10,8 +10,11 @@ from pytensor.graph.traversal import ancestors
 from pymc_em.analysis import Analysis
 from pymc_em.estep.contract import Posterior
 from pymc_em.estep.expectations import Expectations, MeanAndSd
-from pymc_em.model.types.variables import Latent
-from pymc_em.results.datasets import as_dataset, labelled, unused
+from pymc_em.graph.freeze import Freezer
+from pymc_em.model.reading.annotations import range_of, state_labels
+from pymc_em.model.reading.domains import read_domain
+from pymc_em.model.types.variables import Domain, Latent
+from pymc_em.results.datasets import as_dataset, coordinate, labelled, unused
 from pymc_em.results.predictive.imputation import imputed
 from pymc_em.results.var_names import is_wanted
 
@@ -38,19 +41,43 @@ def latent_dataset(
         dims = [*(latent.dims or [None] * len(latent.shape)), unused(f"{name}_state", used)]
         for suffix, values in latent_arrays(latent, posterior).items():
             array, by_state = labelled(model, name, values, dims), values.ndim > len(latent.shape)
-            states = {dims[-1]: latent.listed(values.shape[-1])} if by_state else {}
-            arrays[f"{name}_{suffix}"] = array.assign_coords(states)
-    for name in _flat_latents(analysis):
+            if by_state:
+                array = array.assign_coords({dims[-1]: latent.listed(values.shape[-1])})
+                array = with_labels(array, analysis, latent)
+            arrays[f"{name}_{suffix}"] = array
+        if not latent.is_label:
+            _note_bounds(arrays[f"{name}_mean"], latent.domain)
+    for name in flat_latents(analysis):
         arrays[f"{name}_mean"].attrs["prior"] = "flat"
     for name, moments in (derived or {}).items():
         own = model.named_vars_to_dims.get(name)
         arrays |= {f"{name}_{key}": labelled(model, name, v, own) for key, v in moments.items()}
+        if name in model.named_vars:
+            _note_bounds(arrays[f"{name}_mean"], Domain(*range_of(model[name])))
     if x is None:
         return as_dataset(arrays)
     for source in incomplete:
         for suffix, values in imputed(analysis, posterior, x, source).items():
             arrays[f"{source.name}_{suffix}"] = labelled(model, source.name, values, source.dims)
+        domain = read_domain(source.rv, None, source.shape, Freezer())
+        counts = source.discrete and np.min(source.data) >= 0  # type: ignore[arg-type]
+        _note_bounds(arrays[f"{source.name}_mean"], Domain(0.0) if counts else domain)
     return as_dataset(arrays)
+
+
+def with_labels(array: xr.DataArray, analysis: Analysis, latent: Latent) -> xr.DataArray:
+    """An array by state, with any labels of the components beside the states' numbers."""
+    model, dim = analysis.model, str(array.dims[-1])
+    labels = latent.is_label and state_labels(model, analysis.model_graph.sources, latent)
+    name = unused(f"{latent.name}_label", model.coords)
+    return array.assign_coords({name: coordinate(dim, labels)}) if labels else array
+
+
+def _note_bounds(mean: xr.DataArray, domain: Domain) -> None:
+    """So that an interval can be drawn within them, without the model."""
+    bounds = np.min(domain.low), 1.0 if domain.simplex else np.max(domain.high)
+    if np.isfinite(bounds).any() and not domain.circular:
+        mean.attrs["lower"], mean.attrs["upper"] = map(float, bounds)
 
 
 def latent_arrays(latent: Latent, posterior: Posterior) -> dict[str, np.ndarray]:
@@ -70,7 +97,7 @@ def deterministics_of(analysis: Analysis, var_names: Collection[str] | None = No
     return Expectations(analysis.whole.marginal, wanted)
 
 
-def _flat_latents(analysis: Analysis) -> list[str]:
+def flat_latents(analysis: Analysis) -> list[str]:
     """Such as REML's fixed effects, and not those that a Potential gives a distribution."""
     model = analysis.model
     potentials = model.potentials if model.observed_RVs else []

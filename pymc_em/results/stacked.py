@@ -132,4 +132,7 @@ def _like(like: xr.DataArray, values: np.ndarray, dim: str) -> xr.DataArray:
         for axis, size in sizes.items()
         if axis in like.coords
     }
+    for name, labels in like.coords.items():
+        if name not in sizes and all(sizes[axis] == n for axis, n in labels.sizes.items()):
+            coords[name] = labels.variable
     return xr.DataArray(values, coords, (dim, *like.dims), attrs=like.attrs)

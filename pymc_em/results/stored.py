@@ -9,7 +9,6 @@ import pymc as pm
 import xarray as xr
 
 from pymc_em.analysis import Analysis
-from pymc_em.estep.undetermined import improper_latents
 from pymc_em.model.parameters.labelled import by_position
 from pymc_em.model.parameters.points import read_values
 from pymc_em.model.types.sequences import Sequences
@@ -37,7 +36,7 @@ def store_target(analysis: Analysis, options: SearchOptions) -> xr.Dataset:
         "potentials": json.dumps({n: p.role for n, p in analysis.model_graph.potentials.items()}),
         "fixed": json.dumps({name: value.tolist() for name, value in fixed.items()}),
     }
-    group = xr.Dataset(attrs=attrs | {"n_improper": n_improper(analysis)})
+    group = xr.Dataset(attrs=attrs)
     if target.freq_weights is not None:
         weights = np.array(target.freq_weights, float)
         group["freq_weights"] = [f"unit_dim_{axis}" for axis in range(weights.ndim)], weights
@@ -48,12 +47,6 @@ def store_target(analysis: Analysis, options: SearchOptions) -> xr.Dataset:
             if len(bounds) > 2:
                 group[f"{chain.name}_lengths"] = f"{chain.name}_sequence", np.diff(bounds)
     return group
-
-
-def n_improper(analysis: Analysis) -> int:
-    """How many values are integrated over an improper prior, as REML's fixed effects are."""
-    names = improper_latents(analysis.model_graph)
-    return sum(latent.size for latent in analysis.problem.latents if latent.name in names)
 
 
 def stored_lengths(idata: xr.DataTree, chain: str) -> np.ndarray | None:

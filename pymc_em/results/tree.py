@@ -12,6 +12,7 @@ from pymc_em.optimize.result import SearchResult
 from pymc_em.results.datasets import by_model_dims, with_ours
 from pymc_em.results.groups import Groups, Totals
 from pymc_em.results.latents import undecided
+from pymc_em.results.restricted import restriction
 from pymc_em.results.stored import store_target
 from pymc_em.settings import SearchOptions
 
@@ -34,7 +35,7 @@ def build_tree(
         "log_likelihood": by_row["log_likelihood"].expand_dims(chain=[0], draw=[0]),
         "observed_data": by_row["observed_data"],
         "constant_data": by_row["constant_data"],
-        "fit_settings": store_target(analysis, options),
+        "fit_settings": store_target(analysis, options).assign_attrs(restriction(analysis)),
     }
     if outcome.mcse is not None:
         groups["mcse"] = by_model_dims(analysis.model, analysis.layout.unpack(outcome.mcse))

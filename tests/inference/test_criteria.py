@@ -1,5 +1,7 @@
 """The table of criteria, and the chi-squared test."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pymc as pm
 import pytest
@@ -8,6 +10,7 @@ from scipy import stats
 
 import pymc_em
 from tests import plain
+from tests.mcmc.small_models import reloaded
 
 rng = np.random.default_rng(0)
 STATE = (rng.random((200, 3)) < [0.5, 0.2, 0.2]).cumsum(1) % 2
@@ -142,3 +145,31 @@ def test_an_earlier_result_with_lazy_latents_gets_the_same_row():
     old["optimizer_result"] = old["optimizer_result"].to_dataset().drop_vars("n")
     old["latent_posterior"] = old["latent_posterior"].to_dataset().chunk(50)
     assert_allclose(pymc_em.compare({0: old}), pymc_em.compare({0: idata}))
+
+
+@pytest.mark.parametrize("other", ["recoded", "another covariate", "rescaled"])
+def test_restricted_likelihoods_need_the_same_design(other, tmp_path):
+    rng = np.random.default_rng(0)
+    (x, w), group = rng.normal(size=(2, 40)), np.arange(40) // 4
+    y = rng.normal(100 + x + rng.normal(size=10)[group])
+    column = {"recoded": 1 - x, "another covariate": w, "rescaled": 2 * x}[other]
+    ems = []
+    for design, effects in ((np.c_[np.ones(40), x], False), (np.c_[column, np.ones(40)], True)):
+        with pm.Model():
+            mean = design @ pm.Flat("beta", shape=2)
+            if effects:
+                mean += pm.Normal("b", 0, pm.HalfNormal("tau"), shape=10)[group]
+            pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=y)
+            ems.append(pymc_em.EM(objective="mle", latent=["beta", "b"][: 1 + effects]))
+    quiet = {"n_starts": 1, "progressbar": False, "random_seed": 0}
+    fits = {n: reloaded(em.fit(**quiet), tmp_path) for n, em in zip("ab", ems)}
+    for call in (
+        lambda: pymc_em.compare(fits),
+        lambda: pymc_em.lr_test(*ems, method="chi2", **quiet),
+    ):
+        with (
+            pytest.raises(ValueError, match="different fixed")
+            if other != "recoded"
+            else nullcontext()
+        ):
+            call()

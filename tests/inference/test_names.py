@@ -10,6 +10,7 @@ import pytest
 import xarray as xr
 
 import pymc_em
+from tests import plain
 
 QUIET = {"random_seed": 0, "progressbar": False, "n_starts": 1}
 RNG = np.random.default_rng(0)
@@ -164,3 +165,28 @@ def test_an_undecided_potential_leaves_the_likelihood_unknown():
     assert np.isnan([result[name] for name in ("log_likelihood", "aic", "bic", "icl")]).all()
     assert "'pull'" in result["message"].item()
     assert pymc_em.summary(idata, model)["se"].item() == pytest.approx(32.01**-0.5, rel=1e-3)
+
+
+@pytest.mark.parametrize("form", ["weights", "component", "index", "chain"])
+def test_states_have_the_labels_of_their_components(form, tmp_path):
+    y, kinds = np.array([0.1, -0.2, 0.3, 4.1, 3.8, 4.2]), ["calm", "wild"]
+    with pm.Model(coords={"kind": kinds, "other": ["a", "b"]}) as model:
+        mu = pm.Normal("mu", 0, 5, shape=2, dims=None if form == "weights" else "kind")
+        scale = pm.Data("scale", [1.0, 1.0], dims="other").mean()
+        if form in ("weights", "component"):
+            w = pm.Dirichlet("w", [9, 9], dims="kind") if form == "weights" else [0.5, 0.5]
+            pm.NormalMixture("y", w, mu, scale, observed=y)
+        elif form == "index":
+            pm.Normal(
+                "y", mu[pm.Bernoulli("z", 0.5, shape=2)[np.arange(6) // 3]], scale, observed=y
+            )
+        else:
+            z = pymc_em.MarkovChain("z", [[0.9, 0.1], [0.1, 0.9]], [0.5, 0.5], shape=6)
+            pm.Normal("y", mu[z], scale, observed=y)
+    idata = reloaded(plain.fit(model, initvals={"mu": [0, 4]}), tmp_path)
+    z = "y_component" if form in ("weights", "component") else "z"
+    probs = idata.latent_posterior[f"{z}_probs"]
+    assert probs[f"{z}_state"].values.tolist() == [0, 1]
+    assert probs.swap_dims({f"{z}_state": f"{z}_label"}).sel({f"{z}_label": "wild"})[-1] > 0.99
+    if form == "chain":
+        assert pymc_em.forecast(idata, 1, model=model).z_label.values.tolist() == kinds

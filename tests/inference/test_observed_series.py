@@ -5,6 +5,7 @@ import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
 from statsmodels.tsa.ar_model import AutoReg
+from statsmodels.tsa.statespace.sarimax import SARIMAX
 
 import pymc_em
 from tests.inference.predicting import assert_normal, estimate, fit_at
@@ -46,3 +47,53 @@ def test_a_chain_goes_on_from_its_last_state():
     idata = fit_at(model, P=np.full((2, 2), 0.5))
     P = estimate(idata, "P")
     assert_allclose(pymc_em.forecast(idata, 2, model=model).z_probs, [P[1], P[1] @ P])
+
+
+GAPS = np.where(np.isin(np.arange(20), [1, 7, 8, 12, 19]), np.nan, Y)
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+@pytest.mark.parametrize("y", [GAPS[0], GAPS], ids=["one", "two"])
+def test_an_autoregression_with_gaps_agrees_with_statsmodels(y):
+    with pm.Model() as model:
+        rho, sigma = pm.Flat("rho", shape=3), pm.HalfFlat("sigma")
+        pm.AR("y", rho, sigma=sigma, constant=True, init_dist=pm.Normal.dist(0, 9), observed=y)
+    idata = fit_at(model, rho=[0.2, 0.6, 0.3], sigma=1.0)
+    found = np.atleast_2d(pymc_em.residuals(idata, model).y)
+    for own, series in zip(found, np.atleast_2d(y), strict=True):
+        peer = SARIMAX(series, order=(2, 0, 0), trend="c")
+        peer = peer.filter([0.2, 0.6, 0.3, estimate(idata, "sigma") ** 2]).filter_results
+        expected = peer.standardized_forecasts_error[0] + 0 * series
+        assert_allclose(own, np.r_[[np.nan] * 4, expected[4:]], 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+def test_a_walk_with_gaps_is_compared_with_its_last_value():
+    with pm.Model() as model:
+        mu, sigma = pm.Flat("mu"), pm.HalfFlat("sigma")
+        pm.GaussianRandomWalk("y", mu, sigma, init_dist=pm.Normal.dist(), observed=GAPS[0])
+    idata, seen = fit_at(model, mu=0.3, sigma=1.0), np.flatnonzero(~np.isnan(GAPS[0]))
+    expected = (np.diff(Y[0, seen]) - 0.3 * np.diff(seen)) / np.diff(seen) ** 0.5
+    found = pymc_em.residuals(idata, model).y[seen[1:]]
+    assert_allclose(found, expected / estimate(idata, "sigma"), 1e-6)
+
+
+def test_returns_are_divided_by_their_volatility():
+    y = np.diff(Y)
+    with pm.Model() as model:
+        pm.GARCH11("y", pm.HalfFlat("omega"), 0.2, [0.5, 0.1], 1.5, observed=y)
+    idata, variances = fit_at(model, omega=0.5), [np.full(2, 1.5**2)]
+    for value in y.T[:-1]:
+        variances.append(estimate(idata, "omega") + 0.2 * value**2 + [0.5, 0.1] * variances[-1])
+    assert_allclose(pymc_em.residuals(idata, model).y, y / np.sqrt(variances).T, 1e-6)
+
+
+def test_a_diffusion_has_the_residuals_of_its_steps():
+    with pm.Model() as model:
+        rate, first = pm.Flat("rate"), pm.Normal.dist(0, 9)
+        pm.EulerMaruyama(
+            "y", 0.25, lambda y, r: (-r * y, 2), [rate], init_dist=first, observed=Y[0]
+        )
+    idata = fit_at(model, rate=0.5)
+    expected = Y[0, 1:] - Y[0, :-1] * (1 - 0.25 * estimate(idata, "rate"))
+    assert_allclose(pymc_em.residuals(idata, model).y, np.r_[np.nan, expected], 1e-6)

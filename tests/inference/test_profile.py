@@ -2,7 +2,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import pymc_em
 from tests import plain, reference
@@ -78,3 +78,40 @@ def test_a_ridge_has_no_interval():
     with pytest.warns(pymc_em.UncertaintyWarning, match="a, b"):
         table = pymc_em.profile(plain.fit(model, n_starts=1), model=model)
     assert list(table.lb.isna()) == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("counts", "infinite"),
+    [
+        ([0, 8, 6, 6], [0]),
+        ([8, 6, 6, 0], [2]),
+        pytest.param([0, 0, 8, 6, 6, 0], [0, 1, 4], marks=pytest.mark.slow),
+    ],
+)
+def test_a_cutpoint_past_unused_ratings_is_on_the_boundary(counts, infinite):
+    with pm.Model() as model:
+        first, y = np.arange(len(counts) - 1.0) - 1, np.repeat(np.arange(len(counts)), counts)
+        cuts = pm.Normal("c", first, 3, transform=pm.distributions.transforms.ordered)
+        pm.OrderedLogistic("y", eta=0, cutpoints=cuts, observed=y, compute_p=False)
+    with pytest.warns(pymc_em.UncertaintyWarning, match=rf"no finite estimate of c\[{infinite[0]}"):
+        idata = plain.fit(model, initvals={"c": first})
+    assert plain.scalar(idata, "n_params") == len(first)
+    notes = pymc_em.summary(idata, model).note
+    assert list(notes) == ["on a boundary" * (at in infinite) for at in range(len(first))]
+    # The share of the ratings beyond it may be as large as this.
+    reach, table = special.logit(np.exp(-DROP / 20)), pymc_em.profile(idata, model=model)
+    for at in infinite:
+        expected = [-np.inf, -reach] if at < len(first) - 1 else [reach, np.inf]
+        assert_allclose(table.iloc[at, 1:], expected, atol=2e-3)
+
+
+def test_a_group_without_events_has_a_bound_on_one_side():
+    with pm.Model() as model:
+        odds = pm.Flat("a") + pm.Flat("b") * np.array([0, 1])
+        pm.Binomial("y", 20, logit_p=odds, observed=[0, 8])
+    with pytest.warns(pymc_em.UncertaintyWarning, match="no finite estimate"):
+        idata = plain.fit(model, n_starts=1)
+    assert list(pymc_em.summary(idata, model).note) == ["on a boundary"] * 2
+    table = pymc_em.profile(idata, model=model)
+    assert_allclose(table.iloc[0, 1:], [-np.inf, -special.logit(np.exp(-DROP / 20))], atol=2e-3)
+    assert 0 < table.lb["b"] < table.ub["b"] == np.inf

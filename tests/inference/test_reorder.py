@@ -69,10 +69,34 @@ def test_a_chain_moves_rows_and_columns():
     ).all()
 
 
+@pytest.mark.parametrize("objective", ["mle", "map"])
+def test_held_values_move_with_their_components(objective, tmp_path):
+    model, options = plain.normal_mixture(Y, 3), {"objective": objective}
+    start = {"w": np.ones(3) / 3, "mu": [10, 5, 0], "sigma": np.ones(3)}
+    idata = plain.fit(model, fixed={"mu": [10, np.nan, np.nan]}, initvals=start, **options)
+    moved = reloaded(pymc_em.reorder(idata, "mu", model), tmp_path)
+    start["mu"] = [0, 5, 10]
+    direct = plain.fit(model, fixed={"mu": [np.nan, np.nan, 10]}, initvals=start, **options)
+    assert_allclose(pymc_em.summary(moved, model), pymc_em.summary(direct, model), atol=1e-3)
+    assert_allclose(*(plain.scalar(own, "objective") for own in (moved, direct)))
+    assert_allclose(*(own.latent_posterior.X_component_probs for own in (moved, direct)), atol=1e-3)
+
+
+def test_a_held_coefficient_stays_against_its_baseline(gated):
+    em = with_settings(gated, fixed={"b": [[np.nan, np.nan], [0, np.nan]]})
+    idata = em.fit(initvals={"mu": [0, 5, 10], "b": np.zeros((2, 2))}, progressbar=False)
+    errors = pymc_em.standard_errors(pymc_em.reorder(idata, [0, 2, 1], em), em).b
+    assert (errors == 0).values.tolist() == [[False, False], [False, True]]
+    with pytest.raises(ValueError, match="against the baseline"):
+        pymc_em.reorder(idata, [2, 1, 0], em)
+
+
 def test_states_that_the_model_tells_apart_stay():
-    model = plain.normal_mixture(Y, 3)
-    start = {"w": np.ones(3) / 3, "mu": [0, 5, 10], "sigma": np.ones(3)}
-    idata = plain.fit(model, fixed={"mu": [0, np.nan, np.nan]}, initvals=start)
-    assert plain.estimate(pymc_em.reorder(idata, [0, 2, 1], model))["mu"].argmax() == 1
-    with pytest.raises(ValueError, match="cannot trade places"):
-        pymc_em.reorder(idata, [1, 0, 2], model)
+    with pm.Model() as model:
+        mu = pm.Deterministic("mu", pm.math.concatenate([[10.0], pm.Flat("free", shape=2)]))
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(3)), mu, 1, observed=Y)
+    idata = plain.fit(model, initvals={"w": np.ones(3) / 3, "free": [5, 0]})
+    assert plain.estimate(pymc_em.reorder(idata, "free", model))["mu"].argmin() == 1
+    for order in ("mu", [1, 0, 2]):
+        with pytest.raises(ValueError, match="cannot trade places"):
+            pymc_em.reorder(idata, order, model)

@@ -90,3 +90,13 @@ def test_another_model_on_the_stack_leaves_the_estimates(rare):
             assert list(pymc_em.summary(rare[1]).columns) == ["estimate"]
     with pytest.raises(ValueError, match="not a fit"):
         pymc_em.summary(rare[1], other)
+
+
+def test_cutpoints_after_an_unused_rating_keep_their_errors():
+    with pm.Model() as model:
+        cuts = pm.Normal("c", [-1, 0, 1], 3, transform=pm.distributions.transforms.ordered)
+        y = np.repeat([0, 2, 3], [8, 6, 6])
+        pm.OrderedLogistic("y", eta=0, cutpoints=cuts, observed=y, compute_p=False)
+    table = pymc_em.summary(plain.fit(model, initvals={"c": [-1, 0, 1]}), model)
+    shares = np.array([0.4, np.nan, 0.7])
+    np.testing.assert_allclose(table.se, (20 * shares * (1 - shares)) ** -0.5, 1e-3)

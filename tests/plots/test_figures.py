@@ -1,5 +1,7 @@
 """Each figure's artists must hold the fitted values, worked out here with SciPy."""
 
+from functools import partial
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -63,7 +65,7 @@ def test_ellipses_hold_their_share_of_each_component(case):
     assert ax.get_xlabel() == "proline"
     for k, ring in enumerate(ax.patches[1::2]):
         scaled = (ring.get_xy() - fit["mu"][k, [12, 0]]) / fit["sigma"][k, [12, 0]]
-        assert_allclose(np.hypot(*scaled.T), stats.chi2.ppf(0.95, 2) ** 0.5, rtol=0.02)
+        assert_allclose(np.hypot(*scaled.T), stats.chi2.ppf(0.95, 2) ** 0.5, rtol=1e-6)
     assert k == 2
     with pytest.raises(ValueError, match="columns must name"):
         pymc_em.plot_mixture(idata, em, columns=["proline", "nope"])
@@ -190,3 +192,44 @@ def test_a_series_with_gaps_is_drawn_above_its_states():
         pm.Normal("y", pm.Normal("mu", 0, 5, shape=2)[state], observed=y)
     series, _ = axes(pymc_em.plot_latents(small.fit(model), var_names="state"))
     assert_allclose(series.lines[0].get_ydata(), y)
+
+
+@pytest.mark.parametrize("kind", ["rate", "share", "exp"])
+def test_a_bounded_latent_has_intervals_within_its_bounds(kind, tmp_path):
+    y = np.array([0, 0, 1, 0, 3, 5])
+    with pm.Model() as model:
+        size = pm.HalfNormal("size", 3)
+        if kind == "share":
+            pm.Binomial("y", 5, pm.Beta("b", size, 2, shape=6), observed=y)
+        elif kind == "rate":
+            pm.Poisson("y", pm.Gamma("b", size, 1, shape=6), observed=y)
+        else:
+            log_rate = pm.Normal("log_rate", 0, size, shape=6)
+            pm.Poisson("y", pm.Deterministic("b", pm.math.exp(log_rate)), observed=y)
+    idata = small.reloaded(plain.fit(model, initvals={"size": 0.8}), tmp_path)
+    (ax,) = axes(pymc_em.plot_latents(idata, var_names="b"))
+    ends, a = np.array(ax.collections[0].get_segments())[..., 1], plain.estimate(idata)["size"]
+    assert ends.min() > 0
+    if kind != "exp":
+        y = np.sort(y)
+        exact = stats.beta(a + y, 7 - y) if kind == "share" else stats.gamma(a + y, scale=0.5)
+        assert_allclose(ends.T, exact.interval(0.95), 0.01)
+
+
+@pytest.mark.parametrize("nu", [None, 6])
+def test_ellipses_follow_each_component_s_covariance(nu):
+    rng = np.random.default_rng(0)
+    covariances = np.array([[[2, 1, 0.5], [1, 1, 0], [0.5, 0, 1]], np.eye(3) - 0.3])
+    y = rng.normal(np.repeat([[0.0], [6.0]], 10, 0), size=(20, 3))
+    with pm.Model(coords={"kind": ["near", "far"]}) as model:
+        mu, extra = pm.Flat("mu", shape=(2, 3)), {"nu": nu} if nu else {}
+        family = partial(pm.MvStudentT.dist, **extra) if nu else pm.MvNormal.dist
+        components = [family(mu=mu[k], chol=np.linalg.cholesky(covariances[k])) for k in range(2)]
+        pm.Mixture("y", pm.Dirichlet("w", np.ones(2), dims="kind"), components, observed=y)
+    idata = plain.fit(model, initvals={"mu": [[0] * 3, [6] * 3], "w": [0.5, 0.5]})
+    panels = axes(pymc_em.plot_mixture(idata, model))
+    assert [text.get_text() for text in panels[0].get_legend().get_texts()][1] == "far (50%)"
+    for ax, pair in zip(panels, ([0, 1], [0, 2], [1, 2]), strict=True):
+        for ring, mean, own in zip(ax.patches[1::2], plain.estimate(idata)["mu"], covariances):
+            gaps, own = ring.get_xy() - mean[pair], own[np.ix_(pair, pair)] * (1.5 if nu else 1)
+            assert_allclose(np.vecdot(gaps @ np.linalg.inv(own), gaps), stats.chi2.ppf(0.95, 2))

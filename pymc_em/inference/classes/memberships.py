@@ -45,6 +45,13 @@ class Memberships:
         return self.probs.values.reshape(len(self.units), -1)
 
 
+def state_names(probs: xr.DataArray) -> np.ndarray:
+    """The components' labels if the model has any, and else the states' values."""
+    dim = probs.dims[-1]
+    labels = [own for name, own in probs.coords.items() if own.dims == (dim,) and name != dim]
+    return (labels[0] if labels else probs[dim]).values
+
+
 def label_names(idata: xr.DataTree) -> list[str]:
     """The result's labels. Those of the model's own leave out any inside a mixture."""
     latents = idata["latent_posterior"] if "latent_posterior" in idata else ()

@@ -1,5 +1,7 @@
 """`reorder`: the same fit, with its components in another order."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,8 @@ from pymc_em.inference.fitted import Fitted, ModelLike, resolve
 from pymc_em.optimize.labels.components import ComponentSet
 from pymc_em.optimize.labels.relabelling import Relabelling, Symmetry
 from pymc_em.results.groups import report
+from pymc_em.results.stored import store_target
+from pymc_em.settings import SearchOptions
 
 PRIORS_DIFFER = (
     " Reordered, although the priors tell the components apart; `fit(initvals=...)` from this "
@@ -22,7 +26,7 @@ def reorder(
     """The result with its components in another order.
 
     Parameters, Deterministics and latents all follow. Coefficients against a baseline class become
-    those against the new baseline.
+    those against the new baseline, and values that `fixed=` held stay with their components.
 
     Parameters
     ----------
@@ -52,21 +56,29 @@ def reorder(
     [0.25, 0.75]
     """
     fitted = resolve(idata, model)
-    analysis, space, layout = fitted.analysis, fitted.analysis.space, fitted.analysis.layout
     with fitted.estimator.working():
         fitted.check_data()
-        maps = _maps(fitted, order, var_name)
+        free = _without_fixed(fitted)
+        maps, layout = _maps(free, order, var_name), free.analysis.layout
 
         def moved(x: np.ndarray) -> np.ndarray:
             for relabelling in maps:
-                x = relabelling.of_values(space, x)
+                x = relabelling.of_values(free.analysis.space, x)
             return x
 
-        x, prior = moved(fitted.x), analysis.model_graph.prior
-        change = 0.0 if fitted.emptied.size else float(prior(x)[0] - prior(fitted.x)[0])
-        if not space.keeps_order(x) or change == -np.inf:
+        x, analysis, settings = moved(fitted.x), fitted.analysis, {}
+        if free is not fitted:
+            analysis = fitted.estimator.with_target(fixed=_held(fitted, free, maps, x)).analysis
+            settings["fixed"] = store_target(analysis, SearchOptions()).attrs["fixed"]
+
+        def gain(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+            return analysis.model_graph.prior(new)[0] - fitted.analysis.model_graph.prior(old)[0]
+
+        change = 0.0 if fitted.emptied.size else float(gain(x, fitted.x))
+        if not analysis.space.keeps_order(x) or change == -np.inf:
             raise ValueError("The model fixes the order of its components, and rules this one out.")
         result = idata.copy(deep=True)
+        result["fit_settings"].attrs.update(settings)
         names = {str(n) for g in ("posterior", "latent_posterior") if g in idata for n in idata[g]}
         groups = report(analysis, x, fitted.hard, names)[0]
         for group in {"posterior", "latent_posterior"} & set(idata.children):
@@ -77,16 +89,42 @@ def reorder(
             arrays = list(result[group].data_vars.values())[: len(layout.slices)]
             lead = arrays[0].shape[:1] if group != "mcse" else ()
             old = np.concatenate([array.values.reshape(*lead, -1) for array in arrays], -1)
-            new = moved(old) if lead else _errors(maps, fitted, old)
+            new = moved(old) if lead else _errors(maps, free, old)
             for array, values in zip(arrays, layout.unpack(new).values()):
                 array.values[...] = values
             if group == "history" and abs(change) > 1e-9:
-                result[group]["objective"].data[...] += prior(new)[0] - prior(old)[0]
+                result[group]["objective"].data[...] += gain(new, old)
     if abs(change) > 1e-9:
         outcome = result["optimizer_result"]
         outcome["objective"] = outcome["objective"] + change
         outcome["message"] = outcome["message"].item() + PRIORS_DIFFER
     return result
+
+
+def _without_fixed(fitted: Fitted) -> Fitted:
+    """The same point with nothing held, if values in `fixed=` may tell the components apart."""
+    analysis, context = fitted.analysis, fitted.analysis.context
+    if not analysis.target.fixed or all(map(context.interchangeable, context.component_sets)):
+        return fitted
+    whole = {source.name for source in analysis.model_graph.sources if source.discrete}
+    kept = {name: value for name, value in analysis.target.fixed.items() if name in whole}
+    estimator = fitted.estimator.with_target(fixed=kept, latent=analysis.integrated)
+    return replace(fitted, estimator=estimator, analysis=estimator.analysis)
+
+
+def _held(fitted: Fitted, free: Fitted, maps: list[Relabelling], x: np.ndarray) -> dict[str, Any]:
+    """`fixed=` for the new order, in which each held value has moved with its component."""
+    places, loose = free.analysis.space.places, np.isnan(fitted.analysis.space.fixed)
+    count = loose.sum()
+    for own in maps:
+        loose[places] = replace(own, matrix=np.abs(own.matrix))(1.0 * loose[places]) > 0
+    if loose.sum() != count:
+        raise ValueError(
+            "`fixed=` holds a coefficient against the baseline class, which another one cannot "
+            "express. Pass an order that leaves the baseline in its place."
+        )
+    values = fitted.analysis.layout.unpack(np.where(loose, np.nan, x))
+    return free.estimator.target.fixed | {n: v for n, v in values.items() if not np.isnan(v).all()}
 
 
 def _errors(maps: list[Relabelling], fitted: Fitted, errors: np.ndarray) -> np.ndarray:
@@ -126,7 +164,7 @@ def _maps(fitted: Fitted, order: Any, var_name: str | None) -> list[Relabelling]
     if (bad := np.flatnonzero(groups[wanted] != groups)).size:
         raise ValueError(
             f"States {bad[0]} and {wanted[bad[0]]} of '{name}' cannot trade places, because the "
-            "model or `fixed=` treats them differently."
+            "model treats them differently. Pass a list that leaves them in their places."
         )
     return [s.to_order(np.searchsorted(s.states, wanted[list(s.states)])) for s in symmetries]
 
@@ -155,5 +193,15 @@ def _order(
         changed = (~np.isclose(values, values[0], 1e-9, 0)).sum(0)
         if changed.any():
             keys, states = values[:, np.argmax(changed == changed.max())], np.array(symmetry.states)
+            # States that cannot move count too, if the variable has an entry for each.
+            for line in _lines(fitted.idata["posterior"][name].values[0, 0], len(wanted)):
+                if np.allclose(line[states], keys, 1e-9, 0):
+                    return np.argsort(line, kind="stable")
             wanted[states], varies = states[np.argsort(keys, kind="stable")], True
     return wanted if varies else None
+
+
+def _lines(array: np.ndarray, length: int) -> Iterator[np.ndarray]:
+    """The first line along each axis of this length."""
+    for axis in np.flatnonzero(np.equal(array.shape, length)):
+        yield np.moveaxis(array, axis, -1).reshape(-1, length)[0]

@@ -12,7 +12,7 @@ import scipy  # It loads `optimize` and `stats`, which are slow to import, on fi
 import xarray as xr
 from scipy.special import softmax
 
-from pymc_em.inference.classes.memberships import Memberships, label_names
+from pymc_em.inference.classes.memberships import Memberships, label_names, state_names
 from pymc_em.inference.fitted import ModelLike, require_fit
 
 
@@ -66,7 +66,7 @@ def three_step(
     name, given = ("outcome", outcome) if covariates is None else ("covariates", covariates)
     frame = _by_element(name, given, label.probs)
     kept = frame.notna().all(axis=1).to_numpy() & (label.weights > 0)
-    probs, classes = label.table, pd.Index(label.probs[label.probs.dims[-1]].values, name="class")
+    probs, classes = label.table, pd.Index(state_names(label.probs), name="class")
     assigned = np.eye(len(classes))[probs.argmax(1)]
     if (empty := label.weights[kept] @ assigned[kept] == 0).any():
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from numbers import Real
 from typing import Any
 
@@ -80,9 +81,7 @@ def check_size(n: float | None) -> None:
 
 def criteria_table(fits: Mapping[Any, xr.DataTree], n: float | None = None) -> pd.DataFrame:
     """A row for each fit, all with one sample size."""
-    check_comparable(
-        {n: idata["fit_settings"].attrs.get("n_improper") for n, idata in fits.items()}
-    )
+    check_comparable({name: idata["fit_settings"].attrs for name, idata in fits.items()})
     table = pd.DataFrame([_scores(idata) for idata in fits.values()])
     n = table["n"].min() if n is None else n
     deviance, size, label_entropy = -2 * table.log_likelihood, table.n_params, table.icl - table.bic
@@ -102,8 +101,9 @@ def _scores(idata: xr.DataTree) -> dict[str, Any]:
     return row | separation(idata)
 
 
-def check_comparable(counts: Mapping[Any, Any]) -> None:
-    """Refuse different counts of values with an improper prior, whose scale is arbitrary."""
+def check_comparable(restrictions: Mapping[Any, Mapping[Any, Any]]) -> None:
+    """Refuse likelihoods with different improper priors, whose scale is arbitrary."""
+    counts = {name: own.get("n_improper") for name, own in restrictions.items()}
     known = sorted((name for name in counts if counts[name] is not None), key=counts.__getitem__)
     if known and counts[known[0]] != counts[known[-1]]:
         raise ValueError(
@@ -112,6 +112,15 @@ def check_comparable(counts: Mapping[Any, Any]) -> None:
             f"{counts[known[0]] or 'none'}, so they cannot be compared. Leave the fixed effects "
             "out of `latent=` in both, or give them proper priors."
         )
+    designs = {
+        n: own["improper_design"] for n, own in restrictions.items() if "improper_design" in own
+    }
+    for first, other in pairwise(designs):
+        if not np.allclose(designs[first], designs[other], rtol=0, atol=1e-4):
+            raise ValueError(
+                f"The likelihoods of {first!r} and {other!r} are restricted (REML) by different "
+                "fixed effects, so they cannot be compared. Leave those out of `latent=` in both."
+            )
 
 
 def warn_of_other_data(fits: Mapping[Any, xr.DataTree], stacklevel: int = 3) -> None:

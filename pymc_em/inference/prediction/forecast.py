@@ -19,6 +19,7 @@ from pymc_em.model.scenario.future import future, series_of
 from pymc_em.model.scenario.graphs import Scenario
 from pymc_em.model.types.variables import ModelVariable
 from pymc_em.results.datasets import as_dataset, labelled, unused
+from pymc_em.results.latents import with_labels
 from pymc_em.results.predictive.observation import Predictive
 from pymc_em.settings import check_count
 
@@ -168,5 +169,8 @@ def _forecast(
         if n_sequences > 1:
             array = array.coarsen({step: steps}).construct({step: (sequence, step)})  # type: ignore[attr-defined]
         coords = {step: np.arange(1, steps + 1)} | ({dims[-1]: states} if is_chain else {})
-        found[f"{name}_{suffix}"] = array.assign_coords(coords)
+        array = array.assign_coords(coords)
+        if resized and is_chain:
+            array = with_labels(array, predictor.estimator.analysis, resized.latent)
+        found[f"{name}_{suffix}"] = array
     return found

@@ -23,15 +23,15 @@ from pymc_em.graph.function import Function
 from pymc_em.inference.draws import packed_draws
 from pymc_em.inference.fitted import ModelLike, matching_estimator, require_in_memory, resolve
 from pymc_em.model.problem import Problem
+from pymc_em.model.reading.moments import is_angle
 from pymc_em.model.reading.named_axes import with_plain_tensors
 from pymc_em.model.reading.variables import read_sources
 from pymc_em.model.scenario.extension import extend, unobserved
 from pymc_em.model.scenario.graphs import MissingDataError, Scenario
-from pymc_em.model.scenario.lags import given_earlier_steps
 from pymc_em.model.types.term import Slot, Term
 from pymc_em.model.types.variables import ModelVariable
 from pymc_em.results.predictive.components import Components
-from pymc_em.results.predictive.observation import N_POINTS, Predictive, fit_at
+from pymc_em.results.predictive.observation import N_POINTS, Predictive, distribution_of, fit_at
 from pymc_em.results.stored import is_fit
 from pymc_em.settings import check_probability, names_of
 
@@ -49,13 +49,9 @@ def predictive_of(scenario: Scenario, name: str, **options: Any) -> Predictive:
     layout, source = scenario.problem.layout, scenario.sources.get(name)
     latents = [resized.latent for resized in scenario.latents.values()]
     if source is None or source.data is None or name in (v.name for v in scenario.problem.latents):
+        options["circular"] = source is not None and is_angle(source.rv)
         return Predictive(name, scenario.graph(name), layout, latents, scenario.freezer, **options)
-    rv, shape = scenario.conditional(source), scenario.shape(source)
-    if source.missing is None and not scenario.axes_of(source):
-        rv = given_earlier_steps(rv, source.data)
-    return Predictive(
-        name, rv, layout, latents, scenario.freezer, shape, data=source.data, **options
-    )
+    return distribution_of(scenario, source, **options)
 
 
 def resolved_fits(problem: Problem, method: str | None, x: np.ndarray) -> list[dict[str, TermFit]]:

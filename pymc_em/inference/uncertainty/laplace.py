@@ -109,7 +109,8 @@ def _gaussian(fitted: Fitted) -> ObservedInformation:
             return found
     if analysis.target.objective == "map":
         return _at_posterior_mode(fitted)
-    return observed_information(analysis.objective.in_space(ordered or analysis.space), fitted.x)
+    objective = analysis.objective.in_space(ordered or analysis.space)
+    return fitted.with_infinite(observed_information(objective, fitted.x))
 
 
 def _at_posterior_mode(fitted: Fitted) -> ObservedInformation:

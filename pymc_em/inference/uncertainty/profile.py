@@ -5,6 +5,7 @@ a chi-squared quantile of its maximum. Put so, it needs no value held, and serve
 """
 
 import warnings
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,8 +20,10 @@ from pymc_em.errors import UncertaintyWarning
 from pymc_em.inference.curvature import BOUNDARY, UNIDENTIFIED, ObservedInformation
 from pymc_em.inference.edges import EdgeInformation, Edges
 from pymc_em.inference.fitted import ModelLike, resolve
-from pymc_em.inference.uncertainty.scalars import Scalars
+from pymc_em.inference.uncertainty.scalars import Scalars, unwrapped
 from pymc_em.inference.uncertainty.standard_errors import estimates_table
+from pymc_em.optimize.information import measure_information
+from pymc_em.optimize.local import LocalObjective
 from pymc_em.optimize.objective import Objective
 from pymc_em.settings import check_probability, chosen_names
 
@@ -92,8 +95,11 @@ def profile(
             )
         region = Region.of(analysis.objective, fitted.curvature())
         for array in arrays:
-            of_x = analysis.model_graph.elements_of(str(array.name))
-            ends += region.intervals(of_x, array.values.ravel(), ci_prob)
+            name, estimates = str(array.name), array.values.reshape(-1, 1)
+            own = region.intervals(analysis.model_graph.elements_of(name), ci_prob)
+            if name in analysis.space.supports and analysis.space.supports[name].circular:
+                own = np.clip(own, estimates - np.pi, estimates + np.pi)
+            ends += list(own)
     table[["lb", "ub"]] = np.reshape(ends, (-1, 2))
     if len(open_ := table.index[table.isna().any(axis=1)]):
         message = f"{', '.join(open_[:6])}: not identified, or no end of the interval was found."
@@ -117,6 +123,8 @@ class Region:
             raise ValueError("The objective still rises from the estimate. Fit to convergence.")
         objective, space = objective.in_space(curvature.space), curvature.space
         centre, (top,) = curvature.u.copy(), objective.logps(curvature.u[None])
+        if curvature.finite is not None:
+            return cls._inside(objective, curvature, top, curvature.finite)
         across = curvature.across if isinstance(curvature, EdgeInformation) else curvature.root[:0]
         held = np.flatnonzero((curvature.held == BOUNDARY) & ~across.any(0))
         for at in held:
@@ -128,20 +136,52 @@ class Region:
         axes = np.concatenate([curvature.root, across, np.diag(lengths)[held]])
         return cls(objective, curvature, top, centre, axes)
 
-    def intervals(
-        self, of_x: Callable[[np.ndarray], np.ndarray], estimates: np.ndarray, probability: float
-    ) -> list[list[float]]:
-        """The two ends for each scalar of a function from `x` (point, P) to (point, scalar)."""
-        space, reach = self.curvature.space, float(ndtri((1 + probability) / 2))
+    @classmethod
+    def _inside(
+        cls, objective: Objective, curvature: ObservedInformation, top: float, finite: np.ndarray
+    ) -> "Region":
+        """Infinite estimates have no gradient, so the centre lies where they begin to matter."""
+        space, centre = curvature.space, curvature.u
+        shares = np.r_[np.logspace(0, -40, 400), 0][:, None]
+        moved = np.flatnonzero(~np.isclose(finite, space.constrain(centre), 1e-6, 0))
+        for at in (moved, *moved[:, None]):  # Together, and then any that has further to go.
+            path = np.tile(space.constrain(centre), (len(shares), 1))
+            path[:, at] = finite[at] + shares * (path[:, at] - finite[at])
+            path, level = (
+                space.unconstrain(path),
+                objective.logps(centre[None])[0] - RELEASED / len(moved),
+            )
+            fallen = bisect(path, False, key=lambda u: not objective.logps(u[None])[0] > level)
+            centre = path[max(fallen - 1, 0)]
+        free = np.flatnonzero(~space.references(centre))
+        axes = measure_information(LocalObjective(objective, centre), free).basis
+        return cls(objective, curvature, top, centre, axes)
+
+    def intervals(self, of_x: Callable[[np.ndarray], np.ndarray], probability: float) -> np.ndarray:
+        """(scalar, end), for a function from `x` (point, P) to (point, scalar)."""
 
         def values(u: np.ndarray) -> np.ndarray:
-            return of_x(space.constrain(space.bounded(u)))
+            return of_x(unwrapped(self.curvature, u))
 
+        reach = float(ndtri((1 + probability) / 2))
         lost = Scalars(self.curvature, values).reasons == UNIDENTIFIED
-        return [
-            [np.nan if lost[at] else self.end(values, at, own, side * reach) for side in (-1, 1)]
-            for at, own in enumerate(estimates)
-        ]
+        c, ends = self.curvature, np.full((len(lost), 2), np.nan)
+        inside, endless = values(c.u[None])[0], np.zeros(len(lost))
+        if c.finite is not None:
+            # A scalar that keeps pace with an infinite estimate has no end on that side.
+            x = c.space.constrain(c.u)
+            inner, here, outer = of_x(np.stack([c.finite, x, 2 * x - c.finite]))
+            keeps_pace = (outer - here) / (here - inner) > 0.5
+            endless = np.sign(here - inner) * (keeps_pace & ~np.isclose(here, inner, 1e-6, 1e-9))
+            inside = values(self.centre[None])[0]
+        for at in np.flatnonzero(~lost).tolist():
+            ends[at] = [
+                side * np.inf
+                if side == endless[at]
+                else self.end(values, at, inside[at], side * reach)
+                for side in (-1, 1)
+            ]
+        return ends
 
     def point(self, z: np.ndarray) -> np.ndarray:
         return self.objective.space.bounded(self.centre + z @ self.axes)
@@ -204,11 +244,12 @@ class Region:
             distance = max(scalar(z)[0], 0)
             if room > -ON_CONTOUR and distance > ENDLESS * (se + abs(estimate)):
                 return sign * np.inf
-            if abs(room) < ON_CONTOUR and found.nit < 200:
+            far_out = np.abs(z).max() > FARTHEST / 2
+            if abs(room) < ON_CONTOUR and found.nit < 200 and np.abs(z).max() < 0.999 * FARTHEST:
                 return estimate + sign * distance
             if room > 0 and found.success and limits and edges.reached(z).any():
                 return estimate + sign * distance
-            if room > 0 and (found.success or np.abs(z).max() > FARTHEST / 2):
+            if (room > 0 and found.success) or (room > -ON_CONTOUR and far_out):
                 # The objective never falls that far: the end is the scalar's own limit.
                 far = np.fmax(
                     scalar(z + 1e5 * scalar(z)[1] / np.abs(scalar(z)[1]).max())[0], distance

@@ -80,6 +80,9 @@ class Scalars:
             unmeasured = np.linalg.norm(self.rates(c.u, c.null_space), axis=0) > most
         reasons = np.where(lost | ~np.isfinite(se), UNIDENTIFIED, "").astype(object)
         reasons[unmeasured] = NOISE if c.sampled else UNIDENTIFIED
+        if c.finite is not None:
+            (inward,) = self.values(c.space.unconstrain(c.finite)[None])
+            bounded |= (reasons == UNIDENTIFIED) & ~np.isclose(inward, here, rtol=1e-6, atol=0)
         reasons[bounded] = BOUNDARY
         return reasons
 
@@ -100,6 +103,16 @@ class Scalars:
         linear = np.sort(noise @ self._along_axes / np.where(self.se > 0, self.se, 1), 0)
         ends = [np.interp([-z, z], *pair) for pair in zip(linear.T, values.T)]
         return np.where(np.isnan(self.se), np.nan, np.reshape(ends, (-1, 2)).T)
+
+
+def unwrapped(curvature: ObservedInformation, u: np.ndarray) -> np.ndarray:
+    """The `x` of `u`, with angles that run on past pi, so that their functions have no jump."""
+    space = curvature.space
+    x = space.constrain(space.bounded(u))
+    if space.circular.any():
+        at, turns = space.places[space.circular], (u - curvature.u)[..., space.circular]
+        x[..., at] = space.constrain(curvature.u)[at] + turns
+    return x
 
 
 class Parameters(Scalars):
@@ -127,7 +140,12 @@ class Parameters(Scalars):
 
     @property
     def _constrained_jointly(self) -> np.ndarray:
-        return _supports(self.curvature.space)[0] == TransformKind.OTHER
+        space, held = self.curvature.space, self.curvature.held
+        flags = _supports(space)[0] == TransformKind.OTHER
+        for name, at in space.blocks.items():
+            if space.supports[name].monotone:  # A closed gap does not bind the values after it.
+                flags[space.places[at]] = held[at] == BOUNDARY
+        return flags
 
     def interval_around(self, x: np.ndarray, probability: float) -> np.ndarray:
         """(end, scalar): symmetric in the value, its logarithm or its log-odds, by its support."""

@@ -14,8 +14,9 @@ from pymc_em.errors import UncertaintyWarning
 from pymc_em.estep.expectations import Expectations
 from pymc_em.inference.fitted import Fitted, MismatchError, ModelLike, require_fit, resolve
 from pymc_em.inference.uncertainty.sandwich import with_covariance
-from pymc_em.inference.uncertainty.scalars import Parameters, Scalars
+from pymc_em.inference.uncertainty.scalars import Parameters, Scalars, unwrapped
 from pymc_em.inference.uncertainty.standard_errors import estimates_table
+from pymc_em.model.types.space import shortest_turn
 from pymc_em.settings import check_probability, chosen_names
 
 LARGEST_DETERMINISTIC = 20_000
@@ -120,7 +121,12 @@ def _latent_columns(fitted: Fitted, name: str, size: int, probability: float) ->
         ends = mean + ndtri(levels)[:, None] * sd
     else:
         draws = np.concatenate([batch for (batch,) in function.draws([name], fitted.x)])
-        ends = np.quantile(draws.reshape(-1, size), levels, 0)
+        draws = draws.reshape(-1, size)
+        if any(
+            effect.name == name and effect.domain.circular for effect in analysis.problem.effects
+        ):
+            draws = mean + shortest_turn(draws - mean)
+        ends = np.quantile(draws, levels, 0)
     return [sd, *ends, np.full(size, "", object)]
 
 
@@ -144,7 +150,7 @@ def _uncertainty(
         if arrays[name].dtype.kind != "f":
             return _blank(size, "discrete")
         of_x = analysis.model_graph.elements_of(name)
-        derived = Scalars(curvature, lambda u: of_x(curvature.space.constrain(u)))
+        derived = Scalars(curvature, lambda u: of_x(unwrapped(curvature, u)))
         return [derived.se, *derived.interval(probability), derived.reasons]
 
     pieces = [_blank(0, ""), *(columns(name, array.size) for name, array in arrays.items())]

@@ -57,8 +57,8 @@ def read_support(
         scale[..., freezer.value(chain[0].diag_idxs)] = TransformKind.LOG
         return Support(scale, 0 * ones, ones)
     transformed = _through_graph(parameter, rv, transform, layout, freezer)
-    circular = isinstance(transform, CircularTransform)
-    return Support(TransformKind.OTHER * ones, 0 * ones, ones, transformed, circular=circular)
+    kinds = isinstance(transform, CircularTransform), isinstance(last, transforms.Ordered)
+    return Support(TransformKind.OTHER * ones, 0 * ones, ones, transformed, 0, *kinds)
 
 
 def _through_graph(

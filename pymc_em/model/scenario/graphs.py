@@ -23,8 +23,10 @@ from pymc_em.model.reading.chains import read_chain
 from pymc_em.model.reading.domains import read_domain
 from pymc_em.model.reading.flow import SERIES, is_draw
 from pymc_em.model.reading.mixtures import support_ndim, with_inputs
+from pymc_em.model.reading.named_axes import with_plain_tensors
 from pymc_em.model.reading.states import finite_states
 from pymc_em.model.reading.summands import summands
+from pymc_em.model.reading.variables import read_sources
 from pymc_em.model.scenario.axes import (
     Axis,
     data_of,
@@ -93,6 +95,12 @@ class Scenario:
         self.without_gaps = copy(self)
         """The same with a value for each NaN, which would spoil the E-step of other rows."""
         self.without_gaps.freezer = Freezer(self.freezer.frozen | filled)
+
+    @classmethod
+    def of(cls, model: pm.Model, problem: Problem) -> "Scenario":
+        """The model as it was fitted."""
+        plain = with_plain_tensors(model)
+        return cls(plain, read_sources(plain, Freezer()), problem)
 
     def undefined(self, name: str) -> np.ndarray:
         """For each site of a latent, whether it is new and its distribution reads a NaN."""

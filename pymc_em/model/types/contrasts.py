@@ -81,6 +81,17 @@ class Contrasts:
         levels = (own * values[..., sites] for sites, own in zip(self.sites, self.weights))
         return np.asarray(sum(levels))
 
+    def sites_of(self, elements: np.ndarray) -> np.ndarray:
+        """The flat sites that give these elements, which are in the effect's own shape."""
+        for axis, weights in self.sums:
+            elements = np.cumsum(np.moveaxis(elements, axis, -1) * weights, -1)
+            elements = np.moveaxis(elements, -1, axis)
+        if self.sums:
+            return elements.ravel()
+        return np.bincount(
+            self.sites.ravel(), (self.weights * elements.ravel()).ravel(), elements.size
+        )
+
 
 def _haar(length: int) -> tuple[np.ndarray, np.ndarray]:
     """The sites and weights along one axis. Site 0 is the mean, and site i the split before i."""

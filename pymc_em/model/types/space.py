@@ -90,6 +90,8 @@ class Support:
     """1 or -1 if the last axis must rise or fall; the search ignores that until the end."""
     circular: bool = False
     """Whether the elements are angles, which wrap around at -pi and pi."""
+    monotone: bool = False
+    """Whether `transformed` keeps the last axis in order."""
 
 
 def shortest_turn(gap: np.ndarray) -> np.ndarray:

@@ -5,6 +5,8 @@ the direction has at the priors' typical point and has lost at the estimate. A r
 has none at either.
 """
 
+from itertools import compress
+
 import numpy as np
 
 from pymc_em.model.types.space import TransformKind
@@ -23,7 +25,52 @@ NAMED = 0.01
 
 def infinite_estimates(objective: EMObjective, x: np.ndarray) -> np.ndarray:
     """The positions in `x` of parameters along which the objective rises to a limit."""
-    none = np.empty(0, int)
+    return find_infinite(objective, x)[0]
+
+
+def find_infinite(objective: EMObjective, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Those positions, and `x` with them moved inward to where the objective has fallen."""
+    positions, inner = _unbounded(objective, x)
+    ends = _outer_ends(objective, x)
+    return np.union1d(positions, np.flatnonzero(ends != x)), np.where(ends != x, ends, inner)
+
+
+def _outer_ends(objective: EMObjective, x: np.ndarray) -> np.ndarray:
+    """`x` with the infinite ends of ordered vectors, as of cutpoints past unused ratings, moved in.
+
+    Their transform bends the way out, so they are followed in `x`.
+    """
+    space, inner, lines = objective.space, x.copy(), []
+    for name, support in space.supports.items():
+        places = np.atleast_1d(space.layout.value(np.arange(len(x)), name))
+        if support.monotone and places.shape[-1] > 1:
+            rows = places.reshape(-1, places.shape[-1])
+            lines += [line for row in rows for line in (row, row[::-1]) if line[0] in space.places]
+    if not lines:
+        return inner
+    (last, before), moved = np.array([line[:2] for line in lines]).T, x.copy()
+    moved[last] += (gaps := x[last] - x[before])
+    level = LEVEL * objective.weight_scale
+    slopes = objective.marginal.evaluate(moved[None]).score()[0] + objective.prior(moved)[1]
+    for line in compress(lines, ~(np.abs(slopes[last] * gaps) > level)):
+        for count in range(1, len(line)):
+            outer, (edge, next_one) = line[:count], x[line[count - 1 : count + 1]]
+            points, sign = np.tile(x, (3, 1)), np.sign(x[line[0]] - x[line[-1]])
+            points[0, outer] = next_one + sign * min(abs(edge - next_one), 1) / np.arange(
+                2, 2 + count
+            )
+            points[2, outer] += edge - next_one
+            inside, here, outside = objective.values(points)
+            if not outside > here - level:
+                break
+            if inside < here - 100 * level:
+                inner[outer] = points[0, outer]
+    return inner
+
+
+def _unbounded(objective: EMObjective, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`find_infinite`, among the parameters that have no transform."""
+    none = np.empty(0, int), x
     space, prior = objective.space, objective.prior
     if not objective.m_step.newton:
         return none
@@ -44,7 +91,7 @@ def infinite_estimates(objective: EMObjective, x: np.ndarray) -> np.ndarray:
     inside, here, outside = objective.logps(np.stack([u - outward, u, u + outward]))
     level = LEVEL * objective.weight_scale
     endless = outside > here - level and inside < here - 100 * level
-    return space.places[shares > NAMED] if endless else none
+    return (space.places[shares > NAMED], space.constrain(u - outward)) if endless else none
 
 
 def _lost(

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from pymc_em.model.reading.moments import Fact
+from pymc_em.model.types.space import shortest_turn
 from pymc_em.model.types.variables import angle_moments
 from pymc_em.results.predictive.integrals import count_cdf, real_cdf
 
@@ -98,6 +99,10 @@ class Components:
         """Of each component, as (cell, M, node, row)."""
         return self._logp(values[None, :, None, None])[0]
 
+    def density(self, values: np.ndarray) -> np.ndarray:
+        """Of the mixture, at several values (value, cell, row)."""
+        return self._expected(np.exp(np.fmax(self._logp(values[:, :, None, None]), -np.inf)))
+
     def _logp(self, values: np.ndarray) -> np.ndarray:
         return self.distribution.logp(self.x, self.draws, self.rows, values)
 
@@ -124,25 +129,39 @@ class Components:
         return self._expected(np.where(normal, found, other))
 
     def quantile(self, level: float) -> np.ndarray:
-        """The least value at which the distribution function reaches `level`."""
+        """The least value at which the distribution function reaches `level`.
+
+        For an angle it starts opposite the mean direction, and the result may lie past pi.
+        """
         undefined = np.isnan(self._expected(self._complete[Fact.VARIANCE])) | np.isnan(self.sd)
         if not (self._complete[Fact.VARIANCE] > 0).any():
             return np.where(undefined, np.nan, self._of_points(level))
         centre = np.where(np.isnan(self.mean), self._expected(self.facts[Fact.INSIDE]), self.mean)
-        step = np.where(self.sd < np.inf, self.sd, 1.0)
+        step = np.where(self.sd < (1 if self.distribution.circular else np.inf), self.sd, 1.0)
         guess = np.nan_to_num(centre + step * ndtri(level))
         if self.weights[..., 0].size == 1 and self.facts[Fact.NORMAL].all():
             return np.where(undefined, np.nan, guess)
-        found = _search(self.cdf, level, guess, step, self.distribution.discrete, ~undefined)
+        cdf = self.cdf
+        if self.distribution.circular:
+            start = self._winding_cdf(self.mean - np.pi)
+            cdf = lambda values: self._winding_cdf(values) - start  # noqa: E731
+        found = _search(cdf, level, guess, step, self.distribution.discrete, ~undefined)
         if not self.distribution.discrete:  # The search only closes in on an atom.
             lower, upper = self.facts[Fact.LOWER].max((1, 2)), self.facts[Fact.UPPER].min((1, 2))
             for atom in (0.0, lower, upper):
                 found = np.where(np.abs(found - atom) < 1e-9 * step, atom, found)
         return np.where(undefined, np.nan, found)
 
+    def _winding_cdf(self, angles: np.ndarray) -> np.ndarray:
+        """It gains one with each turn."""
+        wrapped = shortest_turn(angles)
+        return self.cdf(wrapped) + np.round((angles - wrapped) / (2 * np.pi))
+
     def _of_points(self, level: float) -> np.ndarray:
         """The quantile of point masses. Those that stand for a continuum are interpolated."""
         values = self.facts[Fact.MEAN]
+        if self.distribution.circular:
+            values = self.mean[:, None, None] + shortest_turn(values - self.mean[:, None, None])
         shape = len(values), -1, values.shape[-1]
         weights = np.broadcast_to(self.weights, values.shape).reshape(shape)
         values = np.where(weights > 1e-300, values.reshape(shape), np.inf)

@@ -3,9 +3,11 @@
 Imputation, prediction, forecasts and residuals all read an observation through this.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -31,9 +33,12 @@ from pymc_em.model.reading.mixtures import (
     unmix,
 )
 from pymc_em.model.reading.moments import Fact, cell_logcdf, cell_logp, facts, is_angle
+from pymc_em.model.scenario.extension import unobserved
+from pymc_em.model.scenario.graphs import Scenario
+from pymc_em.model.scenario.lags import given_earlier_steps
 from pymc_em.model.types.space import Layout
 from pymc_em.model.types.term import CoupledError, Factor, Slot, Term
-from pymc_em.model.types.variables import Latent
+from pymc_em.model.types.variables import Latent, ModelVariable
 from pymc_em.results.predictive.components import Components
 from pymc_em.results.predictive.integrals import DISTANCES, count_moments, real_moments
 
@@ -66,12 +71,13 @@ class Predictive:
         seen: np.ndarray | None = None,
         labels: Sequence[Variable] | None = None,
         known: Sequence[Slot] | None = None,
+        circular: bool = False,
     ):
         self.name, self.layout, self.freezer, self.data = name, layout, freezer, data
         self.variable, self.is_random = variable, shape is not None
         self.shape = variable.type.shape if shape is None else shape
         self.discrete = np.dtype(variable.dtype).kind != "f"
-        self.circular = self.is_random and is_angle(variable)
+        self.circular = circular or (self.is_random and is_angle(variable))
         self.batch = self.shape[: len(self.shape) - (self.is_random and support_ndim(variable))]
         self.rows = np.arange(int(np.prod(self.batch))) if rows is None else rows
         """Flat positions in `batch`."""
@@ -123,6 +129,26 @@ class Predictive:
             return self.at(x[None], np.empty((1, 0, 1, len(rows))), weights, rows)
         draws, weights = fit.nodes(at)
         return self.at(x[None], draws[:, :, None], weights, rows)
+
+    def holding(
+        self,
+        x: np.ndarray,
+        values: Mapping[str, np.ndarray],
+        rows: np.ndarray | None = None,
+        component: int | None = None,
+    ) -> Components:
+        """With each latent's sites held, a label's at state numbers; and a mixture's own too."""
+        rows = np.arange(self.n_rows) if rows is None else rows
+        term = unobserved(self.name, self.slots, self.n_rows)
+        fit = fit_at(term, {name: own[None] for name, own in values.items()})
+        found = self.given(x, fit if self.slots else None, rows, rows)
+        if component is None:
+            return found
+        first, *deeper = (label.n_states for label in self._inner)
+        chosen = np.arange(found.weights.shape[1]) // math.prod(deeper) % first == component
+        # A component that has no weight still has a distribution.
+        weights = (found.weights + 1e-300 * self._by_node(fit.weights[:, rows])) * chosen[:, None]
+        return replace(found, weights=weights / weights.sum((0, 1)))
 
     def at(
         self, x: np.ndarray, draws: np.ndarray, weights: np.ndarray, rows: np.ndarray
@@ -358,6 +384,17 @@ class Predictive:
         term = self._by_rows(graph, first)
         assert len(term.slots) == len(first)
         return replace(term, response=None)
+
+
+def distribution_of(scenario: Scenario, source: ModelVariable, **options: Any) -> Predictive:
+    """That of a variable given its parents. An observed series is given its earlier steps too."""
+    rv, shape = scenario.conditional(source), scenario.shape(source)
+    if source.data is not None and not scenario.axes_of(source):
+        rv = given_earlier_steps(rv, source.data_with_nan)
+    layout, latents = scenario.problem.layout, [own.latent for own in scenario.latents.values()]
+    return Predictive(
+        source.name, rv, layout, latents, scenario.freezer, shape, data=source.data, **options
+    )
 
 
 def fit_at(term: Term, values: Mapping[str, np.ndarray], draws: slice = slice(None)) -> TermFit:
