@@ -87,10 +87,8 @@ class Analysis:
     @cached_property
     def context(self) -> SearchContext:
         """Where the search runs. Data that no point makes possible are refused here."""
-        if improper_latents(self.model_graph) and self.marginal.traits.method in (
-            "laplace",
-            "sampled",
-        ):
+        traits = self.marginal.traits
+        if improper_latents(self.model_graph) and (traits.needs_mode or traits.noisy):
             self._refuse_without_mode()
         context = SearchContext.of(self._counted)
         x = self.space.constrain(context.full.pooled)
@@ -103,7 +101,7 @@ class Analysis:
     @property
     def may_sample_instead(self) -> bool:
         """Whether the E-step is an approximation that the user did not ask for, and may fail."""
-        return not self.target.e_step and self.marginal.traits.method == "laplace"
+        return not self.target.e_step and self.marginal.traits.needs_mode
 
     @property
     def every_unit(self) -> EMObjective:
@@ -141,7 +139,7 @@ class Analysis:
             if ruled_out.any():
                 raise ValueError(self._outside(term.name, term.unfolded(ruled_out)))
         refuse_undetermined(self.model_graph, posterior, possible=False)
-        if self.marginal.traits.method == "laplace":
+        if self.marginal.traits.needs_mode:
             names = " and ".join(repr(effect.name) for effect in self.problem.effects)
             raise UnsupportedModelError(
                 f"Laplace's approximation found no smooth mode of {names}: it may lie on a kink, "

@@ -201,12 +201,10 @@ class EM:
         with self._estimator.working():
             x = self._read(analysis, point)
             found = analysis.objective.marginal.evaluate(x[None], hard)
-        # A hard E-step sees only the best labels, and Laplace's leaves out its correction.
-        if hard or analysis.marginal.traits.method == "laplace":
-            return EStepResult(analysis, x, found, hard, self.log_likelihood(point))
-        return EStepResult(
-            analysis, x, found, hard, with_error(found.log_likelihood[0], found.error)
-        )
+            # A hard E-step sees only the best labels.
+            marginal = analysis.objective.marginal
+            value = marginal.log_likelihood(x) if hard else marginal.completed(found)
+        return EStepResult(analysis, x, found, hard, with_error(*value))
 
     def Q(self, e: EStepResult, point: Mapping[Any, Any]) -> float:
         """The expected complete-data log-probability at `point`, with the priors under "map"."""

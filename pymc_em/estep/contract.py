@@ -32,6 +32,8 @@ class Traits:
     """About how many values of a unit's effects one evaluation goes through."""
     has_q: bool = True
     """Whether raising the Q of an evaluation raises the likelihood, as EM needs."""
+    needs_mode: bool = False
+    """Whether it expands the latents' density about a mode, and so fails where there is none."""
     own_evaluators: bool = True
     """False under the user's `backend`."""
     distributed: bool = False
@@ -176,7 +178,10 @@ class Marginal(ABC):
 
     def log_likelihood(self, x: np.ndarray) -> tuple[float, float]:
         """The best value at `x` (P,) that is to be had, and its Monte Carlo error."""
-        found = self.evaluate(x[None])
+        return self.completed(self.evaluate(x[None]))
+
+    def completed(self, found: Evaluation) -> tuple[float, float]:
+        """The same from an evaluation at one point, with any remainder that it leaves out."""
         return float(found.log_likelihood[0]), found.error
 
     def integration_error(self, x: np.ndarray) -> float:

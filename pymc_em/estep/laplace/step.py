@@ -89,7 +89,7 @@ class LaplaceMarginal(Marginal):
     def __init__(self, problem: Problem):
         self.problem, self.whole, self.system = problem, Integrand.of(problem), System(problem)
         n_nodes = NEWTON_STEPS * self.system.work // self.whole.work + 1
-        self.traits = Traits("laplace", n_nodes, has_q=False)
+        self.traits = Traits("laplace", n_nodes, has_q=False, needs_mode=True)
         self.forget()
 
     @property
@@ -323,11 +323,10 @@ class CorrectedMarginal(LaplaceMarginal):
         self._sites.add(x, found.changes, np.isfinite(found.log_likelihood))
         return found
 
-    def log_likelihood(self, x: np.ndarray) -> tuple[float, float]:
-        found = self.at(x[None])
+    def completed(self, found: Evaluation) -> tuple[float, float]:
         if not np.isfinite(value := float(found.log_likelihood[0])):
             return value, 0.0
-        remainder = self._remainder(found)
+        remainder = self._remainder(self.at(found.x))
         return value + remainder.total, remainder.error
 
     def integration_error(self, x: np.ndarray) -> float:

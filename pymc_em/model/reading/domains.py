@@ -22,6 +22,14 @@ def read_effect_domain(
     """The domain of the sites of a continuous variable that is latent as a whole."""
     if isinstance(rv.owner.op, ZeroSumNormalRV):
         return Domain(contrasts=Contrasts.of(shape, rv.owner.op.ndim_supp))
+    *others, last = getattr(transform, "transform_list", [transform])
+    if isinstance(last, transforms.Ordered) and len(others) < 2 and shape[-1] > 1:
+        low, high = constant_limits(next(iter(others), None), rv, freezer) or (np.nan, np.nan)
+        # After a logarithm, `positive` would bound the values elsewhere.
+        if np.isposinf(high).all() and not np.ndim(low) and not (others and last.positive):
+            lows = np.zeros(shape)
+            lows[..., 0] = 0 if last.positive else low
+            return Domain(lows.ravel(), contrasts=Contrasts.of_gaps(shape, last.ascending))
     return read_domain(rv, transform, shape, freezer)
 
 

@@ -6,6 +6,7 @@ from itertools import count
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.multivariate import ZeroSumNormalRV
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle
@@ -153,7 +154,7 @@ class FactorReader:
         elif latent and (chain := read_chain(rv, self.freezer)):
             logp, *others = chain.factors(value)
             factors += [Factor(name, "latent", self._frozen(name, part)) for part in others]
-        elif latent and (contrasts := latent.domain.contrasts) and not contrasts.sums:
+        elif latent and (contrasts := latent.domain.contrasts) and _sums_to_zero(rv):
             # Element by element, so that the covariances behind each one's `sd` are computed.
             normal = pm.Normal.dist(0.0, rv.owner.op.dist_params(rv.owner)[0])
             logp = pm.logp(normal, contrasts.graph(latent.value, with_means=True), warn_rvs=False)
@@ -217,3 +218,7 @@ class FactorReader:
     def _latents_in(self, graph: Variable) -> list[Latent]:
         read = set(ancestors([graph]))
         return [latent for latent in self.roles.latents.values() if latent.value in read]
+
+
+def _sums_to_zero(rv: Variable) -> bool:
+    return isinstance(rv.owner.op, ZeroSumNormalRV)

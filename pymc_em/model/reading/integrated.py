@@ -202,7 +202,7 @@ class _Rule:
     def _is_centred(self, name: str) -> bool:
         if name not in self.values or (self._is_flat(name) and not self.densities[name]):
             return False
-        if self._domain(name).obstacle:  # Such as ordered cutpoints.
+        if self._is_constrained(name):
             return False
         centre = typical_value(self.tracer.conditional(self.free[name].rv), {})
         return centre is not None and not centre.any()
@@ -320,8 +320,12 @@ class _Rule:
                 for local in {t.name for t in tracks if t.groups != JOINED} & names:
                     # Shares that bounded values have in common are their mean: `Dirichlet(c * f)`.
                     is_mean = bounded and self.sizes[local] < self.sizes[name]
-                    if overall and not is_mean and not self._domain(local).obstacle:
+                    if overall and not is_mean and not self._is_constrained(local):
                         yield local, overall
+
+    def _is_constrained(self, name: str) -> bool:
+        """Whether its values bound each other, as ordered cutpoints do, or others bound them."""
+        return bool((domain := self._domain(name)).obstacle or domain.is_ordered)
 
     def _domain(self, name: str) -> Domain:
         source = self.free[name]

@@ -156,6 +156,11 @@ class Scenario:
         rv, value = self.conditional(source), self.graph(name)
         if latent.domain.contrasts and latent.domain.contrasts.sums:
             raise ValueError(f"'{name}' is summed into a walk: keep all fitted `coords`.")
+        if latent.domain.is_ordered:
+            raise UnsupportedModelError(
+                f"'{name}' is ordered, and its distribution does not say how to draw new values in "
+                "order. Write it as a running sum of positive gaps."
+            )
         if latent.domain.contrasts:
             raise UnsupportedModelError(
                 f"'{name}' sums to zero over the fitted levels, so it says nothing of a new one. "

@@ -4,7 +4,8 @@ The sites of a `ZeroSumNormal` latent are its Haar coefficients: the mean, the c
 halves, those of their halves, and so on. They are independent normals, and an element reads a
 logarithmic number of them. The model sees the effect without the means, which integrate to one.
 
-The sites of steps that the model sums into a walk are their running sums.
+The sites of steps that the model sums into a walk are their running sums. Those of an ordered
+effect are its least element, and the gaps from each to the next.
 """
 
 import math
@@ -41,6 +42,14 @@ class Contrasts:
             with_means = np.kron(with_means, haar)
             weights = np.kron(weights, np.where(own > 0, haar, 0))
         return cls(sites, weights, with_means)
+
+    @classmethod
+    def of_gaps(cls, shape: tuple[int, ...], ascending: bool) -> Self:
+        """For an array that is ordered along its last axis."""
+        each, levels = np.arange(math.prod(shape)), np.arange(shape[-1])[:, None]
+        place = each % shape[-1]
+        weights = 1.0 * (levels <= (place if ascending else shape[-1] - 1 - place))
+        return cls(each - place + levels, weights, weights)
 
     @classmethod
     def of_sums(

@@ -21,11 +21,16 @@ class Domain:
     simplex: int = 0
     """If not zero, each run of this many sites adds up to one."""
     contrasts: Contrasts | None = None
-    """For a zero-sum effect or the steps of a walk, how the elements follow from the sites."""
+    """For a zero-sum or ordered effect, or a walk's steps: how elements follow from sites."""
     obstacle: str | None = None
     """Why bounds do not describe it, and the way out."""
     circular: bool = False
     """Whether it is an angle, whose bounds are one point."""
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether its sites are the gaps of an ordered effect."""
+        return self.contrasts is not None and bool(np.isfinite(self.low).any())
 
     def take(self, sites: np.ndarray) -> "Domain":
         low, high = (b[sites] if isinstance(b, np.ndarray) else b for b in (self.low, self.high))
