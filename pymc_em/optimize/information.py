@@ -50,6 +50,8 @@ class Information:
 
     They are in standard errors of the complete data.
     """
+    resolution: float = RESOLVED
+    """The least share of the complete data's information that the first differences could show."""
 
     @property
     def basis(self) -> np.ndarray:
@@ -100,7 +102,9 @@ def measure_again(local: LocalObjective, found: Information, kept: np.ndarray) -
     """The information at a point very near that of `found`, whose `kept` axes still hold."""
     others = np.concatenate([found.axes[~kept], found.flat])
     first = _products(local, others / found.lengths(others)[:, None], STEPS[0])
-    return replace(_resolved(local, found.spreads, found.axes[kept], first), third=found.third)
+    # Few axes say little of the noise, which shows only between two of them.
+    again = _resolved(local, found.spreads, found.axes[kept], first, STEPS, found.resolution)
+    return replace(again, third=found.third)
 
 
 def _resolved(
@@ -113,7 +117,7 @@ def _resolved(
 ) -> Information:
     """Add to some `axes` that curve downwards, from the `first` products along the others."""
     (pending, products), signs = first, np.ones(len(axes))
-    flat = pending
+    flat, resolution = pending, resolved
     for number, step in enumerate(steps):
         if not len(pending):
             break
@@ -123,13 +127,15 @@ def _resolved(
         values, pending, noise = _principal(products, pending)
         size, least = np.abs(values), np.clip(30 * noise, resolved, max(resolved, 0.02))
         done = np.abs(size - 1) < AGREEMENT if number else size > least
+        resolution = resolution if number else least.max()
         pending = pending / np.sqrt(np.maximum(size, 1e-8))[:, None]
         axes, signs = np.concatenate([axes, pending[done]]), np.append(signs, np.sign(values[done]))
         pending = local.space.shortened(pending[~done], LONGEST_LOG_AXIS)
         pending /= np.maximum(_lengths(pending, lengths) / LONGEST_AXIS, 1)[:, None]
         if done.any() or not number:  # Long steps along a curved ridge only turn its axis astray.
             flat = pending
-    return Information(axes, signs < 0, flat / _lengths(flat, lengths)[:, None], lengths)
+    flat = flat / _lengths(flat, lengths)[:, None]
+    return Information(axes, signs < 0, flat, lengths, resolution=resolution)
 
 
 def _by_cholesky(
