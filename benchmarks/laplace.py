@@ -194,8 +194,8 @@ def animals(n_steps, with_effect=True):
 REAL = mating, grouseticks, salamanders, insteval, soup, vans, loaloa, flights
 LARGE = {
     "crossed": (crossed, 100_000),
-    "grid": (grid, 90_000),
-    "grid_x10": (grid, 900_000),
+    "grid_tenth": (grid, 95**2),
+    "grid": (grid, 300**2),
     "volatility": (volatility, 100_000),
     "volatility_x10": (volatility, 1_000_000),
     "animals": (animals, 200),

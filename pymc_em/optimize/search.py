@@ -81,9 +81,8 @@ def _from_approximation(
     if (rough := objective.approximated()) is not objective:
         rough.marginal.forget()
         with suppress(DegenerateFitError):
-            found = search(
-                SearchContext.of(rough), SearchOptions(max_iter=60, tol=0.01), given, rng
-            )
+            coarse = SearchOptions(max_iter=60, tol=1e-3)  # Any more would hide a scale of zero.
+            found = search(SearchContext.of(rough), coarse, given, rng)
             if found.interrupted:
                 raise KeyboardInterrupt
             if found.success and not found.winner.limits.any():
