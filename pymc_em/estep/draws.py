@@ -1,14 +1,15 @@
-"""Draw the latents jointly, given the data: one draw for each point of the parameters."""
+"""Draw the latents jointly, given the data: one draw for each point of the parameters.
 
-from collections.abc import Collection, Sequence
+`Marginal.draw` instead gives many stratified draws at one point, for averages.
+"""
+
+from collections.abc import Collection
 
 import numpy as np
 
-from pymc_em.compute.terms.evaluators import GeneralPass
 from pymc_em.estep.choose import choose_marginal
-from pymc_em.estep.exact.draws import draw_states, pick, state_numbers
-from pymc_em.estep.exact.elimination import VariableElimination
-from pymc_em.estep.gaussian.step import GaussianMarginal, gaussian_marginal
+from pymc_em.estep.exact.draws import draw_states, pick
+from pymc_em.estep.gaussian.step import gaussian_marginal
 from pymc_em.estep.nodes.integrand import Integrand
 from pymc_em.estep.quadrature.blocks import dimensions, split_into_blocks
 from pymc_em.estep.quadrature.dense import DEGREES, central, student, weighted_points
@@ -42,7 +43,12 @@ def draw_latents(
     count = min(-(-len(x) * integrand.work // BATCH_ELEMENTS), len(x))
     batches = np.array_split(np.arange(len(x)), count)
     if integrand.sites.size and method != "sampled" and (exact := gaussian_marginal(problem)):
-        parts = [_gaussian(exact, x[batch], rng, labels) for batch in batches]
+        parts = []
+        for batch in batches:
+            states = exact.draw_states(x[batch], len(batch), rng)
+            noise = rng.standard_normal((integrand.sites.size, len(batch)))
+            own = exact.effects(x[batch], states, noise) | dict(states)
+            parts.append({name: own[name] for name in names})
         return {name: np.concatenate([part[name] for part in parts]) for name in names}
     values = np.empty((len(x), 0))
     if integrand.sites.size:
@@ -52,38 +58,9 @@ def draw_latents(
     parts = []
     for batch in batches if labels else ():
         tables = [table[:, 0] for table in integrand.tables(x[batch], values[batch, None])]
-        parts.append(_labels(problem, integrand.elimination, tables, rng, labels))
+        summed = integrand.elimination(tables, np.broadcast_to(1.0, len(problem.units)))
+        parts.append(draw_states(integrand.elimination, summed, len(batch), rng, names=labels))
     return found | {name: np.concatenate([part[name] for part in parts]) for name in labels}
-
-
-def _labels(
-    problem: Problem,
-    elimination: VariableElimination,
-    tables: Sequence[np.ndarray],
-    rng: np.random.Generator,
-    names: Collection[str],
-) -> Values:
-    summed = elimination(tables, np.broadcast_to(1.0, len(problem.units)))
-    return draw_states(elimination, summed, len(summed.log_likelihood), rng, names=names)
-
-
-def _gaussian(
-    marginal: GaussianMarginal, x: np.ndarray, rng: np.random.Generator, labels: set[str]
-) -> Values:
-    """The labels with the effects integrated out, and then the effects given them."""
-    problem, given = marginal.problem, [system(x) for system in marginal.systems]
-    read = {slot.latent.name for system in marginal.systems for slot in system.term.labels}
-    found: Values = {}
-    if labels | read:
-        plain = (GeneralPass(problem.layout, t)(x)[0] for t in problem.terms if not t.effects)
-        tables = [*(own.table for own in given), *plain]
-        found = _labels(problem, marginal.elimination, tables, rng, labels | read)
-    for system, own in zip(marginal.systems, given):
-        states = np.broadcast_to(state_numbers(system.term.labels, found), own.table[:, 0].shape)
-        values = (own.mean[:-1] + system.noise(x, rng))[system.pattern.positions]
-        values = np.take_along_axis(values, states.T[system.site_blocks, :, None], 2)[..., 0].T
-        found |= {v.name: values[:, at : at + v.size] for v, at in system.offsets.items()}
-    return found
 
 
 def _resampled(whole: Integrand, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:

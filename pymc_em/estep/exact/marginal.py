@@ -86,14 +86,15 @@ class ExactMarginal(Marginal):
     def draw(
         self, x: np.ndarray, count: int, rng: np.random.Generator, hard: bool = False
     ) -> dict[str, np.ndarray]:
-        return label_values(self.problem.labels, self._draw_states(x, count, rng, hard))
+        return label_values(self.problem.labels, self.draw_states(x[None], count, rng, hard))
 
-    def _draw_states(
-        self, x: np.ndarray, count: int, rng: np.random.Generator, hard: bool
+    def draw_states(
+        self, x: np.ndarray, count: int, rng: np.random.Generator, hard: bool = False
     ) -> States:
+        """The labels' state numbers (draw, site), at `x` (1 or draw, P)."""
         if not self.problem.labels:
             return {}
-        tables = [tabulate(x[None])[0] for tabulate in self.tabulators]
+        tables = [tabulate(x)[0] for tabulate in self.tabulators]
         summed = self.elimination(tables, np.broadcast_to(1.0, len(self.problem.units)), hard)
         return draw_states(self.elimination, summed, count, rng, hard)
 

@@ -9,7 +9,7 @@ from pymc_em.estep.contract import (
     Posterior,
     Traits,
 )
-from pymc_em.estep.exact.draws import label_values, state_numbers
+from pymc_em.estep.exact.draws import States, label_values, state_numbers
 from pymc_em.estep.exact.marginal import ExactMarginal
 from pymc_em.estep.gaussian.dense_design import has_dense_design
 from pymc_em.estep.gaussian.moments import matched_noise
@@ -119,10 +119,13 @@ class GaussianMarginal(ExactMarginal):
     def draw(
         self, x: np.ndarray, count: int, rng: np.random.Generator, hard: bool = False
     ) -> dict[str, np.ndarray]:
-        states = self._draw_states(x, count, rng, hard)
-        drawn = label_values(self.problem.labels, states)
-        sizes = [system.pattern.n_sites for system in self.systems]
-        noises = np.split(matched_noise(sum(sizes), count, rng), np.cumsum(sizes))
-        for system, noise in zip(self.systems, noises):
-            drawn |= system.draw(x, state_numbers(system.term.labels, states), noise)
+        states = self.draw_states(x[None], count, rng, hard)
+        noise = matched_noise(sum(effect.size for effect in self.problem.effects), count, rng)
+        return label_values(self.problem.labels, states) | self.effects(x[None], states, noise)
+
+    def effects(self, x: np.ndarray, states: States, noise: np.ndarray) -> dict[str, np.ndarray]:
+        """Given the labels, at `x` (1 or draw, P), from standard normal `noise` (site, draw)."""
+        ends, drawn = np.cumsum([system.pattern.n_sites for system in self.systems]), {}
+        for system, own in zip(self.systems, np.split(noise, ends)):
+            drawn |= system.draw(x, state_numbers(system.term.labels, states), own)
         return drawn

@@ -128,12 +128,12 @@ class GaussianSystem:
         return given.table - lost[:, None, None], q
 
     def draw(self, x: np.ndarray, states: np.ndarray, noise: np.ndarray) -> dict[str, np.ndarray]:
-        """Each latent (draw, site) at `x` (P,), given the `states` (draw, block) and `noise`."""
-        precision, mean = self._precision(x[None])[:, 0], self(x[None]).mean[:-1, 0]
+        """Each latent (draw, site) at `x` (1 or draw, P), given the `states` (draw, block)."""
+        precision, mean = self._precision(x), self(x).mean[:-1]
         states, drawn = states[:, self.site_blocks % states.shape[1]], np.zeros(noise.T.shape)
         for state in np.unique(states):
-            own = Factorisation(self.pattern, precision[:, [state]]).correlate(noise)
-            own += mean[:, [state]]
+            own = Factorisation(self.pattern, precision[..., state]).correlate(noise)
+            own += mean[..., state]
             drawn = np.where(states == state, own[self.pattern.positions].T, drawn)
         return {latent.name: drawn[:, at : at + latent.size] for latent, at in self.offsets.items()}
 
@@ -178,14 +178,6 @@ class GaussianSystem:
             table = np.where(np.isfinite(table), table, -np.inf)
             mean, covariance = (np.where(np.isfinite(m), m, 0) for m in (mean, covariance))
         return table, mean, covariance, rounding
-
-    def noise(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """A draw of the latents less their mean, as (position, start, state)."""
-        precision = np.asarray(sum(reader.precision(x) for reader in self.readers))
-        shape = (len(x), self.term.n_nodes)
-        values = np.broadcast_to(precision, (len(precision), *shape)).reshape(len(precision), -1)
-        normals = rng.standard_normal((self.pattern.n_sites, values.shape[1]))
-        return Factorisation(self.pattern, values).correlate(normals).reshape(-1, *shape)
 
     def summaries(self, given: Conditional, weights: np.ndarray) -> dict[str, dict]:
         """Each latent's mean and standard deviation, for the first start's `weights`."""
