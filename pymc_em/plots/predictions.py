@@ -12,6 +12,7 @@ from scipy import stats
 
 from pymc_em.inference.fitted import ModelLike
 from pymc_em.inference.prediction.forecast import forecast_with_past
+from pymc_em.inference.prediction.predictor import Predictor
 from pymc_em.inference.prediction.residuals import residuals_and_means
 from pymc_em.plots.canvas import GREY, colours, legend, most_panels, panels, plain, thinned
 from pymc_em.settings import check_choice, chosen_names
@@ -153,7 +154,7 @@ def plot_forecast(
     >>> idata = pymc_em.fit(model, random_seed=0, progressbar=False)
     >>> plot = pymc_em.plot_forecast(idata, 3, model=model)
     """
-    found, observed = forecast_with_past(idata, steps, data, None, ci_prob, model)
+    found, observed = forecast_with_past(Predictor.of(idata, model, ci_prob), steps, data, None)
     series = []
     pasts = {name: observed[name]() for name in chosen_names(var_names or None, list(observed))}
     for name in pasts:

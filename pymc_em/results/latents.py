@@ -76,7 +76,7 @@ def with_labels(array: xr.DataArray, analysis: Analysis, latent: Latent) -> xr.D
 def _note_bounds(mean: xr.DataArray, domain: Domain) -> None:
     """So that an interval can be drawn within them, without the model."""
     bounds = np.min(domain.low), 1.0 if domain.simplex else np.max(domain.high)
-    if np.isfinite(bounds).any() and not domain.circular:
+    if np.isfinite(bounds).any() and not (domain.circular or domain.contrasts):
         mean.attrs["lower"], mean.attrs["upper"] = map(float, bounds)
 
 

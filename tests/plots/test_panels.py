@@ -94,3 +94,20 @@ def test_each_family_has_a_line(step):
     assert lines == {"tied": [6, 4], "full": [3, 5]}
     assert [tick.get_text() for tick in ax.get_xticklabels()] == ["2", "3"]
     assert_allclose(ax.collections[0].get_offsets(), [[0, 3]])
+
+
+@pytest.mark.parametrize("form", ["zero sum", "steps"])
+def test_an_effect_in_other_coordinates_is_drawn_at_its_mean(form):
+    y = np.array([-2.0, -1.5, 0.2, 1.1, 2.4])
+    with pm.Model() as model:
+        tau = pm.HalfNormal("tau")
+        if form == "steps":
+            b = pm.Normal("b", 0, tau, shape=5).cumsum()
+        else:
+            b = pm.ZeroSumNormal("b", tau, shape=5)
+        pm.Normal("y", b, 0.5, observed=y)
+    idata = plain.fit(model, initvals={"tau": 1.0}, latent=["b"])
+    mean = idata.latent_posterior.b_mean.values
+    (ax,) = axes(pymc_em.plot_mixture(idata, model, x=np.arange(5)))
+    drawn = ax.lines[0].get_ydata() if ax.lines else ax.collections[1].get_segments()[0][:, 1]
+    assert_allclose(drawn, mean.cumsum() if form == "steps" else mean, atol=1e-8)

@@ -32,6 +32,8 @@ def forecast(
     var_names: Sequence[Any] | None = None,
     ci_prob: float = 0.95,
     model: ModelLike = None,
+    random_seed: Any = 0,
+    progressbar: bool = True,
 ) -> xr.Dataset:
     """Predict the steps after the end of each sequence of a Markov chain or a latent series.
 
@@ -49,6 +51,9 @@ def forecast(
         The probability of the equal-tailed interval.
     model : pm.Model or EM, optional
         By default, the model on the context stack.
+    random_seed : int or Generator
+        For latents that have to be drawn. The default gives the same answer on every call.
+    progressbar : bool
 
     Returns
     -------
@@ -66,20 +71,18 @@ def forecast(
     >>> ahead["y_mean"].values.round(2)
     array([9. , 8.2])
     """
-    return forecast_with_past(idata, steps, data, var_names, ci_prob, model)[0]
+    predictor = Predictor.of(idata, model, ci_prob, random_seed, progressbar)
+    return forecast_with_past(predictor, steps, data, var_names)[0].assign_attrs(ci_prob=ci_prob)
 
 
 def forecast_with_past(
-    idata: xr.DataTree,
+    predictor: Predictor,
     steps: int,
     data: Mapping[Any, Any] | None,
     var_names: Sequence[Any] | None,
-    ci_prob: float,
-    model: ModelLike,
 ) -> tuple[xr.Dataset, Mapping[str, Callable[[], xr.DataArray]]]:
     """The forecast, and the way to each observed variable's data, with the last steps lined up."""
     check_count("steps", steps)
-    predictor = Predictor.of(idata, model, ci_prob)
     estimator, plain, sources = predictor.estimator, predictor.model, predictor.sources
     problem = estimator.analysis.problem
     found: dict[str, xr.DataArray] = {}
@@ -102,7 +105,7 @@ def forecast_with_past(
                     raise ValueError(f"'{name}' does not run in time. Use `predict` for it.")
     observed = [s for s in sources if s.data is not None and f"{s.name}_mean" in found]
     pasts = {s.name: partial(_past, s, ahead, found[f"{s.name}_mean"].dims) for s in observed}
-    return as_dataset(found).assign_attrs(ci_prob=ci_prob), pasts
+    return as_dataset(found), pasts
 
 
 def _past(source: ModelVariable, ahead: Scenario, dims: tuple) -> xr.DataArray:

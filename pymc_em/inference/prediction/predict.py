@@ -22,6 +22,8 @@ def predict(
     var_names: Sequence[Any] | None = None,
     ci_prob: float = 0.95,
     model: ModelLike = None,
+    random_seed: Any = 0,
+    progressbar: bool = True,
 ) -> xr.Dataset:
     """Predict new observations, and the Deterministics, for the fitted rows or for new ones.
 
@@ -44,6 +46,9 @@ def predict(
         The probability of the equal-tailed interval.
     model : pm.Model or EM, optional
         By default, the model on the context stack. It must hold the data that were fitted.
+    random_seed : int or Generator
+        For latents that have to be drawn. The default gives the same answer on every call.
+    progressbar : bool
 
     Returns
     -------
@@ -60,7 +65,7 @@ def predict(
     >>> new["y_mean"].values.round(1), new["y_ub"].values.round(1)
     (array([20.]), array([22.]))
     """
-    predictor = Predictor.of(idata, model, ci_prob)
+    predictor = Predictor.of(idata, model, ci_prob, random_seed, progressbar)
     plain, sources, coords = predictor.model, predictor.sources, coords or {}
     if not len(
         arrays := read_data(plain, sources, data, predictor.estimator.model.coords | dict(coords))

@@ -20,7 +20,7 @@ from pymc_em.estep.quadrature.dense import dense_posterior
 from pymc_em.estimator import Estimator
 from pymc_em.graph.freeze import Freezer, ShapeMismatchError
 from pymc_em.graph.function import Function
-from pymc_em.inference.draws import packed_draws
+from pymc_em.inference.draws import packed_draws, spawn_seeds, tracked
 from pymc_em.inference.fitted import ModelLike, matching_estimator, require_in_memory, resolve
 from pymc_em.model.problem import Problem
 from pymc_em.model.reading.moments import is_angle
@@ -40,6 +40,8 @@ N_DRAWS, MOST_VALUES = 4096, 2**24
 """Where the latents are drawn: how often, and how many numbers that may take."""
 MOST_INTEGRALS = 100
 """With more draws than this, latents that have no closed form are drawn once for each."""
+MANY_BLOCKS = 100
+"""Fewer are done before a progress bar could be read."""
 UNSEEN = "(unobserved)"
 """The name of the term whose rows are predicted."""
 
@@ -54,12 +56,14 @@ def predictive_of(scenario: Scenario, name: str, **options: Any) -> Predictive:
     return distribution_of(scenario, source, **options)
 
 
-def resolved_fits(problem: Problem, method: str | None, x: np.ndarray) -> list[dict[str, TermFit]]:
+def resolved_fits(
+    problem: Problem, method: str | None, x: np.ndarray, seed: int = 0
+) -> list[dict[str, TermFit]]:
     """At each `x` (draw, P), the fits of the unobserved terms, on nodes that resolve quantiles."""
     marginal, found = choose_marginal(problem, method), []
     terms = [term for term in problem.terms if term.name.endswith(UNSEEN)]
     exact = marginal.traits.method in ("exact", "gaussian")
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     if len(x) > MOST_INTEGRALS and not exact:
         drawn = draw_latents(problem, x, rng, method)
         return [{t.name: fit_at(t, drawn, slice(i, i + 1)) for t in terms} for i in range(len(x))]
@@ -90,9 +94,18 @@ class Predictor:
     """With plain tensors."""
     sources: list[ModelVariable]
     levels: tuple[float, float]
+    seed: int
+    progressbar: bool
 
     @classmethod
-    def of(cls, idata: xr.DataTree, model: ModelLike, ci_prob: float = 0.95) -> "Predictor":
+    def of(
+        cls,
+        idata: xr.DataTree,
+        model: ModelLike,
+        ci_prob: float = 0.95,
+        random_seed: Any = 0,
+        progressbar: bool = False,
+    ) -> "Predictor":
         check_probability("ci_prob", ci_prob)
         if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
             raise ValueError("This is neither a fit nor draws: it has no `posterior` group.")
@@ -106,7 +119,10 @@ class Predictor:
             estimator = estimator_of(model)
         x = np.concatenate(packed_draws(estimator.analysis, idata["posterior"].to_dataset()))
         plain, tail = with_plain_tensors(estimator.analysis.model), (1 - ci_prob) / 2
-        return cls(estimator, x, plain, read_sources(plain, Freezer()), (tail, 1 - tail))
+        (seed,) = spawn_seeds(np.random.default_rng(random_seed), 1)
+        return cls(
+            estimator, x, plain, read_sources(plain, Freezer()), (tail, 1 - tail), seed, progressbar
+        )
 
     @property
     def observed(self) -> list[str]:
@@ -152,19 +168,25 @@ class Predictor:
             rows = unobserved(UNSEEN, predictive.slots, predictive.n_rows)
             problem = self._extended(scenario, rows)
             fits = [
-                own[UNSEEN] for own in resolved_fits(problem, self.estimator.target.e_step, self.x)
+                own[UNSEEN]
+                for own in resolved_fits(problem, self.estimator.target.e_step, self.x, self.seed)
             ]
         n_points = max(N_POINTS // len(self.x), 4)
         has_effects = not all(slot.latent.is_label for slot in predictive.slots)
         found = np.empty((len(SUFFIXES), predictive.n_cells, predictive.n_rows))
-        for block in predictive.blocks(min(len(self.x), 64) * (n_points if has_effects else 1)):
+
+        def describe(block: np.ndarray) -> None:
             mixture = Components.pooled(
                 [
-                    predictive.given(x, fit, block, block, n_points, seed)
-                    for seed, (x, fit) in enumerate(zip(self.x, fits))
+                    predictive.given(x, fit, block, block, n_points, self.seed + number)
+                    for number, (x, fit) in enumerate(zip(self.x, fits))
                 ]
             )
             found[..., block] = mixture.mean, mixture.sd, *map(mixture.quantile, self.levels)
+
+        blocks = list(predictive.blocks(min(len(self.x), 64) * (n_points if has_effects else 1)))
+        shown = self.progressbar and len(blocks) > MANY_BLOCKS
+        tracked(map(describe, blocks), len(blocks), "Prediction", shown)
         for slot in predictive.slots:
             found[..., np.append(scenario.undefined(slot.latent.name), False)[slot.sites]] = np.nan
         return dict(zip(SUFFIXES, found.mT + 0.0))
@@ -177,7 +199,9 @@ class Predictor:
             unobserved(f"{v.name} {UNSEEN}", [Slot(v, np.arange(v.size))], v.size) for v in latents
         ]
         problem, x = self._extended(scenario, *rows), self.x.repeat(-(-N_DRAWS // len(self.x)), 0)
-        drawn = draw_latents(problem, x, np.random.default_rng(0), self.estimator.target.e_step)
+        drawn = draw_latents(
+            problem, x, np.random.default_rng(self.seed), self.estimator.target.e_step
+        )
         values, sites = [], {term.name: term.slots[0].sites for term in problem.terms if term.slots}
         for latent, term in zip(latents, rows):
             own = drawn[latent.name][:, sites[term.name]].reshape(len(x), *latent.shape)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import scipy.sparse
 from pytensor.graph import Variable
 
 from pymc_em.graph.freeze import constant
@@ -97,9 +98,10 @@ class Contrasts:
             elements = np.moveaxis(elements, -1, axis)
         if self.sums:
             return elements.ravel()
-        return np.bincount(
-            self.sites.ravel(), (self.weights * elements.ravel()).ravel(), elements.size
-        )
+        rows = np.broadcast_to(np.arange(elements.size), self.sites.shape)
+        entries = self.weights.ravel(), (rows.ravel(), self.sites.ravel())
+        matrix = scipy.sparse.csr_array(entries, (elements.size,) * 2)
+        return scipy.sparse.linalg.lsqr(matrix, elements.ravel(), atol=1e-12, btol=1e-12)[0]
 
 
 def _haar(length: int) -> tuple[np.ndarray, np.ndarray]:
