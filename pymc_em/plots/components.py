@@ -159,7 +159,7 @@ def read_observed(fitted: Fitted) -> Iterator[ObservedFit]:
     problem, posterior = analysis.problem, analysis.posterior(fitted.x, fitted.hard)
     for latent in problem.latents:
         found = posterior.summaries[latent.name]
-        own = found.get("mode", found.get("mean"))
+        own = found["mode" if "mode" in found else "mean"]
         if latent.is_label:
             own = np.searchsorted(np.asarray(latent.states), own)
         elif contrasts := latent.domain.contrasts:

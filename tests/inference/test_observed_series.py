@@ -4,10 +4,13 @@ import numpy as np
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 from statsmodels.tsa.ar_model import AutoReg
 from statsmodels.tsa.statespace.sarimax import SARIMAX
 
 import pymc_em
+from pymc_em.graph.freeze import Freezer
+from pymc_em.model.scenario.lags import given_earlier_steps
 from tests.inference.predicting import assert_normal, estimate, fit_at
 
 Y = np.random.default_rng(0).normal(size=(2, 20)).cumsum(1)
@@ -97,3 +100,33 @@ def test_a_diffusion_has_the_residuals_of_its_steps():
     idata = fit_at(model, rate=0.5)
     expected = Y[0, 1:] - Y[0, :-1] * (1 - 0.25 * estimate(idata, "rate"))
     assert_allclose(pymc_em.residuals(idata, model).y, np.r_[np.nan, expected], 1e-6)
+
+
+@pytest.mark.parametrize("latent", ["class", "effect"])
+def test_series_with_latents_of_their_own_have_standard_normal_residuals(latent):
+    rng, y = np.random.default_rng(1), np.zeros((150, 4))
+    shift = rng.choice([-1.0, 1.0], 150) if latent == "class" else rng.normal(size=150)
+    for step in range(1, 4):
+        y[:, step] = rng.normal(shift + 0.5 * y[:, step - 1], 2)
+    with pm.Model() as model:
+        b = (
+            pm.Normal("b", shape=150)
+            if latent == "effect"
+            else 2 * pm.Bernoulli("z", 0.5, shape=150) - 1
+        )
+        rho, first = pm.math.stack([b, np.full(150, 0.5)], -1), pm.Normal.dist(0, 9)
+        pm.AR("y", rho, sigma=pm.HalfFlat("sigma"), constant=True, init_dist=first, observed=y)
+    idata = fit_at(model, ["b"] * (latent == "effect"), sigma=2.0)
+    found = pymc_em.residuals(idata, model, random_seed=0)
+    assert found.attrs["given"] == "a draw of the latents" and found.y[:, 0].isnull().all()
+    assert stats.kstest(found.y[:, 1:].values.ravel(), "norm").pvalue > 0.05
+    assert abs(np.corrcoef(found.y[:, 1], found.y[:, 2])[0, 1]) < 0.2
+
+
+def test_a_missing_return_counts_as_its_variance():
+    y = np.array([1.0, np.nan, -2.0])
+    steps = given_earlier_steps(pm.GARCH11.dist(0.5, 0.2, 0.6, 1.0, shape=3), y)
+    second = 0.5 + 0.2 * 1 + 0.6 * 1
+    assert_allclose(
+        Freezer().value(steps.owner.inputs[-1]) ** 2, [1, second, 0.5 + 0.8 * second], 1e-6
+    )

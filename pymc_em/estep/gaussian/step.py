@@ -125,7 +125,8 @@ class GaussianMarginal(ExactMarginal):
 
     def effects(self, x: np.ndarray, states: States, noise: np.ndarray) -> dict[str, np.ndarray]:
         """Given the labels, at `x` (1 or draw, P), from standard normal `noise` (site, draw)."""
-        ends, drawn = np.cumsum([system.pattern.n_sites for system in self.systems]), {}
+        ends = np.cumsum([system.pattern.n_sites for system in self.systems])
+        drawn: dict[str, np.ndarray] = {}
         for system, own in zip(self.systems, np.split(noise, ends)):
             drawn |= system.draw(x, state_numbers(system.term.labels, states), own)
         return drawn

@@ -11,7 +11,7 @@ from pymc_em.inference.fitted import Fitted, ModelLike, resolve
 from pymc_em.optimize.labels.components import ComponentSet
 from pymc_em.optimize.labels.relabelling import Relabelling, Symmetry
 from pymc_em.results.groups import report
-from pymc_em.results.stored import store_target
+from pymc_em.results.stored import store_target, stored_point
 from pymc_em.settings import SearchOptions
 
 PRIORS_DIFFER = (
@@ -194,7 +194,7 @@ def _order(
         if changed.any():
             keys, states = values[:, np.argmax(changed == changed.max())], np.array(symmetry.states)
             # States that cannot move count too, if the variable has an entry for each.
-            for line in _lines(fitted.idata["posterior"][name].values[0, 0], len(wanted)):
+            for line in _lines(stored_point(fitted.idata)[name], len(wanted)):
                 if np.allclose(line[states], keys, 1e-9, 0):
                     return np.argsort(line, kind="stable")
             wanted[states], varies = states[np.argsort(keys, kind="stable")], True

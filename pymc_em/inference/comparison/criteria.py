@@ -103,8 +103,8 @@ def _scores(idata: xr.DataTree) -> dict[str, Any]:
 
 def check_comparable(restrictions: Mapping[Any, Mapping[Any, Any]]) -> None:
     """Refuse likelihoods with different improper priors, whose scale is arbitrary."""
-    counts = {name: own.get("n_improper") for name, own in restrictions.items()}
-    known = sorted((name for name in counts if counts[name] is not None), key=counts.__getitem__)
+    counts = {name: own["n_improper"] for name, own in restrictions.items() if "n_improper" in own}
+    known = sorted(counts, key=counts.__getitem__)
     if known and counts[known[0]] != counts[known[-1]]:
         raise ValueError(
             f"The likelihood of {known[-1]!r} is restricted (REML): it integrates "

@@ -11,6 +11,7 @@ from scipy.special import ndtri
 
 from pymc_em.estep.contract import TermFit
 from pymc_em.inference.prediction.predictor import UNSEEN, predictive_of
+from pymc_em.model.reading.mixtures import support_ndim
 from pymc_em.model.reading.moments import Fact
 from pymc_em.model.scenario.extension import unobserved
 from pymc_em.model.scenario.graphs import Scenario
@@ -32,6 +33,8 @@ class Observed:
         self.name, first = source.name, predictive_of(scenario, source.name)
         self.slots, self.batch, self.parts = first.slots, first.batch, [first]
         """There is a part for each cell, which describes it given the cells before it."""
+        self.is_series = bool(support_ndim(source.rv)) and first.batch == first.shape
+        """Whether its steps are described one by one, though the fit has only their sum."""
         present = np.ones(source.shape, bool) if source.missing is None else ~source.missing
         self.values, self.present = (
             a.reshape(len(first.rows), -1).T for a in (source.data, present)

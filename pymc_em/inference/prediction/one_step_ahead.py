@@ -34,6 +34,8 @@ def condition_on_earlier(
 ) -> bool:
     """Record the residuals of variables that read latents, if there is a way to."""
     problem = analysis.problem
+    if any(variable.is_series for variable in variables):
+        return False  # Its later steps cannot be hidden from the E-step.
     if _by_kalman(problem, variables, x) or _by_chain(problem, variables, x):
         return True
     turns = _turns(variables)
