@@ -10,9 +10,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_em.analysis import Analysis
 from pymc_em.estep.contract import Posterior
 from pymc_em.estep.expectations import Expectations, MeanAndSd
-from pymc_em.graph.freeze import Freezer
-from pymc_em.model.reading.annotations import range_of, state_labels
-from pymc_em.model.reading.domains import read_domain
+from pymc_em.model.reading.annotations import range_of, state_labels, support_of
 from pymc_em.model.types.variables import Domain, Latent
 from pymc_em.results.datasets import as_dataset, coordinate, labelled, unused
 from pymc_em.results.predictive.imputation import imputed
@@ -59,9 +57,7 @@ def latent_dataset(
     for source in incomplete:
         for suffix, values in imputed(analysis, posterior, x, source).items():
             arrays[f"{source.name}_{suffix}"] = labelled(model, source.name, values, source.dims)
-        domain = read_domain(source.rv, None, source.shape, Freezer())
-        counts = source.discrete and np.min(source.data) >= 0  # type: ignore[arg-type]
-        _note_bounds(arrays[f"{source.name}_mean"], Domain(0.0) if counts else domain)
+        _note_bounds(arrays[f"{source.name}_mean"], Domain(*support_of(source)))
     return as_dataset(arrays)
 
 

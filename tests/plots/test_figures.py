@@ -233,3 +233,12 @@ def test_ellipses_follow_each_component_s_covariance(nu):
         for ring, mean, own in zip(ax.patches[1::2], plain.estimate(idata)["mu"], covariances):
             gaps, own = ring.get_xy() - mean[pair], own[np.ix_(pair, pair)] * (1.5 if nu else 1)
             assert_allclose(np.vecdot(gaps @ np.linalg.inv(own), gaps), stats.chi2.ppf(0.95, 2))
+
+
+def test_a_missing_positive_value_has_the_interval_of_its_distribution():
+    with pm.Model() as model, pytest.warns(pm.exceptions.ImputationWarning):
+        pm.Exponential("y", pm.HalfFlat("rate"), observed=[1.0, np.nan, 3.0])
+    (ax,) = axes(pymc_em.plot_latents(plain.fit(model, initvals={"rate": 0.5})))
+    assert_allclose(
+        ax.collections[0].get_segments()[0][:, 1], stats.expon.interval(0.95, 0, 2), 1e-4
+    )

@@ -6,7 +6,8 @@ import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
 import pytensor.scalar.math as special
-from pymc.distributions.mixture import MixtureRV
+from pymc.distributions.continuous import PositiveContinuous, UnitContinuous
+from pymc.distributions.mixture import MixtureRV, _HurdleRV
 from pytensor.compile import ViewOp
 from pytensor.graph import Variable
 from pytensor.graph.traversal import toposort
@@ -16,7 +17,7 @@ from pytensor.tensor.special import Softmax
 from pymc_em.graph.numpy_ops import READS, numpy_index
 from pymc_em.graph.stable import unwrapped
 from pymc_em.model.markov_chain import MarkovChainRV
-from pymc_em.model.reading.mixtures import support_ndim
+from pymc_em.model.reading.mixtures import components_of, support_ndim
 from pymc_em.model.types.variables import Latent, ModelVariable
 
 
@@ -68,3 +69,15 @@ def range_of(graph: Variable) -> tuple[float, float]:
         case ps.Tanh():
             return -1.0, 1.0
     return -np.inf, np.inf
+
+
+def support_of(source: ModelVariable) -> tuple[float, float]:
+    """Bounds that the family of an observed variable sets."""
+    families = [rv.owner.op for rv in components_of(source.rv)]
+    if all(isinstance(op, UnitContinuous | pm.Bernoulli) for op in families):
+        return 0.0, 1.0
+    positive = all(
+        isinstance(op, PositiveContinuous | UnitContinuous | _HurdleRV) for op in families
+    )
+    counts = source.discrete and np.nanmin(source.data_with_nan) >= 0
+    return 0.0 if positive or counts else -np.inf, np.inf
