@@ -10,14 +10,14 @@ from pymc_em.optimize.solvers.run import Run, Status
 Snapshot = dict[str, np.ndarray]
 _PATHS = ("points", "log_likelihoods", "objectives", "passes")
 _REALS = ("u", "grad", "value", "em_step", "move", "gain", "left", "left_before", "stretch")
-_COUNTS = ("tries", "escapes", "n_iter", "ended", "idle", "plain_until")
+_COUNTS = ("tries", "escapes", "n_iter", "n_failed", "ended", "idle", "plain_until")
 
 
 def _by_start(solver: AcceleratedEM) -> dict[str, np.ndarray]:
     """Views of the solver's own arrays, with the starts on their first axis."""
     arrays = {name: getattr(solver, name) for name in _REALS + _COUNTS}
     secants = solver.secants
-    return arrays | {"pairs": secants.pairs.swapaxes(0, 1), "curvature": secants.inverse_curvature}
+    return arrays | {name: getattr(secants, name) for name in ("pairs", "inverse", "n_learnt")}
 
 
 def snapshot(solver: AcceleratedEM, starts: np.ndarray) -> Snapshot:

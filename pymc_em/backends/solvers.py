@@ -11,9 +11,12 @@ from pymc_em.backends.snapshot import Snapshot, restore, snapshot
 from pymc_em.compute.executor import Executor, on_worker
 from pymc_em.optimize.context import SearchContext
 from pymc_em.optimize.em_objective import EMObjective
-from pymc_em.optimize.solvers.em import AcceleratedEM
+from pymc_em.optimize.solvers.em import NEVER, AcceleratedEM
 from pymc_em.optimize.solvers.run import Run
 from pymc_em.settings import SearchOptions
+
+type Until = tuple[float, int, int]
+"""The arguments of `advance` that say where to stop."""
 
 
 class WorkerPool:
@@ -28,10 +31,10 @@ class WorkerPool:
         guide = replace(objective.guide, model_graph=light)
         self.objective = executor.send(replace(objective, model_graph=light, guide=guide))
 
-    def advance(self, solver: AcceleratedEM, starts: np.ndarray, tol: float, max_iter: int) -> None:
+    def advance(self, solver: AcceleratedEM, starts: np.ndarray, until: Until) -> None:
         client, homes = self.executor.client, self.executor.homes()[: len(starts)]
         groups = [starts[first :: len(homes)] for first in range(len(homes))]
-        job = on_worker, _advanced, self.objective, solver.options, tol, max_iter
+        job = on_worker, _advanced, self.objective, solver.options, until
         futures = [
             client.submit(*job, snapshot(solver, group), pure=False, **home)
             for group, home in zip(groups, homes)
@@ -41,12 +44,12 @@ class WorkerPool:
 
 
 def _advanced(
-    objective: EMObjective, options: SearchOptions, tol: float, max_iter: int, saved: Snapshot
+    objective: EMObjective, options: SearchOptions, until: Until, saved: Snapshot
 ) -> Snapshot:
     starts = np.arange(len(saved["u"]))
     solver = AcceleratedEM(objective, saved["u"], [Run("") for _ in starts], options)
     restore(solver, starts, saved)
-    solver.advance(starts, tol, max_iter)
+    solver.advance(starts, *until)
     return snapshot(solver, starts)
 
 
@@ -54,11 +57,11 @@ class _ManagedSolver(AcceleratedEM):
     checkpoint: Checkpoint | None = None
     pool: WorkerPool | None = None
 
-    def advance(self, starts: np.ndarray, tol: float, max_iter: int) -> None:
+    def advance(self, starts: np.ndarray, tol: float, max_iter: int, pause: int = NEVER) -> None:
         if self.pool and len(starts):
-            self.pool.advance(self, starts, tol, max_iter)
+            self.pool.advance(self, starts, (tol, max_iter, pause))
         else:
-            super().advance(starts, tol, max_iter)
+            super().advance(starts, tol, max_iter, pause)
         if self.checkpoint:
             self.checkpoint.write_if_due()
 

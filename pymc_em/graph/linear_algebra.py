@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -25,6 +26,9 @@ def _cholesky(matrix: np.ndarray) -> np.ndarray:
 
 def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Solve for a matrix on the right, with NaN where the system is singular."""
+    if np.isfinite(matrix).all():
+        with suppress(np.linalg.LinAlgError):
+            return np.linalg.solve(matrix, right)
     singular = ~(np.linalg.slogdet(matrix)[1] > -np.inf)[..., None, None]
     solution = np.linalg.solve(np.where(singular, np.eye(matrix.shape[-1]), matrix), right)
     return np.where(singular, np.nan, solution)
@@ -50,10 +54,7 @@ def _solve_triangular(op: Op, matrix: np.ndarray, right: np.ndarray) -> np.ndarr
         return _by_blas(upper[..., flip, flip], right[..., flip, :], batch, op.lower)
     if math.prod(batch) < 4 * size:
         # An upper triangle needs no pivoting, so the general solver keeps full accuracy on it.
-        upper = np.where(_upper_part(size), upper, 0)
-        if np.abs(upper.diagonal(0, -2, -1)).min(initial=1) > 0 and np.isfinite(upper).all():
-            return np.linalg.solve(upper, right)[..., flip, :]
-        return _solve(upper, right)[..., flip, :]
+        return _solve(np.where(_upper_part(size), upper, 0), right)[..., flip, :]
     solution = np.empty(batch + right.shape[-2:])
     for i in reversed(range(size)):  # Many small systems go faster together, a row at a time.
         rest = right[..., i, :]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph import Apply, Constant, Op, Variable
 from pytensor.graph.traversal import toposort
-from pytensor.scalar import LogicalComparison, ScalarConstant
+from pytensor.scalar import Add, LogicalComparison, Mul, ScalarConstant
 from pytensor.tensor import TensorConstant, TensorType
 from pytensor.tensor.basic import ExtractDiag, Join
 from pytensor.tensor.elemwise import DimShuffle
@@ -129,34 +130,43 @@ class _Simplifier:
     def _without_cholesky(self, node: Apply, inputs: list[Variable]) -> list[Variable] | None:
         """PyMC squares a Cholesky factor only to factor it again, which also costs digits."""
         root = self._root(inputs[0]) if _is_cholesky(node.op) else None
-        if root is None or root.type != node.outputs[0].type or root not in self._moved:
+        if root is None or root.type != node.outputs[0].type or None in root.type.shape:
             return None
-        sources, places = self._gather(self._moved[root])
-        zeros = [
-            v.data == 0 if isinstance(v, Constant) else np.zeros(v.type.shape, bool)
-            for v in sources
-        ]
-        if np.triu(~np.concatenate(zeros, axis=None)[places], 1).any():
+        if np.triu(self._may_be_nonzero(root), 1).any():
             return None
         root = self.gathered(root)
         return [root * disconnected_grad(pt.sign(pt.diagonal(root, 0, -2, -1)[..., None, :]))]
 
+    def _may_be_nonzero(self, variable: Variable) -> np.ndarray:
+        if isinstance(variable, Constant):
+            return variable.data != 0
+        if (moved := self._moved.get(variable)) and moved.nodes:
+            sources, places = self._gather(moved)
+            flags = [np.broadcast_to(self._may_be_nonzero(v), v.type.shape) for v in sources]
+            return np.concatenate(flags, axis=None)[places]
+        op = variable.owner and getattr(variable.owner.op, "scalar_op", None)
+        if variable.ndim > 1 and isinstance(op, Add | Mul):
+            join = np.logical_or if isinstance(op, Add) else np.logical_and
+            return reduce(join, map(self._may_be_nonzero, variable.owner.inputs))
+        return np.ones([length or 1 for length in variable.type.shape], bool)
+
     def _root(self, variable: Variable) -> Variable | None:
         """L, if the variable is ``L @ L.mT`` or a stack of such products."""
-        if (node := variable.owner) is None:
+        order: Sequence[int | str] = range(variable.ndim)
+        while variable.owner and isinstance(op := variable.owner.op, DimShuffle):
+            order = [axis if isinstance(axis, str) else op.new_order[axis] for axis in order]
+            variable = variable.owner.inputs[0]
+        node, rank = variable.owner, variable.ndim
+        if node is None or list(order[-2:]) != [rank - 2, rank - 1]:
             return None
-        last = variable.ndim - 1
-        match getattr(node.op, "core_op", node.op):
-            case Dot():
-                return self._roots.get(variable)
-            case DimShuffle(new_order=order, input_ndim=n) if order[-2:] == (n - 2, n - 1):
-                pass
-            case Join(axis=axis) if axis % variable.ndim < last - 1:
-                pass
-            case _:
-                return None
-        roots = [root for part in node.inputs if (root := self._root(part)) is not None]
-        return self._node(node, roots)[0] if len(roots) == len(node.inputs) else None
+        if isinstance(node.op, Join) and node.op.axis % rank < rank - 2:
+            roots = [root for part in node.inputs if (root := self._root(part)) is not None]
+            root = self._node(node, roots)[0] if len(roots) == len(node.inputs) else None
+        else:
+            root = self._roots.get(variable)
+        if root is None or list(order) == list(range(rank)):
+            return root
+        return self._node(root.dimshuffle(order).owner, [root])[0]
 
 
 def _moved_inputs(node: Apply, inputs: list[Variable]) -> int:

@@ -17,8 +17,10 @@ from pymc_em.mstep.penalized_q import PenalizedQ
 
 WIDEST_BLOCK = 300
 MOST_PROBES = 3000
-UNBORDERED = 100
-"""Among more coordinates than this, a few that link the rest are worth looking for."""
+ALWAYS_BORDERED = 100
+"""Fewer coordinates stay in one block if that is cheap or needs a shear, which no border takes."""
+CHEAP = 1500
+"""In numbers that Q goes through for one Hessian."""
 WIDEST_EXACT = 32
 """A longer mean takes its closed form even under a prior, where that is only a good step."""
 MANY_GROUPS = 16
@@ -115,9 +117,9 @@ class Prober:
 
     def border(self, coordinates: np.ndarray) -> np.ndarray:
         """Whether each coordinate is one of a few that Q links with most of the others."""
-        seeds = np.random.default_rng(0).choice(coordinates, (12, 1), replace=False)
-        shared = self.reach(list(seeds))[:, coordinates].mean(0) > 0.5
-        return shared & (shared.sum() <= min(len(coordinates) / 4, WIDEST_BLOCK))
+        seeds = np.random.default_rng(0).permutation(coordinates)[:12, None]
+        shared = self.reach(list(seeds))[:, coordinates].mean(0) > [[0.5], [0.9], [1]]
+        return shared[(shared.sum(1) <= min(len(coordinates) / 4, WIDEST_BLOCK)).argmax()]
 
     def scalar_form(self, coordinates: np.ndarray) -> Odds | Power | None:
         points = np.concatenate([self.moved([coordinates], times) for times in (0, 1, -2)])
@@ -210,24 +212,39 @@ def choose_updates(
 def _newton(prober: Prober, coordinates: np.ndarray) -> Newton:
     lonely = prober.lonely(coordinates)
     single, linked, border = coordinates[lonely], coordinates[~lonely], coordinates[:0]
-    groups = prober.groups_along_axis(linked) if linked.size else linked
-    if groups is None and len(linked) > UNBORDERED and (shared := prober.border(linked)).any():
+    if linked.size and (groups := prober.groups_along_axis(linked)) is not None:
+        return _in_blocks(prober, single, linked, groups, border)
+    if len(linked) <= ALWAYS_BORDERED:
+        whole = _in_blocks(prober, single, linked, None, border)
+        if whole.shear or whole.n_points < 4 or whole.n_points * prober.q.q.work < CHEAP:
+            return whole
+    if (shared := prober.border(linked)).any():
         border, linked = linked[shared], linked[~shared]
         lonely = prober.lonely(linked)
         single, linked = np.r_[single, linked[lonely]], linked[~lonely]
         groups = prober.groups_along_axis(linked) if linked.size else linked
+    elif len(linked) <= ALWAYS_BORDERED:
+        return whole
+    return _in_blocks(prober, single, linked, groups, border)
+
+
+def _in_blocks(
+    prober: Prober,
+    single: np.ndarray,
+    linked: np.ndarray,
+    groups: np.ndarray | None,
+    border: np.ndarray,
+) -> Newton:
     if groups is None:
-        many = len(linked) > MOST_PROBES
-        groups = np.zeros(len(linked), int) if many else prober.linked_groups(linked)
+        probed = 0 < len(linked) <= MOST_PROBES
+        groups = prober.linked_groups(linked) if probed else np.zeros(len(linked), int)
     by_width: dict[int, list] = {1: list(single[:, None])} if single.size else {}
     for group in np.unique(groups):
         members = linked[groups == group]
         for piece in np.array_split(members, -(-len(members) // WIDEST_BLOCK)):
             by_width.setdefault(len(piece), []).append(piece)
-    has_units = np.zeros(len(prober.u), bool)
-    has_units[coordinates] = np.isin(
-        prober.space.scale[coordinates], (TransformKind.IDENTITY, TransformKind.OTHER)
-    )
+    has_units, coordinates = np.zeros(len(prober.u), bool), np.r_[single, linked, border]
+    has_units[coordinates] = ~prober.space.unitless[coordinates]
     blocks = tuple(np.array(pieces) for pieces in by_width.values())
     blocks += (border[None],) * bool(border.size)
     newton = Newton(blocks, has_units, np.full(len(prober.u), FIXED_FD_STEP), bool(border.size))

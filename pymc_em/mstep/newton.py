@@ -76,11 +76,12 @@ class Newton:
         fd_steps: np.ndarray,
         tries: int,
         grads: np.ndarray | None = None,
+        tunes: bool = True,
     ) -> tuple[list[np.ndarray], np.ndarray]:
         """Minus the Hessians (start, block, member, member), and the steps that suited them.
 
         A border's whole columns (start, coordinate, member) come last. `grads` are those at
-        `points`, if they are known.
+        `points`, if they are known. Without `tunes`, steps that served are returned as they came.
         """
         if grads is None:
             grads = q.grads(self.points(u, fd_steps), self.coordinates)
@@ -92,8 +93,10 @@ class Newton:
             curvature[:, block] = np.abs(hessians[-1].diagonal(0, -2, -1))
         if self.bordered:
             hessians.append(own.transpose(1, 2, 0) / fd_steps[:, block])
-        size = np.fmin(fd_steps * np.sqrt(curvature), np.inf)
-        unsuited = (size > (1e4 if self.quadratic else 1)) & (fd_steps > 2e-13 * np.abs(u))
+        size, largest = np.fmin(fd_steps * np.sqrt(curvature), np.inf), 1e4 if self.quadratic else 1
+        if not tunes and ((size <= largest) & (size >= 1e-6))[:, self.has_units].all():
+            return hessians, fd_steps
+        unsuited = (size > largest) & (fd_steps > 2e-13 * np.abs(u))
         unsuited = (unsuited | (size < 1e-6) & (np.abs(grad) > 1e-30)) & self.has_units
         scaled = fd_steps * np.minimum(np.maximum(FD_STEP_IN_SE / size, 1e-4), 1e4)
         suited = np.where(self.has_units & ((size > 0) | unsuited), scaled, fd_steps)
@@ -145,7 +148,8 @@ class Newton:
         """The step for every coordinate of `u`; zero outside the blocks."""
         grad = here.gradient
         if not self.shear:
-            return self._solved(self.hessians(q, u, grad, self.fd_steps, 4, grads)[0], grad)
+            hessians = self.hessians(q, u, grad, self.fd_steps, 4, grads, tunes=False)[0]
+            return self._solved(hessians, grad)
         view = ShearedQ(q, u, self.shear[0])
         grad = view.along(grad)
         return view.move(self._solved(self.hessians(view, u, grad, self.shear[1], 4)[0], grad))

@@ -44,8 +44,7 @@ class PenalizedQ:
         if self.prior:
             log_prior, prior_slope = self.prior(x)
             value, grad = value + log_prior, grad + prior_slope
-        simplex = self.space.places[self.space.where[TransformKind.SIMPLEX]]
-        counts = x[..., simplex] * grad[..., simplex]
+        counts = (x * grad).take(self.space.places[self.space.where[TransformKind.SIMPLEX]], -1)
         return QValue(value, self.space.gradient(u, x, grad), counts)
 
     def grads(self, u: np.ndarray, coordinates: np.ndarray) -> np.ndarray:

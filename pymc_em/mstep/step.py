@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -34,15 +35,14 @@ class Stage:
         self.asking = [form for form in forms if not isinstance(form, Counts)]
         self.n_points = (newton.n_points if newton else 0) + bool(self.asking)
 
+    def points(self, u: np.ndarray) -> list[np.ndarray]:
+        """Arrays (point, start, coordinate): where the updates need the gradient."""
+        points = [self._perturbed(u)[None]] if self.asking else []
+        return [*points, self.newton.points(u, self.newton.fd_steps)] if self.newton else points
+
     def look(self, q: PenalizedQ, u: np.ndarray) -> Look:
-        newton, work = self.newton, (1 + self.n_points) * len(u) * q.q.work
-        if not self.n_points or work > SHARED_WORK or (newton and newton.shear):
-            return q(u), None
-        points = [u[None], *([self._perturbed(u)[None]] if self.asking else [])]
-        found = q(
-            np.concatenate([*points, newton.points(u, newton.fd_steps)] if newton else points)
-        )
-        return QValue(*(part[0] for part in found)), found.gradient[1:]
+        here, (grads,) = _look([self], q, u)
+        return here, grads
 
     def step(
         self, q: PenalizedQ, u: np.ndarray, here: QValue, grads: np.ndarray | None
@@ -101,6 +101,15 @@ class MStep:
         checks_last = bool(q.prior or self.stages[-1].newton)
         return look[0].gradient, self._sweep(q, u, look, checks_last)[0]
 
+    def propose_at_once(self, q: PenalizedQ, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The same with every update made from `u`. It points uphill, but may go too far."""
+        here, grads = _look(self.stages, q, u)
+        step = sum(stage.step(q, u, here, own) for stage, own in zip(self.stages, grads))
+        return here.gradient, u + self._allowed(u, step, here)
+
+    def _allowed(self, u: np.ndarray, step: np.ndarray, here: QValue) -> np.ndarray:
+        return self.capped(u, self.space.bounded(u + finite(step)) - u, here.gradient)
+
     def is_exact(self, q: PenalizedQ) -> bool:
         """Whether one sweep is sure to reach the maximum."""
         return len(self.stages) == 1 and not (q.prior or self.newton)
@@ -110,8 +119,7 @@ class MStep:
     ) -> tuple[np.ndarray, QValue]:
         for stage, following in zip(self.stages, [*self.stages[1:], _NO_STAGE]):
             here = look[0]
-            step = self.space.bounded(u + finite(stage.step(q, u, *look))) - u
-            step = self.capped(u, step, here.gradient)
+            step = self._allowed(u, stage.step(q, u, *look), here)
             if following is _NO_STAGE and not checks_last:
                 return u + step, here
             if step.any():
@@ -158,6 +166,17 @@ class MStep:
 
 
 _NO_STAGE = Stage(None, [])
+
+
+def _look(stages: list[Stage], q: PenalizedQ, u: np.ndarray) -> tuple[QValue, list]:
+    """Q at `u`, and each stage's gradients near it if one call for all of them is quicker."""
+    ends = list(accumulate((stage.n_points for stage in stages), initial=1))
+    newton = stages[0].newton
+    if ends[-1] == 1 or ends[-1] * len(u) * q.q.work > SHARED_WORK or (newton and newton.shear):
+        return q(u), [None] * len(stages)
+    found = q(np.concatenate([u[None], *(own for stage in stages for own in stage.points(u))]))
+    here = QValue(found.value[0], found.gradient[0], found.counts[0])
+    return here, [found.gradient[first:stop] for first, stop in pairwise(ends)]
 
 
 def _advance(

@@ -10,7 +10,7 @@ from pymc_em.optimize.certificate import certify
 from pymc_em.optimize.context import SearchContext
 from pymc_em.optimize.degeneracy.diagnosis import Diagnosis, diagnose
 from pymc_em.optimize.em_objective import EMObjective
-from pymc_em.optimize.solvers.em import AcceleratedEM
+from pymc_em.optimize.solvers.em import NEVER, AcceleratedEM
 from pymc_em.optimize.solvers.run import Run, Status
 from pymc_em.optimize.solvers.support import relabelled_inside
 from pymc_em.optimize.thresholds import (
@@ -24,9 +24,10 @@ from pymc_em.optimize.thresholds import (
 from pymc_em.settings import SearchOptions
 
 SHORT_TOL = 2e-3
-SHORT_RUNS = (6, 12, 25, 60, 150)
-"""After each of these iteration counts, the starts that lag hopelessly are dropped."""
-COLLAPSE_CHECKS = (12, 25, 60, 150, 400, 1000, 2500)
+LEADING_RUN, SHORT_RUN = 60, 150
+PAUSES = (7, 15, 23, 33, 45, 60, 80, 110, 150, 220, 400, 1000, 2500, NEVER)
+"""After so many moves, the runs that collapse or lag hopelessly are dropped."""
+SPARSE_CHECKS = (12, 25, 60, 150, 400)
 SHRUNK = 5.0
 """A scale whose logarithm is nearer than this to the pooled one is not worth checking."""
 
@@ -185,16 +186,12 @@ class MultiStart:
             return runs
         if self._takes_turns and not self.context.symmetries:
             # The others mostly end where the first does, and may take its curvature from there.
-            self._advance(solver, starts[:1], options.tol, min(SHORT_RUNS[3], options.max_iter))
+            self._advance(solver, starts[:1], options.tol, min(LEADING_RUN, options.max_iter))
             if runs[0].status == Status.CONVERGED and not self.diagnosis(runs[0]).fault:
                 self.finished.add(runs[0])
                 solver.leader = runs[0]
-        for length in SHORT_RUNS:
-            self._advance(
-                solver, starts, max(SHORT_TOL, options.tol), min(length, options.max_iter)
-            )
-            if not (starts := self._hopeful(solver, starts)).size:
-                break
+        short = max(SHORT_TOL, options.tol), min(SHORT_RUN, options.max_iter)
+        self._advance(solver, starts, *short, drops=True)
         self._finish(solver)
         return runs
 
@@ -207,7 +204,7 @@ class MultiStart:
         """Climb roughly, each start for as long as it may catch up by emptying components."""
         options, starts = self.options, np.arange(len(solver.runs))
         scores, bar = np.full(len(starts), -np.inf), -np.inf
-        for length in COLLAPSE_CHECKS[:-2]:
+        for length in SPARSE_CHECKS:
             tol = max(10 * SHORT_TOL, options.tol)
             self._advance(solver, starts, tol, min(options.max_iter, length))
             before, scores = scores, np.array([self.score(run) for run in solver.runs])
@@ -217,18 +214,26 @@ class MultiStart:
         return np.flatnonzero(scores >= bar)
 
     def _advance(
-        self, solver: AcceleratedEM, starts: np.ndarray, tol: float, max_iter: int
+        self,
+        solver: AcceleratedEM,
+        starts: np.ndarray,
+        tol: float,
+        max_iter: int,
+        drops: bool = False,
     ) -> None:
         """Climb, but give up on a run that heads for a collapse or a pole, and would creep on."""
-        for length in COLLAPSE_CHECKS:
-            if (
-                tol > 0
-                and length <= max_iter
-                and (early := starts[solver.n_iter[starts] < length]).size
-            ):
-                solver.advance(early, tol, length)
-                solver.abandon([start for start in early if self._diverging(solver.runs[start])])
-        solver.advance(starts, tol, max_iter)
+        runs = solver.runs
+        done = min((runs[start].n_iter for start in starts), default=0)
+        for pause in (pause for pause in PAUSES if pause > done) if tol else [NEVER]:
+            solver.advance(starts, tol, max_iter, pause)
+            if tol and pause > PAUSES[0]:
+                solver.abandon([start for start in starts if self._diverging(runs[start])])
+            going = [runs[s].status == Status.RUNNING and runs[s].n_iter < max_iter for s in starts]
+            starts = starts[np.array(going, bool)]
+            if drops and starts.size:
+                starts = self._hopeful(solver, starts)
+            if not starts.size:
+                return
 
     def _diverging(self, run: Run) -> bool:
         if run.status != Status.RUNNING:
@@ -260,8 +265,7 @@ class MultiStart:
         return run.objective + CONTENDER * self.objective.weight_scale + HOPE * recent
 
     def _hopeful(self, solver: AcceleratedEM, starts: np.ndarray) -> np.ndarray:
-        starts = starts[[solver.runs[start].status == Status.RUNNING for start in starts]]
-        bar = self._bar() if starts.size else 0
+        bar = self._bar()
         hopes = np.array([self._hope(solver.runs[start]) for start in starts])
         if bar == -np.inf:  # Should the leader prove degenerate, `_finish` takes the others up.
             leader = max((solver.runs[start] for start in starts), key=lambda run: run.objective)

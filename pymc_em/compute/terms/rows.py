@@ -17,6 +17,7 @@ from pymc_em.model.types.term import TermGraph
 BLOCK_ELEMENTS = 2**16
 """The size of one temporary array, chosen so that a few of them fit the cache."""
 LEAST_BLOCK = 256
+FEW_ELEMENTS = 2000
 
 
 def has_nan(grads: Iterable[np.ndarray]) -> bool:
@@ -49,12 +50,11 @@ class Rows:
 
     def _blocks(self, x: np.ndarray) -> Iterator[tuple[slice, list[np.ndarray]]]:
         parameters = [self.layout.value(x, p.name) for p in self.graph.parameters]
-        if (
-            x.ndim > 2 and len(x) > 2
-        ):  # Difference steps move some parameters; work on the others once.
-            parameters = [p[:1] if (p[1:] == p[0]).all() else p for p in parameters]
         n_rows, width = self._extent
         size = math.prod(x.shape[:-1]) * width
+        if x.ndim > 2 and len(x) > 2 and size * n_rows > FEW_ELEMENTS:
+            # Difference steps move some parameters; work on the others once.
+            parameters = [p[:1] if (p[1:] == p[0]).all() else p for p in parameters]
         # Each block repeats the work on the parameters alone, such as inverting a matrix.
         least = max(LEAST_BLOCK, min(16 * x.shape[-1] // width, 4 * LEAST_BLOCK))
         step = max(BLOCK_ELEMENTS // size, min(least, 16 * BLOCK_ELEMENTS // size), 8)

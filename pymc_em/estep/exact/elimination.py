@@ -114,7 +114,8 @@ class VariableElimination:
         total, weights, final = np.zeros(len(tables[0])), {}, []
         for table in self.plan.final:
             units = self.plan.scopes[table].units
-            rows = np.broadcast_to(tables[table][:, 0], (len(total), len(units)))
+            if (rows := tables[table][:, 0]).shape != (len(total), len(units)):
+                rows = np.broadcast_to(rows, (len(total), len(units)))
             row_weights = unit_weights[..., units]
             if row_weights.ndim > 1:  # Each start has its own, and is blind to units of no weight.
                 rows = np.where(row_weights > 0, rows, 0)

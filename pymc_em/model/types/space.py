@@ -99,6 +99,14 @@ def shortest_turn(gap: np.ndarray) -> np.ndarray:
     return (gap + np.pi) % (2 * np.pi) - np.pi
 
 
+def _index(positions: np.ndarray) -> np.ndarray | slice | None:
+    """The quickest index for these rising positions; None if there are none."""
+    if not positions.size:
+        return None
+    first, last = positions[[0, -1]].tolist()
+    return slice(first, last + 1) if last - first < len(positions) else positions
+
+
 class ParameterSpace:
     """Maps between `u` and `x`, over any leading batch axes.
 
@@ -138,6 +146,12 @@ class ParameterSpace:
                 self.span[block] = left[self.places[block] - layout.slices[name].start]
         self._direct = np.flatnonzero(self.scale != TransformKind.OTHER)
         self._plain = self.scale == TransformKind.IDENTITY
+        kinds = TransformKind.LOG, TransformKind.LOGIT, TransformKind.SIMPLEX
+        self._log, self._logit, self._simplex = (_index(self.where[kind]) for kind in kinds)
+        self._is_standard = len(self._direct) == self.size == layout.size and not (
+            self.origin.any() or (self.span != 1).any()
+        )
+        """Whether `x` is ``scale(u)`` itself, as it mostly is."""
         self.n_free = self.size - len(firsts)
 
     @cached_property
@@ -160,6 +174,11 @@ class ParameterSpace:
     def unitless(self) -> np.ndarray:
         """Whether each coordinate of `u` is a logarithm or a logit."""
         return (self.scale != TransformKind.IDENTITY) & (self.scale != TransformKind.OTHER)
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        """Whether each coordinate of `u` is a logit, alone or in a simplex."""
+        return (self.scale == TransformKind.LOGIT) | (self.scale == TransformKind.SIMPLEX)
 
     def shortened(self, moves: np.ndarray, longest: float) -> np.ndarray:
         """Each move, scaled down until no logarithm or logit changes by more than `longest`."""
@@ -202,25 +221,26 @@ class ParameterSpace:
 
     def bounded(self, u: np.ndarray) -> np.ndarray:
         """The nearest `u` whose `x` is strictly inside the support in floating point."""
-        u = np.minimum(np.maximum(u, -self._limits), self._limits)
-        if (at := self.where[TransformKind.SIMPLEX]).size:
+        u = np.minimum(np.maximum(u, self._limits[0]), self._limits[1])
+        if (at := self._simplex) is not None:
             logits = u[..., at]
             u[..., at] = np.maximum(logits - self.simplex_total(logits, np.maximum), -SIMPLEX_LIMIT)
         return u
 
     @cached_property
-    def _limits(self) -> np.ndarray:
+    def _limits(self) -> tuple[np.ndarray, np.ndarray]:
         kinds = [self.scale == TransformKind.LOGIT, self.scale == TransformKind.LOG]
-        return np.select(kinds, [LOGIT_LIMIT, LOG_LIMIT], np.inf)
+        highest = np.select(kinds, [LOGIT_LIMIT, LOG_LIMIT], np.inf)
+        return -highest, highest
 
     def fractions(self, u: np.ndarray) -> np.ndarray:
         """``scale(u)`` for each element."""
         values = u.copy()
-        if (at := self.where[TransformKind.LOG]).size:
+        if (at := self._log) is not None:
             values[..., at] = np.exp(u[..., at])
-        if (at := self.where[TransformKind.LOGIT]).size:
+        if (at := self._logit) is not None:
             values[..., at] = expit(u[..., at])
-        if (at := self.where[TransformKind.SIMPLEX]).size:
+        if (at := self._simplex) is not None:
             logits = u[..., at]
             weights = np.exp(logits - self.simplex_total(logits, np.maximum))
             values[..., at] = weights / self.simplex_total(weights)
@@ -228,6 +248,8 @@ class ParameterSpace:
 
     def constrain(self, u: np.ndarray) -> np.ndarray:
         """`x` for each `u`."""
+        if self._is_standard:
+            return self.fractions(u)
         x = np.empty((*u.shape[:-1], self.layout.size))
         x[...] = self.fixed
         x[..., self.places] = self.origin + self.span * self.fractions(u)
@@ -263,12 +285,14 @@ class ParameterSpace:
             result[..., block] = own.reshape(*u.shape[:-1], -1)
             for parameter, other in zip(self.layout.parameters.values(), others):
                 self.layout.add(grad, parameter, other)
-        shift = x.take(self.places, -1) - self.origin
+        shift = x
+        if not self._is_standard:
+            shift, grad = x.take(self.places, -1) - self.origin, grad.take(self.places, -1)
         rate = np.where(self._plain, 1.0, shift)
-        if (at := self.where[TransformKind.LOGIT]).size:
+        if (at := self._logit) is not None:
             rate[..., at] *= 1 - shift[..., at] / self.span[at]
-        chained = np.where(rate == 0, 0.0, grad.take(self.places, -1) * rate)
-        if (at := self.where[TransformKind.SIMPLEX]).size:
+        chained = np.where(rate == 0, 0.0, grad * rate)
+        if (at := self._simplex) is not None:
             fraction = shift[..., at] / np.maximum(self.span[at], 1e-300)
             chained[..., at] -= fraction * self.simplex_total(chained[..., at])
         if not self._transformed:

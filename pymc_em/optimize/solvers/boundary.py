@@ -11,7 +11,15 @@ def distance(space: ParameterSpace, u: np.ndarray) -> np.ndarray:
     """How far each probability is from its nearer bound; 1 for every other coordinate."""
     logit = space.scale == TransformKind.LOGIT
     fractions = space.fractions(np.where(logit, -np.abs(u), u))
-    return np.where(logit | (space.scale == TransformKind.SIMPLEX), fractions, 1.0)
+    return np.where(space.probabilities, fractions, 1.0)
+
+
+def is_inside(space: ParameterSpace, u: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Whether each coordinate is clear of its bound, and stays so on its way to `target`."""
+    reach = np.where(space.probabilities, np.maximum(np.abs(u), np.abs(target)), 0)
+    if reach.max(initial=0) < 15:
+        return np.ones(u.shape, bool)
+    return (distance(space, u) > 1e-10) & (distance(space, target) > 1e-14)
 
 
 def inward(space: ParameterSpace, u: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pymc_em.model.types.space import LOG_LIMIT, TransformKind
+from pymc_em.mstep.penalized_q import PenalizedQ, finite
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.information import whitening_axes
 from pymc_em.optimize.solvers import boundary, support
@@ -24,6 +25,7 @@ MOST_IDLE = 12
 """After this many iterations in a row that gain nothing, a run has stalled."""
 PATIENCE = 20
 MOST_COORDINATES = 300
+NEVER = 2**62
 
 
 class AcceleratedEM:
@@ -40,14 +42,17 @@ class AcceleratedEM:
         self.objective, self.options, self.observe = objective, options, observe
         self.accelerate = options.accelerate and not options.hard
         self.patience = _patience(objective) if self.accelerate else np.inf
+        plain = objective.space.scale == TransformKind.IDENTITY
+        self._longest = np.where(plain, np.inf, LONGEST_STEP)
         self.runs, self.secants = [Run("")] * len(u), LBFGSMemory(*u.shape)
         self.u, self.grad, self.em_step, self.move = np.zeros((4, *u.shape))
         self.value, self.gain, self.left, self.left_before, self.stretch = np.zeros((5, len(u)))
         self.tries, self.escapes, self.n_iter, self.idle = np.zeros((4, len(u)), int)
         """`tries` counts the accelerated moves still to try; at zero the move is EM's own."""
         self.ended, self.plain_until = np.zeros(len(u), bool), np.zeros(len(u), int)
-        self.tol, self.limit = np.zeros(len(u)), np.zeros(len(u), int)
-        """What each start climbs to: so many nats left, or so many iterations."""
+        self.tol = np.zeros(len(u))
+        self.limit, self.pause, self.n_failed = np.zeros((3, len(u)), int)
+        """A start climbs until `tol` nats are left, for `limit` iterations, or `pause` moves."""
         self.leader: Run | None = None
         """A run at an optimum which the others are likely to share."""
         if runs:
@@ -59,15 +64,15 @@ class AcceleratedEM:
         self.secants.forget(starts)
         for array in (self.grad, self.move, self.tries, self.escapes, self.n_iter, self.idle):
             array[starts] = 0
-        self.em_step[starts], self.ended[starts], self.stretch[starts] = 0, False, 1
+        self.em_step[starts], self.n_failed[starts], self.secants.n_learnt[starts] = 0, 0, 0
+        self.ended[starts], self.stretch[starts] = False, 1
         self.gain[starts] = self.left[starts] = self.left_before[starts] = np.inf
         self.value[starts], self.tol[starts] = -np.inf, np.nan
         self.plain_until[starts] = PLAIN_ITERATIONS
         for start, run in enumerate(runs, starts.start or 0):
-            run.secants = self.secants.pairs[:, start], self.secants.inverse_curvature[start]
-            if run.parent and run.parent.secants:
-                run.secants[0][:], run.secants[1][:] = run.parent.secants
-                self.plain_until[start] = 0
+            run.secants = self.secants.of(start)
+            for own, inherited in zip(run.secants, run.parent.secants if run.parent else ()):
+                own[:], self.plain_until[start] = inherited, 0
             if run.parent and self.objective.problem.effects and np.isfinite(self.patience):
                 run.axes = run.parent.axes
 
@@ -75,7 +80,7 @@ class AcceleratedEM:
         """The objective for a point from each of these starts, or for any from a lone one."""
         return self.objective
 
-    def aim_for(self, starts: np.ndarray, tol: float, max_iter: int) -> np.ndarray:
+    def aim_for(self, starts: np.ndarray, tol: float, max_iter: int, pause: int) -> np.ndarray:
         """Set where the starts are to stop, and return those that may have a way to go."""
         tol, runs, due = tol * self.objective.weight_scale, self.runs, []
         for start in starts[~self.ended[starts]].tolist():
@@ -83,24 +88,29 @@ class AcceleratedEM:
             if self.tol[start] != tol or (run.status == Status.RUNNING and run.n_iter < max_iter):
                 run.status = Status.RUNNING
                 due.append(start)
-        self.tol[starts], self.limit[starts] = tol, max_iter
+        self.tol[starts], self.limit[starts], self.pause[starts] = tol, max_iter, pause
         return np.array(due, int)
 
     def iterate(self, starts: np.ndarray) -> np.ndarray:
         """Try a move from each start that is still climbing, and return those."""
         starts = self._still_climbing(starts)
         slow = self.n_iter[starts] >= self.patience
-        slow |= np.array([self.runs[start].axes is not None for start in starts], bool)
-        slow &= np.isfinite(self.value[starts]) & (self.tol[starts] > 0)
-        for start in starts[slow]:
-            self._by_quasi_newton(start)
-        for batch in self.objective.batches(starts := starts[~slow]):
+        if slow.any() or self.objective.problem.effects:
+            slow |= np.array([self.runs[start].axes is not None for start in starts], bool)
+            slow &= np.isfinite(self.value[starts]) & (self.tol[starts] > 0)
+            for start in starts[slow]:
+                self._by_quasi_newton(start)
+            starts = starts[~slow]
+        for batch in self.objective.batches(starts):
             self._try_moves(batch)
         return starts
 
-    def advance(self, starts: np.ndarray, tol: float, max_iter: int) -> None:
-        """Iterate until less than `tol` nats are left, or each start has `max_iter` iterations."""
-        given, starts = starts[~self.ended[starts]], self.aim_for(starts, tol, max_iter)
+    def advance(self, starts: np.ndarray, tol: float, max_iter: int, pause: int = NEVER) -> None:
+        """Iterate until less than `tol` nats are left, or each start has `max_iter` iterations.
+
+        A `pause` counts the moves that failed too, so all starts reach it in the same pass.
+        """
+        given, starts = starts[~self.ended[starts]], self.aim_for(starts, tol, max_iter, pause)
         while starts.size:
             starts = self.iterate(starts)
         if self.objective.prior.support.factors and tol > 0 and not self.options.hard:
@@ -112,7 +122,8 @@ class AcceleratedEM:
     def _by_quasi_newton(self, start: int) -> None:
         """Go on without Q, and measure the information again every so often."""
         run, objective, size = self.runs[start], self.objective_at(np.r_[start]), self.u.shape[1]
-        tol, max_iter = self.tol[start] / objective.weight_scale, int(self.limit[start])
+        tol = self.tol[start] / objective.weight_scale
+        max_iter = int(min(self.limit[start], self.pause[start] - self.n_failed[start]))
         if run.n_iter <= self.patience and run.axes is None and self.leader:
             run.axes = borrowed_axes(self.leader, run, objective.weight_scale)
         while run.n_iter < max_iter and (run.status == Status.RUNNING or run.axes is None):
@@ -143,22 +154,22 @@ class AcceleratedEM:
             self.ended[start], self.runs[start].status = True, Status.STALLED
 
     def _still_climbing(self, starts: np.ndarray) -> np.ndarray:
-        starts = starts[~self.ended[starts]]
-        tol, value = self.tol[starts], self.value[starts]
-        unvisited = np.isinf(value)
-        floor = np.maximum(tol, ROUNDING * np.where(unvisited, 0, np.abs(value)))
-        left = np.maximum(
-            np.maximum(self.gain[starts], self.left[starts]), self.left_before[starts]
-        )
-        arrived = (left < floor) & (tol > 0)
-        if self.accelerate and arrived.any():
-            arrived[arrived] = ~self._escape(starts[arrived])
-        for start in starts[arrived].tolist():
-            self.runs[start].status = Status.CONVERGED
-        for start in starts[(tol > 0) & ~arrived & (self.idle[starts] >= MOST_IDLE)]:
-            self._end(start)
-        going = unvisited | (self.n_iter[starts] < self.limit[starts])
-        return starts[going & ~(arrived | self.ended[starts])]
+        tol, value, n_iter = self.tol[starts], self.value[starts], self.n_iter[starts]
+        unvisited, ended = value == -np.inf, self.ended[starts]
+        left = np.maximum(np.maximum(self.gain, self.left), self.left_before)[starts]
+        may_end = (tol > 0) & ~(unvisited | ended)
+        arrived = may_end & (left < np.maximum(tol, ROUNDING * np.abs(value)))
+        idle = may_end & (self.idle[starts] >= MOST_IDLE)
+        if (arrived | idle).any():
+            if self.accelerate and arrived.any():
+                arrived[arrived] = ~self._escape(starts[arrived])
+            for start in starts[arrived].tolist():
+                self.runs[start].status = Status.CONVERGED
+            for start in starts[idle & ~arrived]:
+                self._end(start)
+            ended = ended | arrived | idle
+        limit = np.minimum(self.limit, self.pause - self.n_failed)[starts]
+        return starts[(unvisited | (n_iter < limit)) & ~ended]
 
     def _escape(self, starts: np.ndarray) -> np.ndarray:
         levels = ESCAPE_LEVELS[self.escapes[starts]]
@@ -178,100 +189,102 @@ class AcceleratedEM:
             self.runs[start].n_passes += 1
         slack = np.where(self.tries[starts] > 0, 0, 1e-9 + 50 * ROUNDING * np.abs(before))
         rose = np.isfinite(value) & (value >= before - slack)
-        if (kept := np.flatnonzero(rose)).size:
-            q = q if rose.all() else q.take(kept)
-            if self.accelerate or objective.m_step.is_exact(q):
-                grad, target = objective.m_step.propose(q, u[kept])
-            else:
-                here, precision = q(u[kept]), 1e-11 * objective.weight_scale
-                grad = here.gradient
-                target = objective.m_step.maximise(q, u[kept], precision, here=here)
-            self._arrive(starts[kept], u[kept], value[kept], grad, target - u[kept])
-            own = starts[kept]
-            numbers = own.tolist(), log_likelihoods[kept].tolist(), value[kept].tolist()
-            for start, log_likelihood, logp, point, at, grad in zip(
-                *numbers, x[kept], u[kept], self.grad[own]
-            ):
-                run = self.runs[start]
-                run.u, run.grad = at, grad
-                run.record(point, log_likelihood, logp)
-                self.observe(run)
         if not rose.all():
             self._retreat(starts[~rose])
-
-    def _arrive(
-        self,
-        starts: np.ndarray,
-        u: np.ndarray,
-        value: np.ndarray,
-        grad: np.ndarray,
-        em_step: np.ndarray,
-    ) -> None:
-        gain, grad = value - self.value[starts], np.nan_to_num(grad, posinf=0, neginf=0)
-        self.n_iter[starts] += np.isfinite(gain)
-        self.idle[starts] = np.where(gain > ROUNDING * np.abs(value), 0, self.idle[starts] + 1)
+            if not (kept := rose.nonzero()[0]).size:
+                return
+            starts, q, u, x = starts[kept], q.take(kept), u[kept], x[kept]
+            before, value, log_likelihoods = before[kept], value[kept], log_likelihoods[kept]
+        self.n_iter[starts] += before > -np.inf
+        warm = self.n_iter[starts] >= self.plain_until[starts]
+        grad, target = self._m_step(objective, q, u, warm)
+        grad, em_step, gain = finite(grad), target - u, value - before
+        gained = gain > ROUNDING * np.abs(value)
+        self.idle[starts] = np.where(gained, 0, self.idle[starts] + 1)
         self.left_before[starts] = self.left[starts]
         if self.accelerate:
-            self._aim(starts, u, grad, em_step)
-            self.escapes[starts[gain > 1e-3 * self.objective.weight_scale]] = 0
+            self._aim(starts, u, grad, em_step, before > -np.inf, warm)
+            self.escapes[starts[gain > 1e-3 * objective.weight_scale]] = 0
         else:  # Aitken: the gains fall geometrically, and this is the sum of those to come.
             rate = np.where(np.isfinite(self.gain[starts]), gain / self.gain[starts], 1)
             left = np.where(rate < 1, gain * rate / (1 - rate), np.inf)
-            self.move[starts] = em_step
-            self.left[starts] = np.where(gain > ROUNDING * np.abs(value), left, 0)
+            self.move[starts], self.left[starts] = em_step, np.where(gained, left, 0)
         self.u[starts], self.value[starts], self.gain[starts] = u, value, gain
         self.grad[starts], self.em_step[starts] = grad, em_step
+        numbers = starts.tolist(), log_likelihoods.tolist(), value.tolist()
+        for start, log_likelihood, logp, point, at, slope in zip(*numbers, x, u, grad):
+            run = self.runs[start]
+            run.u, run.grad = at, slope
+            run.record(point, log_likelihood, logp)
+            self.observe(run)
+
+    def _m_step(
+        self, objective: EMObjective, q: PenalizedQ, u: np.ndarray, warm: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient at `u`, and where EM goes from there.
+
+        A `warm` start needs only a direction, since the next E-step checks its move.
+        """
+        m_step = objective.m_step
+        if not (self.accelerate or m_step.is_exact(q)):
+            here, precision = q(u), 1e-11 * objective.weight_scale
+            return here.gradient, m_step.maximise(q, u, precision, here=here)
+        if not (self.accelerate and warm.any()):
+            return m_step.propose(q, u)
+        if warm.all():
+            return m_step.propose_at_once(q, u)
+        grad, target = np.empty((2, *u.shape))
+        for at in warm.nonzero()[0], (~warm).nonzero()[0]:
+            grad[at], target[at] = self._m_step(objective, q.take(at), u[at], warm[at])
+        return grad, target
 
     def _aim(
-        self, starts: np.ndarray, u: np.ndarray, grad: np.ndarray, em_step: np.ndarray
+        self,
+        starts: np.ndarray,
+        u: np.ndarray,
+        grad: np.ndarray,
+        em_step: np.ndarray,
+        seen: np.ndarray,
+        warm: np.ndarray,
     ) -> None:
         """Choose the next move, and estimate the gain that is left."""
-        space = self.objective.space
+        m_step, changes = self.objective.m_step, np.empty((len(u), 3, u.shape[1]))
         # A probability or a shape that has all but reached its bound would swamp the secants.
-        inside = (boundary.distance(space, u) > 1e-10) & (
-            boundary.distance(space, u + em_step) > 1e-14
-        )
-        capped = self.objective.m_step.capped
-        inside &= np.abs(capped(u, np.where(grad > 0, 1.0, -1.0), grad)) > 1e-9
-        seen = np.isfinite(self.value[starts])
-        changes = u - self.u[starts], self.grad[starts] - grad, self.em_step[starts] - em_step
-        concave = self.secants.learn(
-            starts, *(change * (inside & seen[:, None]) for change in changes)
-        )
-        warm = self.n_iter[starts] >= self.plain_until[starts]
-        self.stretch[starts] = np.where(
-            concave | ~warm, 1, np.minimum(2 * self.stretch[starts], 1e6)
-        )
-        move = self.secants.direction(starts, grad * inside, em_step * inside)
-        uphill = np.vecdot(move * inside, grad) > 0
-        self.secants.forget(starts[~uphill])
-        move = np.where(uphill[:, None], move, em_step) * self.stretch[starts, None]
-        longest = np.where(
-            space.scale == TransformKind.IDENTITY, np.inf, LONGEST_STEP + np.abs(em_step)
-        )
-        move = capped(u, np.where(inside, np.clip(move, -longest, longest), em_step), grad)
+        inside = boundary.is_inside(self.objective.space, u, u + em_step)
+        if m_step.shapes.size:
+            inside &= np.abs(m_step.capped(u, np.where(grad > 0, 1.0, -1.0), grad)) > 1e-9
+        changes[:, 0] = u - self.u[starts]
+        changes[:, 1] = self.grad[starts] - grad
+        changes[:, 2] = self.em_step[starts] - em_step
+        concave = self.secants.learn(starts, changes * (inside & seen[:, None])[:, None])
+        stretch = np.where(concave | ~warm, 1, np.minimum(2 * self.stretch[starts], 1e6))
+        move = self.secants.direction(starts, own := grad * inside, em_step * inside)
+        if not (uphill := np.vecdot(move, own) > 0).all():
+            self.secants.forget(starts[~uphill])
+            move[~uphill] = em_step[~uphill]
+        longest = self._longest + np.abs(em_step)
+        move = np.minimum(np.maximum(move * stretch[:, None], -longest), longest)
+        move = m_step.capped(u, np.where(inside, move, em_step), grad)
         promised, plain = np.vecdot(move, grad), np.abs(np.vecdot(em_step, grad))
-        fast = warm & (promised > 0) & np.isfinite(promised)
-        self.move[starts] = np.where(fast[:, None], move, em_step)
-        self.tries[starts] = np.where(fast, 1 + SHRINKS, 0)
-        self.left[starts] = np.fmax(promised, plain)
+        fast = warm & (promised > 0) & (promised < np.inf)
+        self.move[starts], self.stretch[starts] = np.where(fast[:, None], move, em_step), stretch
+        self.tries[starts], self.left[starts] = fast * (1 + SHRINKS), np.fmax(promised, plain)
 
     def _retreat(self, starts: np.ndarray) -> None:
-        """After a move that lost: a shorter one, then EM's own, and then there is none."""
-        tries, noise = (
-            self.tries[starts],
-            np.maximum(self.tol[starts], 1e-13 * abs(self.value[starts])),
-        )
-        again = (tries > 1) & (self.left[starts] > noise)
-        shorter, plain = starts[again], starts[(tries > 0) & ~again]
-        self.tries[shorter] -= 1
-        self.move[shorter] *= 0.25
-        self.tries[plain], self.move[plain], self.stretch[plain] = 0, self.em_step[plain], 1
-        self.secants.forget(plain)
-        for start in starts[tries == 0]:
-            run = self.runs[start]
-            if not run.points:
+        """After a move that lost: a shorter one, then EM's own, then a checked one, then none."""
+        for start in starts.tolist():
+            run, tries = self.runs[start], self.tries[start]
+            self.n_failed[start] += 1
+            if tries > 1 and self.left[start] > max(self.tol[start], 1e-13 * abs(run.objective)):
+                self.tries[start] -= 1
+                self.move[start] *= 0.25
+            elif tries:
+                self.tries[start], self.move[start], self.stretch[start] = 0, self.em_step[start], 1
+                self.secants.forget(start)
+            elif not run.points:
                 self.ended[start], run.status = True, Status.IMPOSSIBLE
+            elif self.accelerate and self.n_iter[start] >= self.plain_until[start]:
+                self.move[start], self.plain_until[start] = 0, self.n_iter[start] + PLAIN_ITERATIONS
             elif self.tol[start] == 0:
                 self.n_iter[start] += 1
                 run.record(run.points[-1], run.log_likelihoods[-1], self.value[start])

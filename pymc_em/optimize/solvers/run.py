@@ -34,7 +34,7 @@ class Run:
     n_passes: int = 0
     parent: "Run | None" = None
     """The run on a coreset that this one continues."""
-    secants: tuple[np.ndarray, np.ndarray] | None = None
+    secants: tuple[np.ndarray, ...] = ()
     """What the climb learnt of the curvature, which holds on the whole data too."""
     axes: np.ndarray | None = None
     """The same, once quasi-Newton has taken over."""
