@@ -11,11 +11,21 @@ from pymc_em.optimize.starts import partitions
 from pymc_em.optimize.starts.dense_clusters import may_have_dense_clusters
 from pymc_em.optimize.starts.initializer import InitialAssignment, Initializer
 from pymc_em.optimize.starts.split_merge import SplitMerge, moves_from
-from pymc_em.optimize.thresholds import BUDGET, FIRST_ROUND, FRUITLESS_STARTS, MOST_STARTS, VISIBLE
+from pymc_em.optimize.thresholds import (
+    BUDGET,
+    CLOSE,
+    FIRST_ROUND,
+    FRUITLESS_STARTS,
+    MOST_STARTS,
+    STARTS_PER_MOVE,
+    VISIBLE,
+)
 
-ROUND_WORK = 400_000
+ROUND_WORK = 1_500_000
 """Starts share a pass, so a round takes as many as keep it near this size."""
-ROUND_SIZES = (5, 20)
+ROUND_SIZES = (5, 40)
+UNLABELLED_WORK = 16_000
+"""The same without labels, where further starts seldom find anything."""
 
 
 def explore(
@@ -83,10 +93,12 @@ class Explorer:
         context, work = multistart.context, multistart.objective.work
         self.initializer = Initializer(context, context.base_point, rng)
         self.component_sets, self.rng = context.component_sets, rng
-        self.round_size = int(np.clip(ROUND_WORK // work, *ROUND_SIZES))
+        n_rows = max(term.n_rows for term in self.objective.problem.terms)
+        self.size = self.objective.space.size * n_rows
+        self.round_size = int(np.clip(ROUND_WORK // max(work, self.size / 4), *ROUND_SIZES))
         newton = multistart.objective.m_step.newton
         work *= max(newton.n_points // 8, 1) if newton else 1  # A wide Hessian outweighs the pass.
-        unlabelled = int(np.clip(ROUND_WORK // 25 // work, 2, 6))
+        unlabelled = int(np.clip(UNLABELLED_WORK // work, 2, 6))
         # Without Q each start is costly, so labels count only if their states can trade places.
         has_q = self.objective.marginal.traits.has_q
         self.is_rugged = bool(self.component_sets and (has_q or context.symmetries))
@@ -96,6 +108,7 @@ class Explorer:
         self.n_before = 0
         """The starts that came before the round which found the lead."""
         self.moves: list[SplitMerge] = []
+        self.rival_moves: dict[Run, list[SplitMerge]] = {}
         self.dense: list[InitialAssignment] = []
 
     def run(self, n_starts: int | None) -> None:
@@ -115,12 +128,22 @@ class Explorer:
             if lead and self.lead not in multistart.reached(lead):
                 self.lead, self.n_before, self.moves = lead, n_before, []
             wanted = n_starts - len(multistart.runs) if n_starts else self._wanted()
-            size = min(wanted, self.round_size)
+            # A round cannot build on its own gains, so it is small while those are frequent.
+            size = min(wanted, self.round_size, max(2 * FIRST_ROUND, self._n_fruitless))
+
+    @property
+    def _n_fruitless(self) -> int:
+        return len(self.multistart.runs) - self.n_before
+
+    @property
+    def _n_components(self) -> int:
+        best = self.multistart.best
+        count = sum(max(len(own.components), 2) for own in self.component_sets) or 1
+        return count - (self.multistart.diagnosis(best).n_emptied if best else 0)
 
     def _is_spent(self, lead: Run | None) -> bool:
         """Whether the search is over its budget, and its last round has gained little."""
-        multistart, objective = self.multistart, self.objective
-        size = objective.space.size * max(term.n_rows for term in objective.problem.terms)
+        multistart, size = self.multistart, self.size * max(self._n_components, 10)
         if not (lead and self.lead and multistart.best) or len(multistart.runs) * size < BUDGET:
             return False
         return multistart.score(lead) < multistart.score(self.lead) + multistart.noise
@@ -136,16 +159,18 @@ class Explorer:
 
     def _wanted(self) -> int:
         """How many more starts the evidence calls for."""
-        multistart, best = self.multistart, self.multistart.best
+        multistart = self.multistart
         if len(multistart.runs) >= MOST_STARTS or multistart.options.tol == 0:
             return 0
-        n_components = sum(max(len(own.components), 2) for own in self.component_sets) or 1
-        n_components -= multistart.diagnosis(best).n_emptied if best else 0
+        n_components = self._n_components
         needed = FRUITLESS_STARTS * n_components**0.5 * multistart.chance_of_better()
+        if multistart.best and self.is_rugged and not multistart.ranked_by_bic:
+            n_pairs = sum(len(s.components) * (len(s.components) - 1) for s in self.component_sets)
+            needed = max(needed, STARTS_PER_MOVE * n_pairs * multistart.chance_of_better(CLOSE))
         is_costly = self.first_size == 2 or not self.objective.marginal.traits.has_q
         if is_costly and self.objective.problem.effects and not self.is_rugged:
             needed = 10 * multistart.chance_of_better()  # Two starts that agree are then enough.
-        missing = round(needed) - (len(multistart.runs) - self.n_before)
+        missing = round(needed) - self._n_fruitless
         self._prepare_moves()
         return max(missing, self.first_size) if missing > 0 else len(self.dense)
 
@@ -183,10 +208,25 @@ class Explorer:
         self._prepare_moves()
         starts, self.dense = self.dense[:size], self.dense[size:]
         odds = np.array([own.n_states - 1.0 for own in self.component_sets])
+        is_stuck = self.lead and self.moves and len(self.multistart.runs) >= 3 * FIRST_ROUND
+        rivals = self.multistart.rivals(self.lead) if self.lead and is_stuck else []
         for turn in range(size - len(starts)):
-            if self.moves and turn % 3 < 2:
-                starts.append(self.moves[partitions.draw(self.rng, odds)].propose())
-            else:
+            if not self.moves or turn % (6 if rivals else 3) == 2:
                 starts.append(self.initializer.fresh())
+                continue
+            which = int(partitions.draw(self.rng, odds))
+            if rivals and turn % 2:
+                rival = self._moves_from(rivals)[which]
+                crossed = turn % 6 == 1
+                starts.append(self.moves[which].borrow_from(rival) if crossed else rival.propose())
+            else:
+                starts.append(self.moves[which].propose())
         failing = self.multistart.runs and not self.multistart.best
         return [self.initializer.untied(start) for start in starts] if failing else starts
+
+    def _moves_from(self, rivals: list[Run]) -> list[SplitMerge]:
+        """The moves from one of the rivals, more often than not a high one."""
+        rival = rivals[partitions.draw(self.rng, 1 / np.arange(2.0, len(rivals) + 2))]
+        if rival not in self.rival_moves:
+            self.rival_moves[rival] = moves_from(self.initializer, rival)
+        return self.rival_moves[rival]

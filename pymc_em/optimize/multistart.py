@@ -14,6 +14,7 @@ from pymc_em.optimize.solvers.em import NEVER, AcceleratedEM
 from pymc_em.optimize.solvers.run import Run, Status
 from pymc_em.optimize.solvers.support import relabelled_inside
 from pymc_em.optimize.thresholds import (
+    CLOSE,
     CONTENDER,
     CORESET_NOISE,
     HOPE,
@@ -28,6 +29,7 @@ LEADING_RUN, SHORT_RUN = 60, 150
 PAUSES = (7, 15, 23, 33, 45, 60, 80, 110, 150, 220, 400, 1000, 2500, NEVER)
 """After so many moves, the runs that collapse or lag hopelessly are dropped."""
 SPARSE_CHECKS = (12, 25, 60, 150, 400)
+MOST_RIVALS = 30
 SHRUNK = 5.0
 """A scale whose logarithm is nearer than this to the pooled one is not worth checking."""
 
@@ -121,22 +123,37 @@ class MultiStart:
         """By how much a coreset may misjudge two optima."""
         return CORESET_NOISE * self.objective.space.size**0.5 * self.objective.weight_scale
 
-    def chance_of_better(self) -> float:
+    def chance_of_better(self, within: float = np.inf) -> float:
         """The probability that the best optimum has not been seen.
 
         By Good and Turing's estimate, the unseen optima attract as many starts as those that were
         seen once. Each optimum is taken to be the best with odds in proportion to the starts that
-        it attracts, and of the seen ones only the best so far is still in question.
+        it attracts, and of the seen ones only the best so far is still in question. An optimum
+        counts for less by a factor of e for each `within` nats that it lies below that.
         """
         if not (best := self.best):
             return 1.0
-        scores = np.sort([self.score(run) for run in self.runs])
+        scores = np.sort([self.score(run) for run in self.runs if run.points])
         apart = np.diff(scores, prepend=-np.inf, append=np.inf) > self._margin(best)
-        unseen = float(np.sum(apart[1:] & apart[:-1]))
-        if self.context.component_sets:
-            kinds = TransformKind.LOGIT, TransformKind.SIMPLEX
-            unseen += UNSEEN_PER_PROBABILITY * np.isin(self.objective.space.scale, kinds).sum()
+        gaps = (self.score(best) - scores[apart[1:] & apart[:-1]]) / self.objective.weight_scale
+        if within < np.inf:
+            unseen = np.exp(-gaps[gaps >= 0] / within).sum()
+        else:
+            n_probabilities = self.objective.space.probabilities.sum()
+            labelled = bool(self.context.component_sets)
+            unseen = len(gaps) + labelled * UNSEEN_PER_PROBABILITY * n_probabilities
         return unseen / (unseen + len(self.reached(best)))
+
+    def rivals(self, lead: Run) -> list[Run]:
+        """A run at each of the other proper optima that are close to the lead's, highest first."""
+        bar = lead.objective - CLOSE * self.objective.weight_scale
+        close = (run for run in self.runs if bar < run.objective < lead.objective)
+        found = [lead]
+        for run in sorted(close, key=self.score, reverse=True):
+            is_new = self.score(run) < self.score(found[-1]) - self._margin(lead)
+            if is_new and run.status == Status.CONVERGED and len(found) <= MOST_RIVALS:
+                found.append(run)
+        return found[1:]
 
     def certify(self, every: bool = False) -> None:
         """Certify the best run, and while that gains, those behind it, or `every` other."""

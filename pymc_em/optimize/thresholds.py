@@ -22,17 +22,23 @@ MOST_FINALISTS = 4
 
 FIRST_ROUND = 10
 """One start from each recipe. A model without labels has at most six."""
-FRUITLESS_STARTS = 30
+FRUITLESS_STARTS = 20
 """Times the root of the number of components, and the chance that a better optimum is unseen: the
 starts that must fail to beat the best. In random mixtures, gains seldom come further apart."""
+CLOSE = 10.0
+"""In nats. Optima so close to the best mean that a component has little to do, and many places to
+do it in. In random mixtures, only searches that had met such optima gained late."""
+STARTS_PER_MOVE = 8
+"""Then a search also needs this many fruitless starts for each pair of components, times the chance
+that a better optimum is unseen among the close ones: any component may take over from any other."""
 UNSEEN_PER_PROBABILITY = 0.125
 """Added to the count of optima that were seen once. Each probability may end on a bound or off it,
 so latent classes have close optima even where the first starts agree."""
-MOST_STARTS = 600
+MOST_STARTS = 2000
 """Bounds the time on a model whose best keeps improving."""
-BUDGET = 3e7
-"""In starts times parameters times rows. A model so wide has optima without end, which differ as
-little as chance would make them. Past this, a round must gain more than that to earn another."""
+BUDGET = 3e9
+"""In starts times components times parameters times rows. A model so wide has optima without end,
+which differ as little as by chance. Past this, a round must gain more than that to earn another."""
 
 # Which end points are proper
 

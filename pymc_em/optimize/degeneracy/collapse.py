@@ -163,7 +163,9 @@ def _is_spurious(
     held_by_prior = np.abs(pull).max() > 0.4 * fit.weights[node].sum()
     if narrowness > np.log(NARROW) or held_by_prior:
         return False
-    return distinct <= needed or not _is_isolated(fit, node, rows, counts.sum() / least)
+    # Remote rows need not be near each other to lie near one plane, so there are many tries.
+    exactly_fitted = needed if full_covariance else max(needed, 2 * (needed - 1))
+    return distinct <= exactly_fitted or not _is_isolated(fit, node, rows, counts.sum() / least)
 
 
 def _gains(responsibilities: np.ndarray, log_volume: float) -> np.ndarray:

@@ -100,6 +100,11 @@ class Initializer:
         errors = newton.has_units * newton.fd_steps / FD_STEP_IN_SE
         return replace(assignment, u=assignment.u + 3 * errors * self.rng.normal(size=len(errors)))
 
+    def has_own_scale(self, component_set: ComponentSet) -> bool:
+        """Whether a state may have a spread of its own, with which it would collapse on one row."""
+        space = self.objective.space
+        return bool(component_set.own[:, space.places[space.scale == TransformKind.LOG]].any())
+
     def softened(self, responsibilities: np.ndarray) -> np.ndarray:
         """Give each state a fraction of one more row, spread over all: none starts collapsed."""
         return responsibilities + 10 ** self.rng.uniform(-3, -0.5) / len(responsibilities)

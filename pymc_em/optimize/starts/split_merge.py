@@ -57,7 +57,7 @@ class SplitMerge:
             initializer.features[component_set],
             fit.responsibilities[component_set],
         )
-        self.n_made, self.n_splits = 0, np.zeros(component_set.n_states)
+        self.n_made, self.n_seeds, self.n_splits = 0, 0, np.zeros(component_set.n_states)
         self.states = np.eye(component_set.n_states)
         weighted = self.r * self.features.weights[:, None]
         self.mass = weighted.sum(0) + 1e-300
@@ -100,11 +100,20 @@ class SplitMerge:
         found = bumps(self.features, self._without(freed))
         return [self._given(own) for gain, own in found if 3 * gain > loss - objective.weight_scale]
 
-    def _given(self, share: np.ndarray) -> InitialAssignment:
-        freed = self.cheapest[0]
+    def borrow_from(self, other: "SplitMerge") -> InitialAssignment:
+        """Give a state the sites of one that another fit has, and this one lacks."""
+        own, others = (r / (np.linalg.norm(r, axis=0) + 1e-300) for r in (self.r, other.r))
+        alike = own.T @ others
+        freed = self._pick(-alike.max(1)) if self.rng.random() < 0.5 else self._to_free(True)
+        return self._given(other.r[:, self._pick(-alike.max(0))], freed, "crossover")
+
+    def _given(
+        self, share: np.ndarray, freed: int | None = None, origin: str = "clump"
+    ) -> InitialAssignment:
+        freed = self.cheapest[0] if freed is None else freed
         r = self._without(freed) * (1.0 - share)[:, None]
         r[:, freed] = share
-        return self._start("clump", r)
+        return self._start(origin, r)
 
     def propose(self) -> InitialAssignment:
         features, sparse = self.features, self.component_set.sparse
@@ -167,8 +176,11 @@ class SplitMerge:
     def _neighbourhood(self) -> np.ndarray:
         """The sites, few or many, around one that tends to fit badly."""
         weights, points = self.features.weights, self._points()
+        self.n_seeds += 1
         excess = np.maximum(self.neg_logp - np.median(self.neg_logp), 0) + 0.05
         site = partitions.draw(self.rng, weights * excess ** self.rng.choice([0, 2, 4]))
+        if self.n_seeds == 1 and not self.initializer.has_own_scale(self.component_set):
+            return np.arange(len(weights)) == excess.argmax()
         least = (points.shape[1] + 2) * min(np.median(weights), 1)
         most = max(weights.sum() / len(self.states), least)
         mass = least * (most / least) ** self.rng.random()
