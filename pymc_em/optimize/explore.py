@@ -109,7 +109,9 @@ class Explorer:
         """The starts that came before the round which found the lead."""
         self.moves: list[SplitMerge] = []
         self.rival_moves: dict[Run, list[SplitMerge]] = {}
-        self.dense: list[InitialAssignment] = []
+        self.planned: list[InitialAssignment] = []
+        """Moves from the lead that are made in any case, before random ones."""
+        self.halved: Run | None = None
 
     def run(self, n_starts: int | None) -> None:
         multistart, first = self.multistart, True
@@ -172,14 +174,14 @@ class Explorer:
             needed = 10 * multistart.chance_of_better()  # Two starts that agree are then enough.
         missing = round(needed) - self._n_fruitless
         self._prepare_moves()
-        return max(missing, self.first_size) if missing > 0 else len(self.dense)
+        return max(missing, self.first_size) if missing > 0 else len(self.planned)
 
     def _prepare_moves(self) -> None:
         if self.lead and self.component_sets and not self.moves:
             diagnosis = self.multistart.diagnosis(self.lead)
             self.moves = moves_from(self.initializer, self.lead, diagnosis)
             logp = self.lead.objective
-            self.dense = [
+            self.planned = [
                 s for own in self.moves for s in own.to_dense_clusters() + own.to_bumps(logp)
             ]
 
@@ -206,10 +208,13 @@ class Explorer:
 
     def _assignments(self, size: int) -> list[InitialAssignment]:
         self._prepare_moves()
-        starts, self.dense = self.dense[:size], self.dense[size:]
-        odds = np.array([own.n_states - 1.0 for own in self.component_sets])
         is_stuck = self.lead and self.moves and len(self.multistart.runs) >= 3 * FIRST_ROUND
         rivals = self.multistart.rivals(self.lead) if self.lead and is_stuck else []
+        if rivals and self._n_fruitless >= 4 * FIRST_ROUND and self.halved is not self.lead:
+            self.planned += [start for own in self.moves for start in own.to_halves()]
+            self.halved = self.lead
+        starts, self.planned = self.planned[:size], self.planned[size:]
+        odds = np.array([own.n_states - 1.0 for own in self.component_sets])
         for turn in range(size - len(starts)):
             if not self.moves or turn % (6 if rivals else 3) == 2:
                 starts.append(self.initializer.fresh())

@@ -26,7 +26,7 @@ from pymc_em.settings import SearchOptions
 
 SHORT_TOL = 2e-3
 LEADING_RUN, SHORT_RUN = 60, 150
-PAUSES = (7, 15, 23, 33, 45, 60, 80, 110, 150, 220, 400, 1000, 2500, NEVER)
+PAUSES = (6, 15, 23, 33, 45, 60, 80, 110, 150, 220, 400, 1000, 2500, NEVER)
 """After so many moves, the runs that collapse or lag hopelessly are dropped."""
 SPARSE_CHECKS = (12, 25, 60, 150, 400)
 MOST_RIVALS = 30
@@ -276,9 +276,9 @@ class MultiStart:
 
     def _hope(self, run: Run) -> float:
         """A generous guess at where the run will end."""
-        if run.status != Status.RUNNING or run.n_iter < 5:
+        if run.status != Status.RUNNING or not run.points:
             return run.objective + CONTENDER * self.objective.weight_scale
-        recent = run.objective - run.objectives[-6]
+        recent = run.objective - run.objectives[-6:][0]
         return run.objective + CONTENDER * self.objective.weight_scale + HOPE * recent
 
     def _hopeful(self, solver: AcceleratedEM, starts: np.ndarray) -> np.ndarray:

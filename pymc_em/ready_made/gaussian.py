@@ -108,10 +108,10 @@ def _rotated_axes(family: str, centred: np.ndarray) -> TensorVariable:
     spread = np.maximum((centred @ axes).std(0), 0.01 * centred.std(0).min())
     planes = range(order * (order - 1) // 2)
     pm.modelcontext(None).add_coords({"axis": range(order), "plane": planes})
-    # Cayley's transform makes a rotation of any skew-symmetric matrix.
+    # Cayley's transform turns by less than half a circle, so it is applied twice.
     turn = _below_diagonal(pm.Normal("turn", 0, 10, dims=(*DIMS[family[2]], "plane")), order)
-    rotation = 2 * pt.linalg.inv(np.eye(order) + turn - turn.mT) - np.eye(order)
-    return axes @ rotation * _deviations(family, spread, "axis")[..., None, :]
+    half = 2 * pt.linalg.inv(np.eye(order) + turn - turn.mT) - np.eye(order)
+    return axes @ half @ half * _deviations(family, spread, "axis")[..., None, :]
 
 
 def _below_diagonal(entries: TensorVariable, order: int) -> TensorVariable:

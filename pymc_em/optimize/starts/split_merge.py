@@ -100,6 +100,14 @@ class SplitMerge:
         found = bumps(self.features, self._without(freed))
         return [self._given(own) for gain, own in found if 3 * gain > loss - objective.weight_scale]
 
+    def to_halves(self) -> list[InitialAssignment]:
+        """Give it half of each other state in turn, where random picks favour the heavy ones."""
+        starts, freed = [], self.cheapest[0]
+        for state in np.flatnonzero(self._without(freed).max(0) > 0.5):
+            self._halve(r := self._without(freed), [state, freed], self.features.response, True)
+            starts.append(self._start(SPLIT, self.initializer.softened(r)))
+        return starts
+
     def borrow_from(self, other: "SplitMerge") -> InitialAssignment:
         """Give a state the sites of one that another fit has, and this one lacks."""
         own, others = (r / (np.linalg.norm(r, axis=0) + 1e-300) for r in (self.r, other.r))
@@ -167,11 +175,16 @@ class SplitMerge:
         scores = self.neg_logp @ weighted / mass if self.rng.random() < 0.6 else mass
         state = self._pick(np.where(mass > 1e-6, scores, -np.inf), self.n_splits)
         self.n_splits[state] += 1
-        weights, roll = weighted[:, state], self.rng.random()
+        roll = self.rng.random()
         points = self.neg_logp[:, None] if roll < 0.25 else self._points()
+        self._halve(r, [state, freed], points, roll < 0.6)
+
+    def _halve(self, r: np.ndarray, pair: list[int], points: np.ndarray, evenly: bool) -> None:
+        """Share the first state's sites between the two."""
+        weights = r[:, pair[0]] * self.features.weights
         points = points - weights @ points / weights.sum()
-        partition = partitions.slices if roll < 0.6 else partitions.k_means
-        r[:, [state, freed]] = r[:, [state]] * partition(self.rng, points, weights, 2)
+        partition = partitions.slices if evenly else partitions.k_means
+        r[:, pair] = r[:, pair[:1]] * partition(self.rng, points, weights, 2)
 
     def _neighbourhood(self) -> np.ndarray:
         """The sites, few or many, around one that tends to fit badly."""
