@@ -5,6 +5,7 @@ only `e_step="laplace"` fits. The peers run if `Rscript` is on the PATH and GPBo
 Times are seconds of CPU on one thread, from a model that is built to its standard errors.
 """
 
+import gc
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -210,6 +211,11 @@ def ours(model, e_step):
     return idata.optimizer_result
 
 
+def timed_fit(model, e_step):
+    gc.collect()  # As R's `system.time` does first.
+    return timed(partial(ours, model, e_step), 1)
+
+
 def peers(case):
     """The seconds and the log-likelihood of each."""
     found, columns = {}, ", ".join(f"{name} = {name}" for name in case.data)
@@ -246,12 +252,12 @@ def main():
             build, size = LARGE.get(name, (None, 0))
             case = build(size // (20 if chosen.quick else 1)) if build else real[name]()
         others = peers(case)
-        seconds, plain = timed(partial(ours, model, "laplace"), 1)
+        seconds, plain = timed_fit(model, "laplace")
         logp, cells = float(plain["log_likelihood"]), ["", ""]
         best = min(others.values(), default=(np.nan, np.nan))
         if name in real or name == "animals":
             is_exact = plain["log_likelihood_error"] == 0  # Then both take the same route.
-            longer, result = (seconds, plain) if is_exact else timed(partial(ours, model, None), 1)
+            longer, result = (seconds, plain) if is_exact else timed_fit(model, None)
             gain = float(result["log_likelihood"]) - logp
             cells = duration(longer), f"{gain:.2f} ± {float(result['log_likelihood_error']):.2f}"
             ratios += [np.array([seconds, longer]) / best[0]] if others else []

@@ -197,7 +197,14 @@ class AcceleratedEM:
             before, value, log_likelihoods = before[kept], value[kept], log_likelihoods[kept]
         self.n_iter[starts] += before > -np.inf
         warm = self.n_iter[starts] >= self.plain_until[starts]
-        grad, target = self._m_step(objective, q, u, warm)
+        if (
+            self.patience <= PATIENCE
+            and (self.n_iter[starts] >= self.patience).all()
+            and self.tol[starts].all()
+        ):
+            grad, target = q(u).gradient, u  # Quasi-Newton takes over, and needs no M-step.
+        else:
+            grad, target = self._m_step(objective, q, u, warm)
         grad, em_step, gain = finite(grad), target - u, value - before
         gained = gain > ROUNDING * np.abs(value)
         self.idle[starts] = np.where(gained, 0, self.idle[starts] + 1)

@@ -44,7 +44,7 @@ def find_base_point(objective: EMObjective) -> np.ndarray:
         u = rescaled(objective, located)
         if (u - located).min(initial=0) > -FINER:
             break
-    for _ in range(PLAIN_STEPS):
+    for _ in range(PLAIN_STEPS if objective.marginal.traits.has_q else 1):
         u = objective.start_from({}, u[None])[0]
     u = scan_plateaus(objective, u).best
     return (
@@ -58,7 +58,7 @@ def _located(objective: EMObjective, u: np.ndarray) -> np.ndarray:
     """Generalised least squares: the climb on the locations alone."""
     space, moving = objective.space, objective.locations
     n_sites = min(v.size for v in objective.problem.latents if not v.is_label)
-    if objective.problem.labels and not objective.marginal.traits.has_q:
+    if (objective.problem.labels or not moving.any()) and not objective.marginal.traits.has_q:
         # Each start would otherwise have to take the data's level back from the effects.
         terms = [term for term in objective.problem.terms if term.effects]
         read = coordinates_of(space, {p.name for term in terms for p in term.graph.parameters})
