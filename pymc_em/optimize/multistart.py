@@ -206,7 +206,7 @@ class MultiStart:
             self._advance(solver, starts[:1], options.tol, min(LEADING_RUN, options.max_iter))
             if runs[0].status == Status.CONVERGED and not self.diagnosis(runs[0]).fault:
                 self.finished.add(runs[0])
-                solver.leader = runs[0]
+                solver.leader, starts = runs[0], starts[1:]
         short = max(SHORT_TOL, options.tol), min(SHORT_RUN, options.max_iter)
         self._advance(solver, starts, *short, drops=True)
         self._finish(solver)

@@ -97,8 +97,10 @@ def rescaled(objective: Objective, u: np.ndarray) -> np.ndarray:
         move = members * (1.0 if grad @ members > 0 else -1.0)
         if grad @ members > 0:
             distance = _follow(objective, u, move, logp)[0]
-        else:
+        elif members is scales or not objective.is_costly:
             distance = _descend(objective, u, move, logp, grad)
+        else:  # One M-step brings all of these most of the way down at once.
+            distance = 0
         u = u + distance * move
     return u
 

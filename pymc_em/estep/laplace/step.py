@@ -90,6 +90,7 @@ class LaplaceMarginal(Marginal):
         self.problem, self.whole, self.system = problem, Integrand.of(problem), System(problem)
         n_nodes = NEWTON_STEPS * self.system.work // self.whole.work + 1
         self.traits = Traits("laplace", n_nodes, has_q=False, needs_mode=True)
+        self._first: Mode | None = None
         self.forget()
 
     @property
@@ -106,11 +107,9 @@ class LaplaceMarginal(Marginal):
 
     def mode(self, x: np.ndarray) -> Mode:
         """The mode at each `x` (start, P)."""
-        warm = self._modes.nearest(x)
-        t, scale = first_guess(self.system, x) if warm is None else warm.swapaxes(0, 1)
-        density = Density(self.system, x, t)
-        mode = find_mode(density, *((t, scale) if warm is None else self._warm(density, t, scale)))
-        if warm is not None and not mode.found.all():
+        if (warm := self._modes.nearest(x)) is None:
+            mode = self._from_nothing(x)
+        elif not (mode := self._from_nearest(x, *warm.swapaxes(0, 1))).found.all():
             kept, scale = mode.found[:, self.system.owners], mode.precision.diagonal**-0.5
             t, scale = np.where(kept, [mode.t, scale], first_guess(self.system, x))
             mode = find_mode(Density(self.system, x, t), t, scale)
@@ -119,23 +118,35 @@ class LaplaceMarginal(Marginal):
             self._precision = mode.precision
         return mode
 
-    def _warm(self, density: Density, t: np.ndarray, scale: np.ndarray) -> Sequence[np.ndarray]:
-        """From the nearest mode: where to climb from, and the latents' scale there.
+    def _from_nothing(self, x: np.ndarray) -> Mode:
+        """A mode that owes nothing to earlier calls, and so need not be forgotten."""
+        if self._first and np.array_equal(self._first.x, x):
+            return self._first
+        t, scale = first_guess(self.system, x)
+        mode = find_mode(Density(self.system, x, t), t, scale)
+        if self._first is None and len(x) * self.system.work < WHOLE_WORK:
+            self._first = mode
+        return mode
+
+    def _from_nearest(self, x: np.ndarray, t: np.ndarray, scale: np.ndarray) -> Mode:
+        """Climb from an earlier mode `t`, where the latents had this `scale`.
 
         Under labels an effect has a lesser mode for each way to mistake the states. A climb that
         once fell into one would hand it on, so each unit takes the highest of several guesses.
         """
-        x, earlier = density.x, self._precision
+        density, earlier = Density(self.system, x, t), self._precision
         is_alike = earlier and np.abs(np.log(scale**2 * earlier.diagonal)).mean() < 0.2
         if not (is_alike or self.problem.labels):
-            return t, scale
+            return find_mode(density, t, scale)
         value, grad = density.with_grad(t)
         if self.problem.labels and not (self.system.by_unit((grad * scale) ** 2) < NEAR).all():
             fresh = np.stack(first_guess(self.system, x), 1)[:, None]
             guesses = np.concatenate([self._modes.nearest(x, RANKS), fresh], 1)
             if not np.array_equal((best := highest(self.system, x, guesses))[:, 0], t):
-                return best[:, 0], best[:, 1]
-        return by_chords(density, earlier, t, value, grad) if earlier and is_alike else t, scale
+                return find_mode(density, best[:, 0], best[:, 1])
+        if earlier and is_alike:
+            t = by_chords(density, earlier, t, value, grad)
+        return find_mode(density, t, scale)
 
     def at(self, x: np.ndarray, hard: bool = False) -> Approximation:
         """The Gaussian at each `x` (start, P)."""
