@@ -92,7 +92,8 @@ def observed_information(
             local = replace(local, u=scan.inner)
             free = np.flatnonzero((held == "") & ~space.references(local.u))
             known = local.score, measure_information(local, free, score=local.score)
-        local, score, found, rise = _checked(local, *known, held, inward)
+        score, found = known
+        local, score, found, rise = _checked(local, score, found, held, inward)
         u, lost = np.where(held == "", local.u, u), found.upward.copy()
         doubted = ~lost & ((found.skews(found.axes) > SKEWED) | ~_is_firm(found))
         lost[doubted] = local.falls(found.axes[doubted])[0] < LEVEL
