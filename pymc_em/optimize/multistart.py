@@ -286,7 +286,9 @@ class MultiStart:
         hopes = np.array([self._hope(solver.runs[start]) for start in starts])
         if bar == -np.inf:  # Should the leader prove degenerate, `_finish` takes the others up.
             leader = max((solver.runs[start] for start in starts), key=lambda run: run.objective)
-            if hopes.min() < leader.objective and not self.diagnosis(leader).fault:
+            was_proper = leader in self._diagnoses and not self._diagnoses[leader][1].fault
+            trusted = was_proper and self.objective.is_costly
+            if hopes.min() < leader.objective and (trusted or not self.diagnosis(leader).fault):
                 bar = leader.objective
         return starts[hopes > bar]
 

@@ -70,16 +70,24 @@ def _collapses(
     settled = _is_settled(objective, run)
     filled = np.flatnonzero(mass[0]).tolist() if term.draw_size > 1 else ()
     covariances = {node: scatter(draws[0], weights[0, node])[1] for node in filled}
-    for node in np.flatnonzero((mass > 0.5).any(0)).tolist():
+    # (draw, node): by how much each is narrower than the others together, as a logarithm.
+    others = mass[:, None] * ~np.eye(mass.shape[1], dtype=bool)
+    shrinkage = np.fmin(log_spread - np.nansum(others * log_spread[:, None], 2) / others.sum(2), 0)
+
+    def collapse(node: int, unbounded: bool) -> Collapse:
         rows = np.flatnonzero(fit.weights[node] > 0.1 * fit.weights[node].max())
-        for draw, values in enumerate(draws):
-            if not settled and _runs_away(values, weights[draw, node], log_spread[draw, node]):
-                yield Collapse(fit, node, rows, True)
+        return Collapse(fit, node, rows, unbounded)
+
+    for node in np.flatnonzero((mass > 0.5).any(0)).tolist():
+        for draw, values in enumerate(() if settled else draws):
+            if _runs_away(values, weights[draw, node], log_spread[draw, node]):
+                yield collapse(node, True)
         if term.n_nodes > 1 and not term.effects:
+            flatness = _narrowest_direction(covariances, mass[0], node) if covariances else 0
             if _is_spurious(
-                objective, component_sets, run, fit, node, draws, weights, log_spread, covariances
+                objective, component_sets, run, fit, node, shrinkage[:, node], flatness
             ):
-                yield Collapse(fit, node, rows, False)
+                yield collapse(node, False)
 
 
 def _is_settled(objective: EMObjective, run: Run) -> bool:
@@ -101,13 +109,12 @@ def scatter(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.nda
 
 def _runs_away(values: np.ndarray, weights: np.ndarray, log_spread: float) -> bool:
     """Whether the node's rows have no spread in some direction, and its density has followed."""
-    weights = np.where(weights > 1e-6, weights, 0)
-    if not weights.any():
+    if not (held := np.flatnonzero(weights > 1e-6)).size:
         return False
-    mean, covariance = scatter(values, weights)
-    size = np.sqrt(np.diag(covariance))
-    overall = np.nanstd(values, 1)
-    size = np.where(size > 0, size, np.where(overall > 0, overall, np.abs(mean) + (mean == 0)))
+    mean, covariance = scatter(values[:, held], weights[held])
+    if not ((size := np.sqrt(covariance.diagonal())) > 0).all():
+        overall = np.nanstd(values, 1)
+        size = np.where(size > 0, size, np.where(overall > 0, overall, np.abs(mean) + (mean == 0)))
     variances = np.linalg.eigvalsh(covariance / size / size[:, None])
     plausible = np.log(size).sum() + np.log(17 * np.maximum(variances, 1e-5)).sum() / 2
     return bool(variances[0] < 1e-11 and log_spread < plausible)
@@ -119,22 +126,17 @@ def _is_spurious(
     run: Run,
     fit: TermFit,
     node: int,
-    draws: np.ndarray,
-    weights: np.ndarray,
-    log_spread: np.ndarray,
-    covariances: dict[int, np.ndarray],
+    shrinkage: np.ndarray,
+    flatness: float,
 ) -> bool:
     """Whether the node is a narrow peak that gains no more than chance would give it."""
     term, space = fit.term, objective.space
-    others = weights.sum(-1) * (np.arange(term.n_nodes) != node)
-    usual = np.nansum(others * log_spread, 1) / others.sum(1)
-    shrinkage = np.fmin(log_spread[:, node] - usual, 0)
+    assert term.response is not None
     narrowness, log_volume = shrinkage.min() / term.draw_size, shrinkage.sum()
-    flatness = _narrowest_direction(covariances, weights[0], node) if term.draw_size > 1 else 0
     if min(narrowness, flatness) > np.log(NARROW):
         return False
     rows = np.flatnonzero(fit.weights[node] > 0.2 * fit.weights[node].max())
-    rows, cells = rows[:: len(rows) // 500 + 1], draws.reshape(-1, term.n_rows)
+    rows, cells = rows[:: len(rows) // 500 + 1], term.response.reshape(-1, term.n_rows)
     own = np.any([component_set.own.any(0) for component_set in component_sets], 0)
     own &= read_by(objective, term.take(rows[:3]), np.eye(term.n_nodes)[[node]])[0]
     scales = own[space.places] & (space.scale == TransformKind.LOG)
@@ -176,11 +178,8 @@ def _gains(responsibilities: np.ndarray, log_volume: float) -> np.ndarray:
     return -np.log(np.maximum(1 - responsibilities, np.exp(log_volume))) - responsibilities
 
 
-def _narrowest_direction(
-    covariances: dict[int, np.ndarray], weights: np.ndarray, node: int
-) -> float:
+def _narrowest_direction(covariances: dict[int, np.ndarray], mass: np.ndarray, node: int) -> float:
     """The logarithm of the least ratio of the node's spread to that within the other nodes."""
-    mass = weights.sum(1)
     others = [number for number in np.flatnonzero(mass).tolist() if number != node]
     if not others or not mass[node]:
         return 0.0

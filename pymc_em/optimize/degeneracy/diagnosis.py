@@ -114,12 +114,20 @@ def _duplicates(
                 np.stack([part[nodes[state], ::step].ravel() for state in states] or [part[0]])
                 for part in (table, fit.weights)
             )
-            for a in range(len(states) - 1):
-                mass = weights[a] + weights[a + 1 :]
-                squares = np.vecdot(mass, (tables[a] - tables[a + 1 :]) ** 2) / mass.sum(1)
-                apart[a, a + 1 :] = np.maximum(apart[a, a + 1 :], np.nan_to_num(squares, nan=1))
-    pairs = np.argwhere((apart > -np.inf) & (apart < DUPLICATE**2))
+            apart = np.maximum(apart, _mean_square_gaps(tables, weights))
+    pairs = np.argwhere(np.triu((apart > -np.inf) & (apart < DUPLICATE**2), 1))
     return tuple(int(states[i]) for i in pairs[0]) if len(pairs) else ()
+
+
+def _mean_square_gaps(tables: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(state, later state), over the rows that they hold; a lower bound where that is ample."""
+    mass, means = weights.sum(1, keepdims=True), weights @ tables.T
+    bound = (means.diagonal()[:, None] - means) ** 2 / mass
+    gaps = (bound + bound.T) / (mass + mass.T)
+    for a, b in np.argwhere(np.triu(~(gaps > 1), 1)):
+        both = weights[a] + weights[b]
+        gaps[a, b] = both @ (tables[a] - tables[b]) ** 2 / both.sum()
+    return np.where(np.isnan(gaps), 1, gaps)
 
 
 def _poles(objective: EMObjective, run: Run, shaken: np.ndarray) -> np.ndarray:
