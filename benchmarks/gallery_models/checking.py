@@ -20,9 +20,11 @@ import pymc_em
 
 from .oracle import Case, Refusal, flatten
 
-# In standard errors of the answer. The first costs about 0.001 nats. The second is for Monte Carlo
-# on either side, and adds three times the largest error at which a sampled fit may stop.
+# In standard errors of the answer. The second is for Monte Carlo on either side, and adds three
+# times the largest error at which a sampled fit may stop.
 TOLERANCE, MONTE_CARLO_TOLERANCE = 0.05, 0.35
+MOST_SHORT = 1e-3
+"""In nats below the optimum that SciPy finds, unless either side is Monte Carlo."""
 
 
 def attempt(case: Case | Refusal) -> xr.DataTree | Exception:
@@ -64,11 +66,10 @@ def judge(case: Case | Refusal, outcome: xr.DataTree | Exception) -> tuple[str, 
     distances = np.abs(ours - theirs) / np.maximum(errors, 1e-6)
     worst = np.argmax(distances)
     sampled = case.monte_carlo or "mcse" in outcome.children
-    grounds = f"{distances[worst]:.3f} se" + " (Monte Carlo)" * sampled
-    if distances[worst] <= (MONTE_CARLO_TOLERANCE if sampled else TOLERANCE):
-        return "right", grounds
     short = case.log_posterior(mode) - case.log_posterior(estimate)
-    return "wrong", (
-        f"{grounds}: value {worst} is {ours[worst]:.4g} for {theirs[worst]:.4g}, "
-        f"{short:.3g} nats short. {message}"
-    )
+    grounds = f"{distances[worst]:.3f} se, {short:.1g} nats short" + " (Monte Carlo)" * sampled
+    close = distances[worst] <= TOLERANCE and short < MOST_SHORT
+    if distances[worst] <= MONTE_CARLO_TOLERANCE if sampled else close:
+        return "right", grounds
+    difference = f"value {worst} is {ours[worst]:.4g} for {theirs[worst]:.4g}"
+    return "wrong", f"{grounds}: {difference}. {message}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from copy import copy
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -47,9 +48,13 @@ def compact(array: np.ndarray) -> np.ndarray:
     return array[(..., *(slice(None) if stride else slice(1) for stride in array.strides))]
 
 
+@cache
 def wide_dtype(dtype: Any) -> str:
     """The 64-bit type of the same kind."""
     return {"f": "float64", "i": "int64", "u": "int64"}.get(np.dtype(dtype).kind, str(dtype))
+
+
+_tensor_type = lru_cache(1024)(TensorType)
 
 
 def constant(value: Any) -> TensorConstant:
@@ -57,7 +62,7 @@ def constant(value: Any) -> TensorConstant:
     array = np.asarray(value)
     if array.dtype != wide_dtype(array.dtype):
         array = np.broadcast_to(compact(array).astype(wide_dtype(array.dtype)), array.shape)
-    return TensorConstant(TensorType(array.dtype, array.shape), array)
+    return TensorConstant(_tensor_type(array.dtype, array.shape), array)
 
 
 def is_random(node: Apply) -> bool:

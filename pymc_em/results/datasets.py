@@ -51,14 +51,12 @@ def as_dataset(arrays: Mapping[str, xr.DataArray], ours: Collection[str] = ()) -
     dims = {dim for array in arrays.values() for dim in array.dims}
     taken = {*arrays, *dims, *ours}
     moved = {dim: unused(str(dim), taken) for dim in dims & set(arrays) - set(ours)}
-    return xr.Dataset(
-        {
-            unused(name, taken) if name in ours else name: array.rename(
-                {dim: moved[dim] for dim in array.dims if dim in moved}
-            )
+    if moved:
+        arrays = {
+            name: array.rename({dim: moved[dim] for dim in array.dims if dim in moved})
             for name, array in arrays.items()
         }
-    )
+    return xr.Dataset({unused(n, taken) if n in ours else n: a for n, a in arrays.items()})
 
 
 def by_model_dims(

@@ -4,6 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
+from scipy import optimize, special
 
 import pymc_em
 from pymc_em.mstep.penalized_q import PenalizedQ
@@ -99,3 +100,20 @@ def test_a_small_mixture_calls_q_once_for_each_stage(monkeypatch):
         u = objective.m_step.propose(objective.evaluate(x).q, objective.space.unconstrain(x))[1]
     assert len(calls) == 2
     assert_allclose(objective.space.constrain(u[0]), objective.space.layout.pack(expected), 1e-8)
+
+
+def test_items_that_share_their_cutpoints_take_three_differences():
+    y = np.random.default_rng(0).integers(4, size=(300, 12))
+    with pm.Model() as model:
+        gaps = pm.HalfFlat("gaps", shape=2)
+        cutpoints, eta = pm.math.stack([-gaps[0], 0, gaps[1]]), pm.Flat("eta", shape=12)
+        pm.OrderedLogistic("y", eta, cutpoints, observed=y, compute_p=False)
+    m_step, point = proposed(model, {"gaps": np.ones(2), "eta": np.zeros(12)}, 5)
+    assert m_step.newton.n_points == 3
+
+    def log_likelihood(p):
+        below = special.expit(np.array([-np.inf, -p[0], 0, p[1], np.inf]) - p[2:, None])
+        return np.log(np.diff(below)[np.arange(12), y]).sum()
+
+    score = optimize.approx_fprime(np.r_[point["gaps"], point["eta"]], log_likelihood, 1e-7)
+    assert_allclose(score, 0, atol=1e-3)

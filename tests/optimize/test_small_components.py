@@ -95,3 +95,26 @@ def test_a_chance_peak_is_seen_beside_a_density_of_exactly_one():
     y = np.r_[0.4, 0.4001, evenly(stats.uniform(), 100)]
     with pytest.raises(DegenerateFitError):
         fit(p_values(y), initvals={"w": [0.02, 0.98], "a": 4.0005e7, "b": 5.9995e7})
+
+
+def test_a_plane_through_a_few_remote_rows_is_no_cluster():
+    rng = np.random.default_rng(0)
+    x = np.c_[np.ones(206), rng.normal(size=(206, 3))]
+    y, far = rng.normal(size=206), np.array([20.0, 3, -2, 1])
+    y[:6] = x[:6] @ far + rng.normal(0, 0.01, 6)
+    with pm.Model() as model:
+        parameters = x @ pm.Flat("beta", shape=(2, 4)).T, pm.HalfFlat("sigma", shape=2)
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(2)), *parameters, observed=y)
+    with pytest.raises(DegenerateFitError):
+        fit(model, initvals={"w": [0.97, 0.03], "beta": [np.zeros(4), far], "sigma": [1, 0.01]})
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_spare_component_without_a_scale_takes_a_lone_outlier(seed):
+    y = np.r_[[evenly(stats.t(4, 40 * j), 150) for j in range(3)]].ravel()
+    y = np.r_[y, 58.0]
+    with pm.Model() as model:
+        components = pm.StudentT.dist(4, mu=pm.Flat("mu", shape=4), sigma=1)
+        pm.Mixture("y", pm.Dirichlet("w", np.ones(4)), components, observed=y)
+    point = estimate(fit(model, random_seed=seed))
+    assert point["mu"] == pytest.approx([0, 40, 58, 80], abs=0.05)
