@@ -240,3 +240,13 @@ def test_thirty_remote_rows_among_a_million_get_their_component():
     y[700_000:700_030] = rng.normal(15, 1, 30)
     found = estimate(fit(gaussian_mixture(y, 3), var_names=[]))
     assert found["mu"].max() == pytest.approx(y[y > 10].mean(), abs=1e-3)
+
+
+@pytest.mark.parametrize("level", [3e4, 1e9])
+def test_a_long_series_far_from_zero_is_no_collapse(level):
+    y = level + np.random.default_rng(0).normal(2, 30, 200).cumsum()
+    with pm.Model() as model:
+        drift, sigma = pm.Normal("drift", 0, 100), pm.HalfNormal("sigma", 100)
+        pm.GaussianRandomWalk("y", drift, sigma, init_dist=pm.Normal.dist(level, 99), observed=y)
+    point = estimate(pymc_em.fit(model, objective="mle", random_seed=0, progressbar=False))
+    assert_allclose([point["drift"], point["sigma"]], [np.diff(y).mean(), np.diff(y).std()], 1e-3)

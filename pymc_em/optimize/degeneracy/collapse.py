@@ -57,7 +57,9 @@ def _collapses(
     # Numbers lie closer together near zero, where a sound density may be immense.
     sizes = np.where(sizes > 0, sizes, np.nanmax(sizes, initial=0) or 1).min(0)
     # The density has run into the limits of floating point, so nothing but they stopped it.
-    absurd = (np.abs(elements - shaken) > 0.05) | (elements > 200 - term.draw_size * np.log(sizes))
+    # Each cell of a draw, such as a step of a series, may be sound and yet narrow for its size.
+    highest = max(200, 30 * term.draw_size) - term.draw_size * np.log(sizes)
+    absurd = (np.abs(elements - shaken) > 0.05) | (elements > highest)
     for node in np.flatnonzero((absurd.any(0) & held).any(1)).tolist():
         yield Collapse(fit, node, np.flatnonzero(absurd[:, node].any(0) & held[node]), True)
 
