@@ -6,10 +6,12 @@ import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph import Constant, Op, Variable
 from pytensor.scalar.math import PolyGamma, Sigmoid
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pymc_em.graph.differenced import REPLACEMENTS
 from pymc_em.graph.options import stock_name
+
+ROUNDING = ps.Floor, ps.Ceil, ps.Trunc, ps.Sign, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero
 
 
 def operands(variable: Variable, kind: type | tuple[type, ...]) -> list[Variable] | None:
@@ -45,6 +47,32 @@ def _log(x: Variable) -> Variable | None:
     return None
 
 
+def _unpadded(variable: Variable) -> Variable:
+    """The variable without the leading axes that broadcasting gave it."""
+    node = variable.owner
+    padded = node and isinstance(node.op, DimShuffle) and node.op.is_left_expand_dims
+    return _unpadded(node.inputs[0]) if padded else variable
+
+
+def _guarded_product(test: Variable, guarded: Variable, product: Variable) -> Variable | None:
+    """`switch(a == c, 0, (a - c) * b)`, as in Beta's density, with its gradient at a = c.
+
+    The guard is only for an infinite b.
+    """
+    sides, factors = operands(_unpadded(test), ps.EQ), operands(_unpadded(product), ps.Mul)
+    if not (sides and factors and len(factors) == 2 and single_value(guarded) == 0):
+        return None
+    if (zero_at := single_value(sides[1])) is None:
+        return None
+    for gap, other in (factors, factors[::-1]):
+        pair = operands(_unpadded(gap), ps.Sub)
+        if pair and pair[0] is sides[0] and single_value(pair[1]) == zero_at:
+            if isinstance(other, Constant) and np.isfinite(other.data).all():
+                return product
+            return gap * pt.switch(test & pt.isinf(other), 0.0, other)
+    return None
+
+
 def _shortcut(op: Op, inputs: list[Variable]) -> Variable | None:
     first, numbers = inputs[0], [single_value(variable) for variable in inputs]
     match op.scalar_op:
@@ -64,6 +92,8 @@ def _shortcut(op: Op, inputs: list[Variable]) -> Variable | None:
             return elemwise(op, [first | inputs[1], *inputs[2:]])  # `perform` adds from the left.
         case ps.Switch() if numbers[0] is not None:
             return inputs[1 if numbers[0] else 2]
+        case ps.Switch():
+            return _guarded_product(*inputs)
         case ps.AND() | ps.OR() | ps.Mul() if all(v.dtype == "bool" for v in inputs):
             decisive = isinstance(op.scalar_op, ps.OR)
             if decisive in numbers:

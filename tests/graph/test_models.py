@@ -10,6 +10,8 @@ from pytensor.raise_op import assert_op
 from scipy import special, stats
 
 import pymc_em
+from pymc_em.graph.freeze import Freezer
+from pymc_em.graph.function import Function
 from tests.graph.operations import scan
 
 RNG = np.random.default_rng(0)
@@ -132,3 +134,34 @@ def test_a_gradient_that_jax_lacks_runs_on_the_cpu():
             for backend in (None, "jax")
         ]
     assert_allclose(*(fit.optimizer_result["objective"].item() for fit in fits))
+
+
+SHARES = np.array([0.2, 0.5, 0.7])
+AT_ONE = {
+    "first of Beta": lambda s, y: pm.logp(pm.Beta.dist(s, 2), y),
+    "second of Beta": lambda s, y: pm.logp(pm.Beta.dist(2, s), y),
+    "Beta by row": lambda s, y: pm.logp(pm.Beta.dist(s * np.r_[1, 2, 1], s), y),
+    "Beta at zero": lambda s, y: pm.logp(pm.Beta.dist(np.r_[1, 1, 0] + s * [0, 0, 1], 2), y - 0.2),
+    "Gamma": lambda s, y: pm.logp(pm.Gamma.dist(s, s), y),
+    "Weibull": lambda s, y: pm.logp(pm.Weibull.dist(s, s), y),
+    "Kumaraswamy": lambda s, y: pm.logp(pm.Kumaraswamy.dist(s, s), y),
+    "Dirichlet": lambda s, y: pm.logp(pm.Dirichlet.dist(s * np.ones(3)), y / y.sum()),
+}
+
+
+@pytest.mark.parametrize("known", [True, False])
+@pytest.mark.parametrize("family", AT_ONE)
+def test_a_shape_of_exactly_one_keeps_its_gradient(family, known):
+    s, y = pt.tensor(shape=()), pt.tensor(shape=(3,))
+    logp = Freezer()(AT_ONE[family](s, pt.as_tensor(SHARES) if known else y).sum())
+    function = Function([s, y], [logp, pt.grad(logp, s)])
+    values, gradients = function(1 + np.array([-1e-6, 0, 1e-6]), SHARES)
+    assert_allclose(gradients[1], (values[2] - values[0]) / 2e-6, 1e-6)
+
+
+def test_a_beta_started_at_one_moves_on():
+    y = stats.beta(0.88, 2).ppf(np.linspace(0.01, 0.99, 50))
+    with pm.Model() as model:
+        pm.Beta("y", pm.HalfNormal("s"), 2, observed=y)
+    idata = pymc_em.fit(model, objective="mle", initvals={"s": 1.0}, **QUIET)
+    assert_allclose(idata.posterior["s"], stats.beta.fit(y, fb=2, floc=0, fscale=1)[0], 1e-3)

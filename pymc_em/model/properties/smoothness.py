@@ -11,7 +11,7 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scalar.math import GammaLn, Sigmoid, Softplus
 from pytensor.tensor.elemwise import Elemwise
 
-from pymc_em.graph.stable import operands
+from pymc_em.graph.stable import ROUNDING, operands
 from pymc_em.model.types.space import ParameterSpace
 from pymc_em.model.types.term import Term, TermGraph
 
@@ -48,11 +48,10 @@ def find_smoothness(terms: Sequence[Term]) -> Smoothness:
 
 def has_jumps(output: Variable, variable: Variable | None) -> bool:
     """Whether `variable` reaches the output through a comparison or a rounding."""
-    rounding = ps.Floor, ps.Ceil, ps.Sign, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero
     steps = [
         v
         for v in ancestors([output])
-        if getattr(v, "dtype", "") in ("bool", "int64") or operands(v, rounding)
+        if getattr(v, "dtype", "") in ("bool", "int64") or operands(v, ROUNDING)
     ]
     return variable in set(ancestors(steps))
 
