@@ -16,7 +16,7 @@ from pymc_em.estep.contract import Posterior
 from pymc_em.graph.freeze import Freezer
 from pymc_em.inference.fitted import Fitted
 from pymc_em.model.reading.annotations import state_labels
-from pymc_em.model.reading.mixtures import is_custom, support_ndim
+from pymc_em.model.reading.mixtures import is_custom, is_discrete, support_ndim
 from pymc_em.model.scenario.graphs import Scenario
 from pymc_em.model.types.term import Slot, Term
 from pymc_em.model.types.variables import Latent, ModelVariable
@@ -66,7 +66,7 @@ class ObservedFit:
 
     @property
     def discrete(self) -> bool:
-        return self.source.discrete
+        return is_discrete(self.source.rv)
 
     @cached_property
     def weights(self) -> np.ndarray:

@@ -36,3 +36,47 @@ def test_both_modes_count(case):
     places = stats.norm.cdf(pymc_em.residuals(idata, model, random_seed=0).y)
     low, high = (parts.cdf(y[:, None] - step) @ w for step in (case == "counts", 0))
     assert ((low - 1e-4 < places) & (places < high + 1e-4)).all()
+
+
+TIMES, EVENTS = np.array([1.0, 4, 2, 6, 6]), np.array([1, 1, 1, 0, 0])
+
+
+@pytest.mark.parametrize("bounded", [False, True])
+def test_a_likelihood_that_is_no_density_is_refused(bounded):
+    def logp(t, rate, event):
+        return pt.switch(t >= (0 if bounded else -np.inf), event * pt.log(rate) - rate * t, -np.inf)
+
+    with pm.Model() as model:
+        pm.CustomDist("t", pm.HalfFlat("rate"), EVENTS, logp=logp, observed=TIMES)
+    idata = fit_at(model, rate=0.2)
+    assert_allclose(estimate(idata, "rate"), 3 / 19, 1e-3)
+    for function in (pymc_em.predict, pymc_em.residuals):
+        with pytest.raises(pymc_em.UnsupportedModelError, match="'t' does not add up to one"):
+            function(idata, model=model)
+
+
+def test_a_constant_may_be_left_out():
+    def logp(t, w, mean):
+        return pt.log(w[..., 0] * pt.exp(-(t**2) / 2) + w[..., 1] * pt.exp(-((t - mean) ** 2) / 2))
+
+    with pm.Model() as model:
+        w, mean = pm.Dirichlet("w", np.ones(2)), pm.Flat("mean")
+        pm.CustomDist("t", w, mean, logp=logp, signature="(k),()->()", observed=TIMES)
+    idata = fit_at(model, w=[0.3, 0.7], mean=5.0)
+    assert_allclose(pymc_em.predict(idata, model=model).t_mean, 0.7 * estimate(idata, "mean"), 1e-4)
+
+
+@pytest.mark.parametrize(("rounding", "reach"), [(pt.floor, 1), (pt.round, 0.5), (pt.ceil, 0)])
+def test_rounded_values_are_discrete(rounding, reach):
+    def dist(mu, size):
+        return rounding(pm.Normal.dist(mu, 1.5, size=size))
+
+    with pm.Model() as model:
+        pm.CustomDist("t", pm.Flat("mu"), dist=dist, observed=TIMES)
+    idata = fit_at(model, mu=4.0)
+    values, found = np.arange(-20, 30), pymc_em.predict(idata, model=model)
+    cdf = stats.norm(estimate(idata, "mu") - reach, 1.5).cdf
+    assert_allclose(found.t_mean, values @ (cdf(values) - cdf(values - 1)))
+    assert_allclose(found.t_ub, values[cdf(values) > 0.975][0])
+    places = stats.norm.cdf(pymc_em.residuals(idata, model, random_seed=0).t)
+    assert ((cdf(TIMES - 1) < places) & (places < cdf(TIMES))).all()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pymc as pm
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
@@ -14,6 +15,7 @@ from pytensor.graph import Apply, Constant, Variable
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_em.graph.freeze import Freezer, constant
+from pymc_em.graph.stable import ROUNDING, operands, unwrapped
 from pymc_em.model.lowering.values import new_axes
 
 
@@ -76,6 +78,19 @@ def opened(rv: Variable) -> Variable:
 def is_custom(rv: Variable) -> bool:
     """Whether the user wrote the log-probability of `rv`, or PyMC derives it."""
     return isinstance(opened(rv).owner.op, CustomDistRV | CustomSymbolicDistRV)
+
+
+def is_discrete(rv: Variable) -> bool:
+    """Whether its values are whole numbers, as those of a rounded distribution are too."""
+    node = (rv := opened(rv)).owner
+    if isinstance(node.op, CensoredRV):
+        return is_discrete(node.inputs[0])
+    if isinstance(node.op, MixtureRV):
+        return all(map(is_discrete, node.inputs[2:]))
+    if isinstance(node.op, CustomSymbolicDistRV):
+        if operands(unwrapped(node.op.inner_outputs[rv.index], ps.Cast, ps.Clip), ROUNDING):
+            return True
+    return np.dtype(rv.dtype).kind != "f"
 
 
 def components_of(rv: Variable) -> list[Variable]:

@@ -1,8 +1,11 @@
 """The mean and standard deviation of each missing observation, given all the data."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from pymc_em.analysis import Analysis
+from pymc_em.errors import UnsupportedModelError
 from pymc_em.estep.contract import Posterior, TermFit
 from pymc_em.graph.freeze import Freezer
 from pymc_em.model.types.term import Factor, Term
@@ -60,10 +63,11 @@ def _gaps(
         labels,
         term.take(parents).slots,
     )
-    mean, sd = np.empty((2, missing.shape[1], len(rows)))
-    for block in predictive.blocks(N_POINTS if term.effects else 1):
-        found = predictive.given(x, fit, block, parents[block])
-        mean[:, block], sd[:, block] = found.mean, found.sd
+    mean, sd = np.full((2, missing.shape[1], len(rows)), np.nan)
+    with suppress(UnsupportedModelError):  # A likelihood that is no density can still be fitted.
+        for block in predictive.blocks(N_POINTS if term.effects else 1):
+            found = predictive.given(x, fit, block, parents[block])
+            mean[:, block], sd[:, block] = found.mean, found.sd
     return mean.T[missing[rows]], sd.T[missing[rows]]
 
 

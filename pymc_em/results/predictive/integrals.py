@@ -36,12 +36,12 @@ def _counts(logp: Density, centre: np.ndarray) -> Iterator[tuple[np.ndarray, np.
             return
 
 
-def count_moments(logp: Density, inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and variance, by a sum."""
+def count_moments(logp: Density, inside: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The mean, the variance and the logarithm of the total mass, by a sum."""
     centre, powers = np.round(inside), np.arange(3.0)[:, None]
     sums = np.asarray(sum(np.tensordot(k**powers, mass, 1) for k, mass in _counts(logp, centre)))
     shift = sums[1] / sums[0]
-    return centre + shift, sums[2] / sums[0] - shift**2
+    return centre + shift, sums[2] / sums[0] - shift**2, np.log(sums[0])
 
 
 def count_cdf(logp: Density, inside: np.ndarray, value: np.ndarray) -> np.ndarray:
@@ -104,8 +104,8 @@ def _log_moments(
 
 def real_moments(
     logp: Density, inside: np.ndarray, atoms: np.ndarray, scale: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Integrate by the trapezoid rule. The two `atoms`, where finite, have their own probability.
+) -> tuple[np.ndarray, ...]:
+    """The same by the trapezoid rule. The two `atoms`, where finite, have their own probability.
 
     A mean that does not exist is NaN, and such a variance is infinite.
     """
@@ -131,7 +131,7 @@ def real_moments(
     (_, (left, right), squares), shares = np.exp(sums - total), np.exp(log_atoms - total)
     shift = right - left + (shares * at).sum(0)
     variance = (squares + shares * at**2).sum(0) - shift**2
-    return np.where(no_mean, np.nan, centre + shift), np.where(no_variance, np.inf, variance)
+    return np.where(no_mean, np.nan, centre + shift), np.where(no_variance, np.inf, variance), total
 
 
 def _support(logp: Density, inside: np.ndarray) -> np.ndarray:

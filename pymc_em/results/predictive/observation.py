@@ -6,7 +6,7 @@ Imputation, prediction, forecasts and residuals all read an observation through 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,8 @@ from pymc_em.model.reading.mixtures import (
     Observation,
     component_counts,
     components_of,
+    is_custom,
+    is_discrete,
     support_ndim,
     unmix,
 )
@@ -76,7 +78,7 @@ class Predictive:
         self.name, self.layout, self.freezer, self.data = name, layout, freezer, data
         self.variable, self.is_random = variable, shape is not None
         self.shape = variable.type.shape if shape is None else shape
-        self.discrete = np.dtype(variable.dtype).kind != "f"
+        self.discrete = is_discrete(variable) if self.is_random else variable.dtype[0] != "f"
         self.circular = circular or (self.is_random and is_angle(variable))
         self.batch = self.shape[: len(self.shape) - (self.is_random and support_ndim(variable))]
         self.rows = np.arange(int(np.prod(self.batch))) if rows is None else rows
@@ -238,23 +240,42 @@ class Predictive:
     def _integrate(
         self, table: np.ndarray, x: np.ndarray, draws: np.ndarray, rows: np.ndarray
     ) -> None:
-        def logp(values: np.ndarray) -> np.ndarray:
-            return self.logp(x, draws, rows, values)
+        def moments(x: np.ndarray) -> tuple[np.ndarray, ...]:
+            logp = partial(self.logp, x, draws, rows)
+            if self.discrete:
+                return count_moments(logp, inside)
+            assert self.data is not None
+            bounds = table[Fact.LOWER : Fact.UPPER + 1]
+            return real_moments(logp, inside, bounds, np.std(self.data) or 1.0)
 
         wanted = ~np.isnan(table[Fact.INSIDE])
         inside = np.where(wanted, table[Fact.INSIDE], np.nan_to_num(table[Fact.MEAN]))
         if self.data is not None:
             # A custom distribution's support point is zero unless the user gave one.
             middle = np.full_like(inside, np.quantile(self.data, 0.5, method="lower"))
-            there, here = np.fmax(logp(np.stack([middle, inside])), -np.inf)
+            there, here = np.fmax(self.logp(x, draws, rows, np.stack([middle, inside])), -np.inf)
             inside = np.where(wanted & (there > here), middle, inside)
-        if self.discrete:
-            found = count_moments(logp, inside)
-        else:
-            assert self.data is not None
-            bounds = table[Fact.LOWER : Fact.UPPER + 1]
-            found = real_moments(logp, inside, bounds, np.std(self.data) or 1.0)
+        *found, log_mass = moments(x)
+        doubtful = wanted & (np.abs(log_mass) > 0.01) & (log_mass > -np.inf)
+        if doubtful.any() and any(map(is_custom, components_of(self.variable))):
+            # A constant may be left out, but not one that the parameters move.
+            other = moments(self._nearby(x))[2]
+            if (doubtful & (other > -np.inf) & ~(np.abs(other - log_mass) < 1e-3)).any():
+                raise UnsupportedModelError(
+                    f"The log-probability of '{self.name}' does not add up to one over its values, "
+                    "so it has no predictions or residuals. Make it minus infinity outside the "
+                    "support, and write censoring with pm.Censored, not with a flag for events."
+                )
         table[:2], table[Fact.INSIDE] = np.where(wanted, found, table[:2]), inside
+
+    def _nearby(self, x: np.ndarray) -> np.ndarray:
+        """Other values of the parameters, but for shares that must add up to one."""
+        found = 0.98 * x
+        for name, own in self.layout.slices.items():
+            value = self.layout.value(x, name)
+            if value.ndim > 1 and np.allclose(value.sum(-1), 1):
+                found[:, own] = x[:, own]
+        return found
 
     def logp(
         self, x: np.ndarray, draws: np.ndarray, rows: np.ndarray, values: np.ndarray
