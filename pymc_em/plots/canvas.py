@@ -1,14 +1,17 @@
 """What the figures share: a grid of panels, colours, and labels that stay plain text."""
 
+import datetime
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+import pandas as pd
 import xarray as xr
 from arviz_base import rcParams
 from arviz_plots import PlotCollection
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 Panel = tuple[str, Callable[[Axes], None]]
 """A name, and what draws it."""
@@ -75,6 +78,23 @@ def name_ticks(ax: Axes, labels: Sequence[Any], most: int = 25) -> None:
     texts = [plain(labels[i]) for i in at]
     slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if sum(map(len, texts)) > 40 else {}
     ax.set_xticks(at, texts, **slant)
+
+
+def times_of(array: xr.DataArray) -> np.ndarray:
+    """The coordinates of the first axis if they are numbers or dates that rise, else positions."""
+    values = array[array.dims[0]].values
+    if isinstance(values[0], pd.Period):
+        values = pd.PeriodIndex(values).to_timestamp().to_numpy()
+    elif isinstance(values[0], datetime.date):
+        values = pd.to_datetime(values, utc=True).tz_localize(None).to_numpy()
+    rising = values.dtype.kind in "iufM" and (values[1:] > values[:-1]).all()
+    return values if rising else np.arange(len(values))
+
+
+def concise_dates(ax: Axes) -> None:
+    """Shorten any dates along the x axis, which would run into each other."""
+    if isinstance(locator := ax.xaxis.get_major_locator(), AutoDateLocator):
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
 
 
 def thinned(count: int, most: int = MOST_MARKS) -> np.ndarray:

@@ -1,22 +1,34 @@
 """`plot_latents`: memberships, states over time, and continuous latents with their errors."""
 
-import datetime
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 from arviz_plots import PlotCollection
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
 from scipy import stats
 
 from pymc_em.inference.classes.memberships import Memberships, state_names
 from pymc_em.inference.fitted import ModelLike, require_fit
 from pymc_em.model.types.ranges import ranks
-from pymc_em.plots.canvas import GREY, Panel, colours, legend, name_ticks, panels, plain, thinned
+from pymc_em.plots.canvas import (
+    GREY,
+    MOST_IN_LEGEND,
+    Panel,
+    colours,
+    concise_dates,
+    legend,
+    name_ticks,
+    panels,
+    plain,
+    thinned,
+    times_of,
+)
 from pymc_em.results.datasets import with_ours
 
 MOST_PER_LATENT = 4
@@ -40,9 +52,10 @@ def plot_latents(
 ) -> PlotCollection:
     """Plot the latents given the data.
 
-    A label gets each unit's membership, sorted. A Markov chain gets its states over time, below
-    the data; a panel of many sequences first gets the states' shares at each wave. A continuous
-    latent gets its means with 95% intervals, which have its moments and stay within its bounds.
+    A label gets each unit's membership, sorted, or a bar for each state if it is a single value.
+    A Markov chain gets its states over time, below the data; a panel of many sequences first gets
+    the states' shares at each wave. A continuous latent gets its means with 95% intervals, which
+    have its moments and stay within its bounds.
 
     Parameters
     ----------
@@ -102,6 +115,7 @@ def plot_latents(
     collection, axes = panels([title for title, _ in found], figure_kwargs, 1, (8.5, 2.3))
     for ax, (_, draw) in zip(axes, found):
         draw(ax)
+        concise_dates(ax)
     return collection
 
 
@@ -121,15 +135,27 @@ def _stack(ax: Axes, name: str, edges: np.ndarray, probs: np.ndarray, states: np
     ax.stackplot(edges, shares, colors=colours(len(states)), labels=labels, step="post", lw=0)
     ax.set(xlim=edges[[0, -1]], ylim=(0, 1), ylabel="probability")
     legend(ax, name, loc="upper left", bbox_to_anchor=(1, 1))
+    if (count := len(states)) > MOST_IN_LEGEND:
+        scale = ScalarMappable(Normalize(-0.5, count - 0.5), ListedColormap(colours(count)))
+        bar, at = ax.figure.colorbar(scale, ax=ax, label=plain(name), pad=0.01), thinned(count, 6)
+        bar.set_ticks(at.tolist(), labels=[labels[i] for i in at])
 
 
 def _memberships(name: str, array: xr.DataArray, ax: Axes) -> None:
-    probs = array.values.reshape(-1, array.shape[-1])
+    probs, states = array.values.reshape(-1, array.shape[-1]), state_names(array)
+    if len(states) > MOST_IN_LEGEND:  # Most values of a count or a switchpoint are ruled out.
+        first, last = np.flatnonzero(probs.max(0) >= probs.max() / 1000)[[0, -1]]
+        span = slice(max(first - 1, 0), last + 2)
+        probs, states = probs[:, span], states[span]
+    if len(probs) == 1:
+        ax.bar(range(len(states)), probs[0], color=colours(1))
+        ax.set(xlabel=plain(name), ylabel="probability")
+        return name_ticks(ax, list(states), 10)
     likeliest = probs.argmax(1)
     order = np.lexsort((probs @ np.arange(probs.shape[1]), likeliest))
     kept = order[thinned(len(order), MOST_BARS)]
     edges = np.linspace(0, len(order), len(kept) + 1) - 0.5
-    _stack(ax, name, edges, probs[kept], state_names(array))
+    _stack(ax, name, edges, probs[kept], states)
     unit = _axis_name(array.dims[0], "unit") if array.ndim == 2 else "unit"
     ax.set_xlabel(f"{unit}, sorted by likeliest state")
     if array.ndim == 2 and len(order) <= MOST_NAMED:
@@ -188,24 +214,15 @@ def _shares(
 
 def _mark_breaks(ax: Axes, array: xr.DataArray, firsts: np.ndarray) -> None:
     if 0 < len(firsts) <= MOST_BREAKS:
-        at = _edges(_times(array))[firsts]
+        at = _edges(times_of(array))[firsts]
         ax.vlines(at, 0, 1, color="0.15", linewidth=0.8, transform=ax.get_xaxis_transform())
-
-
-def _times(array: xr.DataArray) -> np.ndarray:
-    """The coordinates of the first axis if they are numbers or dates that rise, else positions."""
-    values = array[array.dims[0]].values
-    if isinstance(values[0], datetime.date):
-        values = pd.to_datetime(values, utc=True).tz_localize(None).to_numpy()
-    rising = values.dtype.kind in "iufM" and (values[1:] > values[:-1]).all()
-    return values if rising else np.arange(len(values))
 
 
 def _series(
     data: xr.DataArray, path: xr.DataArray, probs: xr.DataArray, firsts: np.ndarray, ax: Axes
 ) -> None:
     kept, states = thinned(len(data)), probs[probs.dims[-1]].values
-    times, values = _times(data)[kept], data.values[kept]
+    times, values = times_of(data)[kept], data.values[kept]
     at = np.unique(np.searchsorted(kept, firsts))  # No line joins one sequence to the next.
     line = np.insert(times, at, times[at]), np.insert(values.astype(float), at, np.nan)
     ax.plot(*line, color=GREY, linewidth=0.6, zorder=1)
@@ -225,7 +242,7 @@ def _edges(times: np.ndarray) -> np.ndarray:
 
 def _states(title: str, probs: xr.DataArray, firsts: np.ndarray, ax: Axes) -> None:
     kept = thinned(len(probs))
-    _stack(ax, title, _edges(_times(probs)[kept]), probs.values[kept], state_names(probs))
+    _stack(ax, title, _edges(times_of(probs)[kept]), probs.values[kept], state_names(probs))
     ax.set_xlabel(_axis_name(probs.dims[0], "time"))
     _mark_breaks(ax, probs, firsts)
 
@@ -268,7 +285,7 @@ def _ends(array: xr.DataArray, errors: xr.DataArray, at: np.ndarray) -> np.ndarr
 
 def _path(title: str, array: xr.DataArray, errors: xr.DataArray, ax: Axes) -> None:
     kept, (colour,) = thinned(len(array)), colours(1)
-    times, mean = _times(array)[kept], array.values[kept]
+    times, mean = times_of(array)[kept], array.values[kept]
     ax.fill_between(times, *_ends(array, errors, kept), color=colour, alpha=0.25, linewidth=0)
     ax.plot(times, mean, color=colour)
     ax.set(xlabel=_axis_name(array.dims[0], "position"), ylabel=plain(title))

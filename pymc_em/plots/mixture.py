@@ -14,7 +14,7 @@ from arviz_plots import PlotCollection
 from pymc_em.inference.fitted import ModelLike, require_in_memory, resolve
 from pymc_em.model.reading.mixtures import support_ndim
 from pymc_em.plots import views
-from pymc_em.plots.canvas import Panel, most_panels, panels
+from pymc_em.plots.canvas import MOST_IN_LEGEND, Panel, most_panels, panels
 from pymc_em.plots.components import ObservedFit, read_observed
 from pymc_em.settings import chosen_names
 
@@ -227,8 +227,9 @@ def _profiles(
         title = f"probability of {grid[-1]}"
         yield observed.name, partial(views.profiles, observed, names, table[..., -1], title)
         return
-    for state, title in enumerate(observed.states):
-        yield title, partial(views.answers, observed, names, grid, table, state)
+    shares = observed.weights.sum((0, 1))
+    for state in sorted(np.argsort(-shares)[:MOST_IN_LEGEND]):
+        yield observed.states[state], partial(views.answers, observed, names, grid, table, state)
 
 
 def _pairs(observed: ObservedFit, columns: Sequence[Any] | None) -> Iterator[Panel]:

@@ -14,7 +14,17 @@ from pymc_em.inference.fitted import ModelLike
 from pymc_em.inference.prediction.forecast import forecast_with_past
 from pymc_em.inference.prediction.predictor import Predictor
 from pymc_em.inference.prediction.residuals import residuals_and_means
-from pymc_em.plots.canvas import GREY, colours, legend, most_panels, panels, plain, thinned
+from pymc_em.plots.canvas import (
+    GREY,
+    colours,
+    concise_dates,
+    legend,
+    most_panels,
+    panels,
+    plain,
+    thinned,
+    times_of,
+)
 from pymc_em.settings import check_choice, chosen_names
 
 MOST_SERIES = 4
@@ -77,17 +87,13 @@ def plot_residuals(
         varies = np.isfinite(along[seen]).all() and not np.allclose(along[seen], along[seen][:1])
         if array.ndim and (against == "time" or (not against and (name in times or not varies))):
             dim = array.dims[times.get(name, 0)]
-            steps = (
-                array[dim]
-                if array[dim].dtype.kind in "iufM"
-                else array[dim].copy(data=range(array.sizes[dim]))
-            )
-            along = steps.broadcast_like(array).values
+            along = xr.DataArray(times_of(array[dim]), dims=[dim]).broadcast_like(array).values
             label = str(dim) if "_dim_" not in str(dim) else "step" if name in times else "row"
         _quantiles(left, array.values[seen])
         _pattern(right, along[seen], array.values[seen])
         left.set(xlabel="normal quantile", ylabel=plain(f"residual of {name}"))
         right.set_xlabel(plain(label))
+        concise_dates(right)
     return collection
 
 
