@@ -95,7 +95,9 @@ class Fitted:
         if found.sampled or not (len(found.null_space) or (found.held != "").any()):
             return found
         positions, finite = find_infinite(self.analysis.objective, self.x)
-        return replace(found, finite=finite) if positions.size else found
+        moved = found.space.constrain(found.u)
+        moved[positions] = finite[positions]
+        return replace(found, finite=moved) if positions.size else found
 
     @cached_property
     def emptied(self) -> np.ndarray:

@@ -103,6 +103,10 @@ def test_a_cutpoint_past_unused_ratings_is_on_the_boundary(counts, infinite):
     for at in infinite:
         expected = [-np.inf, -reach] if at < len(first) - 1 else [reach, np.inf]
         assert_allclose(table.iloc[at, 1:], expected, atol=2e-3)
+    for at in set(range(len(first))) - set(infinite):  # The others have a binomial's interval.
+        below, ends = sum(counts[: at + 1]), special.expit(table.iloc[at, 1:].to_numpy(float))
+        drops = stats.binom.logpmf(below, 20, below / 20) - stats.binom.logpmf(below, 20, ends)
+        assert_allclose(drops, DROP, atol=5e-3)
 
 
 def test_a_group_without_events_has_a_bound_on_one_side():

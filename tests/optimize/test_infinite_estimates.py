@@ -110,3 +110,13 @@ def test_an_infinite_shape_is_named():
     with pm.Model() as model:
         pm.NegativeBinomial("y", pm.HalfFlat("mu"), pm.HalfFlat("alpha"), observed=counts)
     assert "alpha is on the boundary: its optimum is inf." in scalar(fit(model), "message")
+
+
+def test_a_slope_that_runs_off_with_every_group_s_intercept_is_named():
+    """Doses below one never respond and those above always do, so only that dose informs."""
+    group, dose = np.arange(480) % 8, np.arange(480) // 160
+    y = np.where(dose == 1, np.arange(480) // 8 % 3 == 0, dose > 1)
+    with pm.Model() as model:
+        pm.Bernoulli("y", logit_p=pm.Flat("a", shape=8)[group] + pm.Flat("b") * dose, observed=y)
+    with pytest.warns(pymc_em.UncertaintyWarning, match=r"no finite estimate of a\[0\]"):
+        pymc_em.fit(model, n_starts=1, random_seed=0, progressbar=False)

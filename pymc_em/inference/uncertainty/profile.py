@@ -7,7 +7,7 @@ a chi-squared quantile of its maximum. Put so, it needs no value held, and serve
 import warnings
 from bisect import bisect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -167,18 +167,23 @@ class Region:
         lost = Scalars(self.curvature, values).reasons == UNIDENTIFIED
         c, ends = self.curvature, np.full((len(lost), 2), np.nan)
         inside, endless = values(c.u[None])[0], np.zeros(len(lost))
+        regions = [self] * len(lost)
         if c.finite is not None:
             # A scalar that keeps pace with an infinite estimate has no end on that side.
             x = c.space.constrain(c.u)
             inner, here, outer = of_x(np.stack([c.finite, x, 2 * x - c.finite]))
             keeps_pace = (outer - here) / (here - inner) > 0.5
-            endless = np.sign(here - inner) * (keeps_pace & ~np.isclose(here, inner, 1e-6, 1e-9))
-            inside = values(self.centre[None])[0]
+            moved = ~np.isclose(here, inner, 1e-6, 1e-9)
+            endless = np.sign(here - inner) * (keeps_pace & moved)
+            # For the others the infinite estimates stay put, which keeps the region round.
+            plain = Region.of(self.objective, replace(c, finite=None))
+            regions = [self if own else plain for own in moved]
+            inside = np.where(moved, *values(np.stack([self.centre, plain.centre])))
         for at in np.flatnonzero(~lost).tolist():
             ends[at] = [
                 side * np.inf
                 if side == endless[at]
-                else self.end(values, at, inside[at], side * reach)
+                else regions[at].end(values, at, inside[at], side * reach)
                 for side in (-1, 1)
             ]
         return ends

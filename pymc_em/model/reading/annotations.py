@@ -79,5 +79,5 @@ def support_of(source: ModelVariable) -> tuple[float, float]:
     positive = all(
         isinstance(op, PositiveContinuous | UnitContinuous | _HurdleRV) for op in families
     )
-    counts = source.discrete and np.nanmin(source.data_with_nan) >= 0
+    counts = source.discrete and not (source.data_with_nan < 0).any()
     return 0.0 if positive or counts else -np.inf, np.inf

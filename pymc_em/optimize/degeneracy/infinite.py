@@ -5,11 +5,13 @@ the direction has at the priors' typical point and has lost at the estimate. A r
 has none at either.
 """
 
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
 
 from pymc_em.model.types.space import TransformKind
+from pymc_em.mstep.forms import WIDEST_BLOCK
 from pymc_em.mstep.penalized_q import finite
 from pymc_em.optimize.em_objective import EMObjective
 
@@ -107,6 +109,8 @@ def _lost(
         objective.evaluate(objective.space.constrain(u[None]))[0],
     )
     assert newton
+    if newton.bordered and len(newton.coordinates) <= WIDEST_BLOCK:  # A direction may cross it.
+        newton = replace(newton, blocks=(newton.coordinates[None],), bordered=False)
     grads = q(np.stack([inner, u])[:, None]).gradient
     before, fd_steps = newton.hessians(q, inner[None], grads[0], newton.fd_steps, 6)
     after = newton.hessians(q, u[None], grads[1], fd_steps, 1)[0]
