@@ -4,6 +4,7 @@ The term is quadratic in them, so its expectation is its mean over any points wi
 """
 
 import math
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -11,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_em.compute.q import QTerm
+from pymc_em.compute.q import QTerm, ValueAndGrad
+from pymc_em.compute.terms.rows import has_nan
 from pymc_em.compute.terms.sigma_points import simplex
 from pymc_em.model.types.space import Layout
 from pymc_em.model.types.term import TermGraph
@@ -86,31 +88,41 @@ class Points(QTerm):
         return replace(self, arrays=arrays, weights=self.weights[starts])
 
     def add_to(self, value: np.ndarray, grad: np.ndarray, x: np.ndarray) -> None:
+        found = self._sums(x, tuple(range(1 + len(self.graph.parameters))))
+        value += found[0]
+        grad += found[1]
+
+    def add_grad(self, grad: np.ndarray, x: np.ndarray, names: Collection[str]) -> None:
+        if wanted := tuple(i for i, p in enumerate(self.graph.parameters, 1) if p.name in names):
+            grad += self._sums(x, wanted)[1]
+
+    def _sums(self, x: np.ndarray, wanted: tuple[int, ...]) -> ValueAndGrad:
+        """From some outputs of the graph: its value (0), and its gradient in each parameter."""
+        graph, (*_, n_cases, n_nodes, n_rows) = self.graph, self.weights.shape
         if x.ndim == 3 and len(x) > 2:  # Difference steps in other parameters change nothing here.
-            read = [self.layout.value(x, p.name).reshape(len(x), -1) for p in self.graph.parameters]
+            read = [self.layout.value(x, p.name).reshape(len(x), -1) for p in graph.parameters]
             keys = [row.tobytes() for row in np.hstack([np.empty((len(x), 0)), *read])]
             if len(distinct := {key: number for number, key in enumerate(keys)}) < len(x):
                 fresh, at = np.unique([distinct[key] for key in keys], return_inverse=True)
-                own_value, own_grad = self(x[fresh])
-                value += own_value[at]
-                grad += own_grad[at]
-                return
-        graph, (*_, n_cases, n_nodes, n_rows) = self.graph, self.weights.shape
+                value, grad = self._sums(x[fresh], wanted)
+                return value[at], grad[at]
         parameters = [self.layout.value(x[..., None, :], p.name) for p in graph.parameters]
-        by_case = np.zeros((*x.shape[:-1], n_cases, x.shape[-1]))
+        value, by_case = np.zeros(x.shape[:-1]), np.zeros((*x.shape[:-1], n_cases, x.shape[-1]))
         width = max((math.prod(column.shape[:-1]) for column in self.columns), default=1)
         step = max(BLOCK_ELEMENTS // (value.size * n_cases * n_nodes * width), 128)
-        step = step if self.by_row else n_rows
+        step, backward = step if self.by_row else n_rows, graph.backward.only(wanted)
+        first = int(0 in wanted)
         for start in range(0, n_rows, step):
             inputs = (*self.columns, *self.arrays, self.weights)
             *values, weights = (array[..., start : start + step] for array in inputs)
-            logp, *grads = graph.backward(*parameters, *values, weights)
-            total = np.vecdot(weights, logp).sum((-2, -1))
-            if not np.isfinite(total).all():
-                total = np.where(weights == 0, 0, weights * logp).sum((-3, -2, -1))
-            if np.isnan(sum(map(np.sum, grads))):
-                grads = graph.backward.absorbing(*parameters, *values, weights)[1:]
-            value += total
-            for parameter, part in zip(graph.parameters, grads):
-                self.layout.add(by_case, parameter, part)
-        grad += by_case.sum(-2)
+            found = backward(*parameters, *values, weights)
+            if first:
+                total = np.vecdot(weights, found[0]).sum((-2, -1))
+                if not np.isfinite(total).all():
+                    total = np.where(weights == 0, 0, weights * found[0]).sum((-3, -2, -1))
+                value += total
+            if has_nan(found[first:]):
+                found = backward.absorbing(*parameters, *values, weights)
+            for output, part in zip(wanted[first:], found[first:]):
+                self.layout.add(by_case, graph.parameters[output - 1], part)
+        return value, by_case.sum(-2)

@@ -1,7 +1,7 @@
 """A Gaussian that stands for the latents at each start, and the likelihood and score it gives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -49,7 +49,9 @@ class Approximation(ABC):
 
     @cached_property
     def score(self) -> np.ndarray:
-        return self._weighted(self._score_points(), None)(self.x)[1]
+        q, grad = self._weighted(self._score_points(), None), np.zeros(self.x.shape)
+        q.add_grad(grad, self.x, self.system.layout.parameters)
+        return grad
 
     def q(self, given: Responsibilities | None = None) -> Q:
         """The complete-data log-density, averaged over points with the Gaussian's moments."""
@@ -112,7 +114,7 @@ class Laplace(Approximation):
             if not part.cells.is_gaussian:
                 moves = FD_STEP * spread.root.swapaxes(1, 2)
                 points = own.at[:, None] + np.concatenate([moves, -moves], 1)
-                change = part.cells.with_grad(self.x, points)[1] - own.grad[:, None]
+                change = part.cells.grad(self.x, points) - own.grad[:, None]
                 self._skew += part.pull_back(change.sum(1) / (2 * FD_STEP**2))
                 curved.append(own.logp)
         grad = total_grad(self.parts, mode.expansions) / 2 + self._skew
@@ -165,3 +167,9 @@ class MatchedQ(QTerm):
             q.take(starts).add_to(value, grad, x)
             value += np.vecdot(x - own.x[starts], (own.score - slope)[starts]) - here[starts]
             grad -= slope[starts]
+
+    def add_grad(self, grad: np.ndarray, x: np.ndarray, names: Collection[str]) -> None:
+        own, starts = self.approximation, self.starts
+        q, _, slope = own._q_here
+        q.take(starts).add_grad(grad, x, names)
+        grad += (own.score - slope)[starts]

@@ -62,6 +62,15 @@ class Cells(ABC):
     def with_grad(self, x: np.ndarray, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The same, and its gradient in the predictors."""
 
+    def grad(self, x: np.ndarray, predictors: np.ndarray) -> np.ndarray:
+        """The gradient alone, which mostly needs fewer logarithms."""
+        return self.with_grad(x, predictors)[1]
+
+    def around(self, x: np.ndarray, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log-density (start, cell) at the first point, and the gradient at each."""
+        logp, grad = self.with_grad(x, predictors)
+        return logp[:, 0], grad
+
     @abstractmethod
     def q(
         self, x: np.ndarray, draws: np.ndarray, weights: np.ndarray, given: Responsibilities | None
@@ -112,9 +121,12 @@ class RowCells(Cells):
         table = Rows(self.layout, self.term.graph, (*self.term.columns, draws)).table(x)
         return np.where(table[:, 0] > -np.inf, 0, -np.inf)
 
-    def _run(self, function: Function, x: np.ndarray, predictors: np.ndarray) -> list[np.ndarray]:
-        """Each output as (start, point, element, row)."""
-        lone = self.term.n_rows == 1
+    def _run(
+        self, wanted: tuple[int, ...], x: np.ndarray, predictors: np.ndarray
+    ) -> list[np.ndarray]:
+        """The log-density (0) or its gradient (1), each as (start, point, element, row)."""
+        function, lone = self.predictors.logp.only(wanted), self.term.n_rows == 1
+        shapes = [self.predictors.shape * output for output in wanted]
         predictors = predictors.swapaxes(1, 3) if lone else predictors
         *batch, _, n_rows = predictors.shape
         arrays = [*(self._columns(n_rows) if lone else self.term.columns)]
@@ -122,22 +134,31 @@ class RowCells(Cells):
             arrays.append(np.broadcast_to(0.0, (len(self.sites), 1, n_rows)))
         arrays.append(predictors.reshape(*batch, *self.predictors.shape, 1, n_rows))
         step = n_rows if lone else max(BLOCK_ELEMENTS * n_rows // predictors.size, 1024)
-        results = [np.empty((*batch, n, n_rows)) for n in (1, self.n_predictors)]
+        results = [np.empty((*batch, n, n_rows)) for n in map(math.prod, shapes)]
         parameters = self._parameters(x)
         for start in range(0, n_rows, step):
             inputs = *parameters, *(array[..., start : start + step] for array in arrays)
-            if has_nan((found := function(*inputs))[1:]):
+            if has_nan((found := function(*inputs))[0 in wanted :]):
                 found = function.absorbing(*inputs)
-            for result, part, shape in zip(results, found, ((), self.predictors.shape)):
+            for result, part, shape in zip(results, found, shapes):
                 result.reshape(*batch, *shape, 1, n_rows)[..., start : start + step] = part
         return [result.swapaxes(1, 3) if lone else result for result in results]
 
     def logp(self, x: np.ndarray, predictors: np.ndarray) -> np.ndarray:
-        return self._run(self.predictors.logp.only((0,)), x, predictors)[0][:, :, 0]
+        return self._run((0,), x, predictors)[0][:, :, 0]
 
     def with_grad(self, x: np.ndarray, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        logp, grad = self._run(self.predictors.logp, x, predictors)
+        logp, grad = self._run((0, 1), x, predictors)
         return logp[:, :, 0], grad
+
+    def grad(self, x: np.ndarray, predictors: np.ndarray) -> np.ndarray:
+        return self._run((1,), x, predictors)[0]
+
+    def around(self, x: np.ndarray, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self.is_gaussian or predictors.size < BLOCK_ELEMENTS // 8:  # One call costs less.
+            return super().around(x, predictors)
+        logp, grad = self.with_grad(x, predictors[:, :1])
+        return logp[:, 0], np.concatenate([grad, self.grad(x, predictors[:, 1:])], 1)
 
     def q(
         self, x: np.ndarray, draws: np.ndarray, weights: np.ndarray, given: Responsibilities | None

@@ -26,6 +26,8 @@ MOST_STEPS, MOST_RETREATS = 100, 50
 """A unit whose steps were shortened so often in all lies against a wall, and has no mode."""
 MOST_CHORDS, SLOW = 12, 0.05
 """A factor is given up once a step's squared length is this share of the last one's."""
+SAFE = 0.01
+"""In standard deviations: a shorter step needs no check that it gains."""
 CHORD_WORK = 2000
 """In a smaller system, a Hessian takes no longer than a gradient."""
 NEAR = 1e-3
@@ -98,6 +100,14 @@ class Density:
             grad += part.pull_back(slope)
         return total_logp(self.parts, logps), grad
 
+    def grad(self, t: np.ndarray) -> np.ndarray:
+        exact, x = self._exact, self.x
+        slopes = (
+            exact[p].moved(p(t)).grad if p in exact else p.cells.grad(x, p(t)[:, None])[:, 0]
+            for p in self.parts
+        )
+        return np.asarray(sum(part.pull_back(own) for part, own in zip(self.parts, slopes)))
+
     def expand(self, t: np.ndarray, scale: np.ndarray) -> list[Expansion]:
         exact, x = self._exact, self.x
         return [exact[p].moved(p(t)) if p in exact else _expand(p, x, t, scale) for p in self.parts]
@@ -145,16 +155,19 @@ def by_chords(
         if (left <= np.broadcast_to(SETTLED / 10 * system.unit_sizes, usable.shape)[usable]).all():
             return t + moves
         least, before = _least(value, decrement), total
-        value, grad = density.with_grad(t + moves)
-        if (fell := usable & ~(value >= least)).any():
-            return t + np.where(fell[:, system.owners], 0, moves)
+        if total < SAFE**2:
+            grad = density.grad(t + moves)
+        else:
+            value, grad = density.with_grad(t + moves)
+            if (fell := usable & ~(value >= least)).any():
+                return t + np.where(fell[:, system.owners], 0, moves)
         t = t + moves
     return t
 
 
 def _least(value: np.ndarray, decrement: np.ndarray) -> np.ndarray:
     """What a step must reach. Rounding may hide a small gain."""
-    return np.where(decrement < 1e-4, -1e300, value - 1e-12 * np.abs(value))
+    return np.where(decrement < SAFE**2, -1e300, value - 1e-12 * np.abs(value))
 
 
 def find_mode(density: Density, t: np.ndarray, scale: np.ndarray) -> Mode:
@@ -213,13 +226,11 @@ def _expand(part: Linear, x: np.ndarray, t: np.ndarray, scale: np.ndarray) -> Ex
         return Expansion(at, logp[:, 0], grad[:, 0], (grad[:, 1:] - grad[:, :1]) / FAR)
     steps = (at + np.maximum(FD_STEP * part.scales(scale), 1e-10 * np.abs(at) + 1e-150)) - at
     moves = axes * steps[:, None]
-    logp, grad = part.cells.with_grad(
-        x, np.concatenate([centre, centre - moves, centre + moves], 1)
-    )
+    logp, grad = part.cells.around(x, np.concatenate([centre, centre - moves, centre + moves], 1))
     curvature = (grad[:, 1 : size + 1] - grad[:, size + 1 :]) / (2 * steps[:, :, None])
     if size > 1:
         curvature = (curvature + curvature.swapaxes(1, 2)) / 2
-    return Expansion(at, logp[:, 0], grad[:, 0], curvature)
+    return Expansion(at, logp, grad[:, 0], curvature)
 
 
 def _downward(curvature: np.ndarray, flags: np.ndarray | None) -> np.ndarray:

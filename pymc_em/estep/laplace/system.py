@@ -34,7 +34,7 @@ class System:
         if max(len(term.effects) for term in problem.terms) > MOST_SLOTS:
             raise TooDenseError
         self.sites, self.n_units = Sites(problem.latents), len(problem.units)
-        self.unit_weights = np.asarray(problem.units.weights)
+        self.layout, self.unit_weights = problem.layout, np.asarray(problem.units.weights)
         problem = on_real_line(problem)
         cells = split_into_cells(problem, self.sites)
         reads = [_distinct_reads(own) for own in cells]
