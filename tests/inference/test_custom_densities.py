@@ -1,11 +1,13 @@
 """Predictions and residuals from a log-probability alone, where it has modes far apart."""
 
+from functools import partial
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import special, stats
 
 import pymc_em
 from tests.inference.predicting import estimate, fit_at
@@ -80,3 +82,27 @@ def test_rounded_values_are_discrete(rounding, reach):
     assert_allclose(found.t_ub, values[cdf(values) > 0.975][0])
     places = stats.norm.cdf(pymc_em.residuals(idata, model, random_seed=0).t)
     assert ((cdf(TIMES - 1) < places) & (places < cdf(TIMES))).all()
+
+
+@pytest.mark.slow
+def test_a_density_under_random_effects_is_described_as_its_stock_form():
+    def logp(t, rate):
+        return pt.switch(t >= 0, pt.log(rate) - rate * t, -np.inf)
+
+    found = []
+    for family in (pm.Exponential, partial(pm.CustomDist, logp=logp)):
+        with pm.Model() as model:
+            effect = pm.Normal("effect", pm.Flat("mu"), 0.7, shape=2)
+            family("t", pt.exp(effect[[0, 0, 1, 1, 1]]), observed=TIMES)
+        idata = fit_at(model, ["effect"], mu=-1.3)
+        residuals = pymc_em.residuals(idata, model, random_seed=0)
+        found.append(pymc_em.predict(idata, model=model).merge(residuals).to_dataarray())
+    assert_allclose(*found, 1e-4)
+
+
+def test_a_pole_at_a_bound_is_no_heavy_tail():
+    with pm.Model() as model:
+        pm.Kumaraswamy("y", 0.2, pm.HalfFlat("b"), observed=[0.01, 0.2, 0.6])
+    idata = fit_at(model, b=1.0)
+    b = estimate(idata, "b")
+    assert_allclose(pymc_em.predict(idata, model=model).y_mean, b * special.beta(6, b), 5e-3)

@@ -14,6 +14,8 @@ from pymc_em.model.types.variables import angle_moments
 from pymc_em.results.predictive.integrals import count_cdf, real_cdf
 
 MOST_STEPS = 200
+NEGLIGIBLE = 1e-12
+"""A share of the greatest weight."""
 
 
 class Distribution(Protocol):
@@ -25,9 +27,7 @@ class Distribution(Protocol):
     @property
     def logcdf(self) -> Callable[..., np.ndarray] | None: ...
 
-    def integrated(
-        self, table: np.ndarray, x: np.ndarray, draws: np.ndarray, rows: np.ndarray
-    ) -> np.ndarray: ...
+    def integrated(self, mixture: "Components") -> np.ndarray: ...
 
     def logp(
         self, x: np.ndarray, draws: np.ndarray, rows: np.ndarray, values: np.ndarray
@@ -61,12 +61,36 @@ class Components:
         facts = np.concatenate([part.facts for part in parts], 2)
         return cls(parts[0].distribution, x, draws, parts[0].rows, weights / len(parts), facts)
 
+    def take(self, rows: slice) -> "Components":
+        draws, weights, facts = (own[..., rows] for own in (self.draws, self.weights, self.facts))
+        return Components(self.distribution, self.x, draws, self.rows[rows], weights, facts)
+
+    def heaviest(self, table: np.ndarray) -> np.ndarray:
+        """Of some facts, those at the value among the M that has the most weight in each node."""
+        return np.take_along_axis(table, self.weights.argmax(0)[None, None, None], 2)
+
+    def node_logp(self, values: np.ndarray) -> np.ndarray:
+        """Of each node, mixed over M, at `values` (V, cell, 1, node, row).
+
+        That takes one integral in place of M, and none is refined for a component of no weight.
+        """
+        if len(self.weights) == 1:
+            return self._logp(values)
+        used = self.weights > NEGLIGIBLE * self.weights.max(0)
+        kept = used.any((1, 2))
+        weights = np.where(used, self.weights / self.weights.sum(0), 0)[kept]
+        x = self.x[kept] if len(self.x) > 1 and self.x.strides[0] else self.x[:1]
+        found = self.distribution.logp(x, self.draws[kept], self.rows, values) + np.log(weights)
+        top = np.fmax.reduce(found, 2, keepdims=True, initial=-1e300)
+        found -= top
+        return top + np.log(np.fmax(np.exp(found, out=found), 0).sum(2, keepdims=True))
+
     def _expected(self, values: np.ndarray) -> np.ndarray:
         return np.where(self.weights == 0, 0, self.weights * values).sum((-3, -2))
 
     @cached_property
     def _complete(self) -> np.ndarray:
-        return self.distribution.integrated(self.facts, self.x, self.draws, self.rows)
+        return self.distribution.integrated(self)
 
     @property
     def centre(self) -> np.ndarray:
@@ -119,13 +143,13 @@ class Components:
         if logcdf := self.distribution.logcdf:
             other = np.exp(np.fmax(logcdf(self.x, self.draws, self.rows, values[None])[0], -np.inf))
             return self._expected(np.where(normal, found, other))
-        mean, variance, inside = self._complete[:3]
+        mean, variance, inside = self.heaviest(self._complete[:3])
         inside = np.where(np.isnan(inside), np.nan_to_num(mean), inside)
         if self.distribution.discrete:
-            other = count_cdf(self._logp, inside, values)
+            other = count_cdf(self.node_logp, inside, values)
         else:
             scale = np.where(variance < np.inf, np.sqrt(variance), 1)
-            other = real_cdf(self._logp, inside, values, scale)
+            other = real_cdf(self.node_logp, inside, values, scale)
         return self._expected(np.where(normal, found, other))
 
     def quantile(self, level: float) -> np.ndarray:

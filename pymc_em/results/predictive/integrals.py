@@ -69,8 +69,8 @@ def _trapezoids(
     used = 1 / (1 + distances / room)
     offsets = np.sign(ends - centre) * distances * used
     values = centre + offsets
-    within = (ends[0] < values) & (values < ends[1])
     log_mass = logp(values.reshape(-1, *centre.shape)).reshape(values.shape)
+    within = (ends[0] < values) & (values < ends[1]) & (log_mass < np.inf)  # Not rounded to a pole.
     log_mass = np.where(within, log_mass + np.log(STEP * distances * used**2), -np.inf)
     return offsets, np.fmax(log_mass, -np.inf)
 
@@ -110,6 +110,7 @@ def real_moments(
     A mean that does not exist is NaN, and such a variance is infinite.
     """
     ends, centre = _support(logp, inside), inside
+    unbounded = np.abs(ends - centre) > scale * DISTANCES[-1]
     for _ in range(20):
         found = _trapezoids(logp, centre, ends, scale)
         offsets, log_mass = (array.reshape(-1, *centre.shape) for array in found)
@@ -117,21 +118,25 @@ def real_moments(
         # Mass far from the centre falls on few points: move there, if the density is higher.
         mode = centre + np.take_along_axis(offsets, log_mass.argmax(0)[None], 0)[0]
         moves = (mass.sum(0) < 6) & np.greater(*logp(np.stack([mode, centre])))
-        if not moves.any():
+        no_total = (unbounded & (mass[-2:] == 1)).any(0)
+        if not (moves & ~no_total).any():
             break
         centre = np.where(moves, mode, centre)
     no_mean, no_variance = (
-        part[-2:].sum(0) > 1e-5 * part.sum(0) for part in (mass * abs(offsets), mass * offsets**2)
+        (part[-2:] * unbounded).sum(0) > 1e-5 * part.sum(0)
+        for part in (mass * abs(offsets), mass * offsets**2)
     )
     is_atom = np.isfinite(atoms)
     log_atoms = np.where(is_atom, logp(np.where(is_atom, atoms, centre)), -np.inf)
     log_atoms, at = np.fmax(log_atoms, -np.inf), np.where(is_atom, atoms - centre, 0)
-    sums = _log_moments(logp, centre, ends, scale, np.exp(log_atoms).sum(0), 3)
+    elsewhere = np.where(no_total, np.nan, np.exp(log_atoms).sum(0))  # No finer grid would help.
+    sums = _log_moments(logp, centre, ends, scale, elsewhere, 3)
     total = logsumexp([*sums[0], *log_atoms], 0)
     (_, (left, right), squares), shares = np.exp(sums - total), np.exp(log_atoms - total)
     shift = right - left + (shares * at).sum(0)
     variance = (squares + shares * at**2).sum(0) - shift**2
-    return np.where(no_mean, np.nan, centre + shift), np.where(no_variance, np.inf, variance), total
+    mean, total = np.where(no_mean, np.nan, centre + shift), np.where(no_total, np.inf, total)
+    return mean, np.where(no_variance, np.inf, variance), total
 
 
 def _support(logp: Density, inside: np.ndarray) -> np.ndarray:

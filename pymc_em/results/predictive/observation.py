@@ -6,7 +6,7 @@ Imputation, prediction, forecasts and residuals all read an observation through 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -225,41 +225,37 @@ class Predictive:
             z = _normal_points(len(root), n_points, seed)
         return self.at(x, place(z), weights, rows)
 
-    def integrated(
-        self, table: np.ndarray, x: np.ndarray, draws: np.ndarray, rows: np.ndarray
-    ) -> np.ndarray:
-        """The facts, with the moments that have no closed form."""
-        if np.isnan(table[Fact.INSIDE]).all():
-            return table
-        table = table.copy()
-        step = max(4 * BLOCK_ELEMENTS // (table[0, ..., 0].size * len(DISTANCES)), 1)
-        for part in (slice(start, start + step) for start in range(0, len(rows), step)):
-            self._integrate(table[..., part], x, draws[..., part], rows[part])
-        return table
+    def integrated(self, mixture: Components) -> np.ndarray:
+        """The facts, with the moments that have no closed form. Those are each node's, over M."""
+        if np.isnan(mixture.facts[Fact.INSIDE]).all():
+            return mixture.facts
+        n_rows = len(mixture.rows)
+        step = max(4 * BLOCK_ELEMENTS * n_rows // (mixture.facts[0].size * len(DISTANCES)), 1)
+        parts = (mixture.take(slice(start, start + step)) for start in range(0, n_rows, step))
+        return np.concatenate([self._integrated(part) for part in parts], -1)
 
-    def _integrate(
-        self, table: np.ndarray, x: np.ndarray, draws: np.ndarray, rows: np.ndarray
-    ) -> None:
-        def moments(x: np.ndarray) -> tuple[np.ndarray, ...]:
-            logp = partial(self.logp, x, draws, rows)
+    def _integrated(self, mixture: Components) -> np.ndarray:
+        def moments(own: Components) -> tuple[np.ndarray, ...]:
             if self.discrete:
-                return count_moments(logp, inside)
+                return count_moments(own.node_logp, inside)
             assert self.data is not None
-            bounds = table[Fact.LOWER : Fact.UPPER + 1]
-            return real_moments(logp, inside, bounds, np.std(self.data) or 1.0)
+            bounds = typical[Fact.LOWER : Fact.UPPER + 1]
+            return real_moments(own.node_logp, inside, bounds, np.std(self.data) or 1.0)
 
-        wanted = ~np.isnan(table[Fact.INSIDE])
-        inside = np.where(wanted, table[Fact.INSIDE], np.nan_to_num(table[Fact.MEAN]))
+        table = mixture.facts.copy()
+        typical = mixture.heaviest(table)
+        wanted = ~np.isnan(typical[Fact.INSIDE])
+        inside = np.where(wanted, typical[Fact.INSIDE], np.nan_to_num(typical[Fact.MEAN]))
         if self.data is not None:
             # A custom distribution's support point is zero unless the user gave one.
             middle = np.full_like(inside, np.quantile(self.data, 0.5, method="lower"))
-            there, here = np.fmax(self.logp(x, draws, rows, np.stack([middle, inside])), -np.inf)
+            there, here = np.fmax(mixture.node_logp(np.stack([middle, inside])), -np.inf)
             inside = np.where(wanted & (there > here), middle, inside)
-        *found, log_mass = moments(x)
+        *found, log_mass = moments(mixture)
         doubtful = wanted & (np.abs(log_mass) > 0.01) & (log_mass > -np.inf)
         if doubtful.any() and any(map(is_custom, components_of(self.variable))):
             # A constant may be left out, but not one that the parameters move.
-            other = moments(self._nearby(x))[2]
+            other = moments(replace(mixture, x=self._nearby(mixture.x)))[2]
             if (doubtful & (other > -np.inf) & ~(np.abs(other - log_mass) < 1e-3)).any():
                 raise UnsupportedModelError(
                     f"The log-probability of '{self.name}' does not add up to one over its values, "
@@ -267,9 +263,11 @@ class Predictive:
                     "support, and write censoring with pm.Censored, not with a flag for events."
                 )
         table[:2], table[Fact.INSIDE] = np.where(wanted, found, table[:2]), inside
+        return table
 
     def _nearby(self, x: np.ndarray) -> np.ndarray:
         """Other values of the parameters, but for shares that must add up to one."""
+        x = x if x.strides[0] else x[:1]
         found = 0.98 * x
         for name, own in self.layout.slices.items():
             value = self.layout.value(x, name)
