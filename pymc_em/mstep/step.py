@@ -104,7 +104,7 @@ class MStep:
     def propose_at_once(self, q: PenalizedQ, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The same with every update made from `u`. It points uphill, but may go too far."""
         here, grads = _look(self.stages, q, u)
-        step = sum(stage.step(q, u, here, own) for stage, own in zip(self.stages, grads))
+        step = np.sum([stage.step(q, u, here, own) for stage, own in zip(self.stages, grads)], 0)
         return here.gradient, u + self._allowed(u, step, here)
 
     def _allowed(self, u: np.ndarray, step: np.ndarray, here: QValue) -> np.ndarray:

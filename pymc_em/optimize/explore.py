@@ -16,7 +16,9 @@ from pymc_em.optimize.thresholds import (
     CLOSE,
     FIRST_ROUND,
     FRUITLESS_STARTS,
+    HALVES_AFTER,
     MOST_STARTS,
+    RIVALS_AFTER,
     STARTS_PER_MOVE,
     VISIBLE,
 )
@@ -95,6 +97,7 @@ class Explorer:
         self.component_sets, self.rng = context.component_sets, rng
         n_rows = max(term.n_rows for term in self.objective.problem.terms)
         self.size = self.objective.space.size * n_rows
+        """Parameters times rows."""
         self.round_size = int(np.clip(ROUND_WORK // max(work, self.size / 4), *ROUND_SIZES))
         newton = multistart.objective.m_step.newton
         work *= max(newton.n_points // 8, 1) if newton else 1  # A wide Hessian outweighs the pass.
@@ -112,6 +115,7 @@ class Explorer:
         self.planned: list[InitialAssignment] = []
         """Moves from the lead that are made in any case, before random ones."""
         self.halved: Run | None = None
+        """The last lead whose components were each split in turn."""
 
     def run(self, n_starts: int | None) -> None:
         multistart, first = self.multistart, True
@@ -207,10 +211,11 @@ class Explorer:
         return np.where(np.isnan(found), u, found)
 
     def _assignments(self, size: int) -> list[InitialAssignment]:
+        """Planned moves, then random ones. Half of those use rivals, if there are any."""
         self._prepare_moves()
-        is_stuck = self.lead and self.moves and len(self.multistart.runs) >= 3 * FIRST_ROUND
-        rivals = self.multistart.rivals(self.lead) if self.lead and is_stuck else []
-        if rivals and self._n_fruitless >= 4 * FIRST_ROUND and self.halved is not self.lead:
+        is_late = self.moves and len(self.multistart.runs) >= RIVALS_AFTER
+        rivals = self.multistart.rivals(self.lead) if self.lead and is_late else []
+        if rivals and self._n_fruitless >= HALVES_AFTER and self.halved is not self.lead:
             self.planned += [start for own in self.moves for start in own.to_halves()]
             self.halved = self.lead
         starts, self.planned = self.planned[:size], self.planned[size:]

@@ -31,14 +31,17 @@ do it in. In random mixtures, only searches that had met such optima gained late
 STARTS_PER_MOVE = 8
 """Then a search also needs this many fruitless starts for each pair of components, times the chance
 that a better optimum is unseen among the close ones: any component may take over from any other."""
+RIVALS_AFTER, HALVES_AFTER = 30, 40
+"""After so many starts, moves also use the close optima. After so many fruitless ones, each
+component is split in turn. Most searches have ended by then."""
 UNSEEN_PER_PROBABILITY = 0.125
 """Added to the count of optima that were seen once. Each probability may end on a bound or off it,
 so latent classes have close optima even where the first starts agree."""
 MOST_STARTS = 2000
 """Bounds the time on a model whose best keeps improving."""
 BUDGET = 3e9
-"""In starts times components times parameters times rows. A model so wide has optima without end,
-which differ as little as by chance. Past this, a round must gain more than that to earn another."""
+"""In starts times components (at least ten) times parameters times rows. A model so wide has optima
+without end, which differ as little as by chance. Past this, a round must gain more than that."""
 
 # Which end points are proper
 

@@ -160,8 +160,8 @@ class Filtered:
 
     def _go_forward(self, begins: np.ndarray, ends: np.ndarray, edges: np.ndarray) -> np.ndarray:
         own = {"pieces": self._pieces(begins, ends, begins), "edges": edges}
-        own["diagnoses"] = np.zeros(edges.shape[:2])
-        return self._run(forward_loop, own, levels=self.levels)["diagnoses"]
+        own["least_totals"] = np.zeros(edges.shape[:2])
+        return self._run(forward_loop, own, levels=self.levels)["least_totals"]
 
     def _run(
         self, make: Callable[..., Loop], by_piece: dict[str, np.ndarray], **shared: np.ndarray

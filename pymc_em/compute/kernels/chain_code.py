@@ -79,7 +79,7 @@ class Arguments(NamedTuple):
     """(cell, 2): the centre of each cell, and the factor that standardises it."""
     levels: Any = 0
     """(run, step): the logarithm of what was taken out of the pasts."""
-    diagnoses: Any = 0
+    least_totals: Any = 0
     """(piece,): above `TRUSTED` if nothing was lost to underflow."""
     ends: Any = 0
     """(run, past, sequence): the weights at the last steps."""

@@ -30,7 +30,7 @@ RECENT, GRACE, LEAST_REACH = range(3)
 
 @cache
 def forward_loop(design: Design) -> Loop:
-    """Fills `pasts`, `diagnoses`, and `levels`: if scaled, only where a sequence or piece ends."""
+    """Fills `pasts`, `least_totals` and `levels`: if scaled, only where a piece or sequence ends."""
     return _Forward(design).write()
 
 
@@ -116,7 +116,7 @@ class _Forward(ChainCode):
             levels = self.of_run(self.given.levels, piece, 1, self.given.n_steps)
             levels[step - 1] = settled[0] + tally[RECENT]
             least = least_total[0].at_most(tally[LEAST_REACH] / TRUSTED**0.5)
-            a.memory(self.given.diagnoses)[number] = least
+            a.memory(self.given.least_totals)[number] = least
         with a.when(opens):
             tally[LEAST_REACH] = least_total[0] = self.number(1, 1)
         with a.when((opens | passes) & ~closes):

@@ -103,7 +103,7 @@ class SplitMerge:
     def to_halves(self) -> list[InitialAssignment]:
         """Give it half of each other state in turn, where random picks favour the heavy ones."""
         starts, freed = [], self.cheapest[0]
-        for state in np.flatnonzero(self._without(freed).max(0) > 0.5):
+        for state in np.flatnonzero(self._without(freed).max(0) > 0.5).tolist():
             self._halve(r := self._without(freed), [state, freed], self.features.response, True)
             starts.append(self._start(SPLIT, self.initializer.softened(r)))
         return starts
