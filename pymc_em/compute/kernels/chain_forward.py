@@ -30,7 +30,7 @@ RECENT, GRACE, LEAST_REACH = range(3)
 
 @cache
 def forward_loop(design: Design) -> Loop:
-    """Fills `pasts`, `least_totals` and `levels`: if scaled, only where a piece or sequence ends."""
+    """Fills `pasts`, `least_totals` and `levels`: if scaled, only at ends of pieces."""
     return _Forward(design).write()
 
 
