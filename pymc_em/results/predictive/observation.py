@@ -260,7 +260,8 @@ class Predictive:
                 raise UnsupportedModelError(
                     f"The log-probability of '{self.name}' does not add up to one over its values, "
                     "so it has no predictions or residuals. Make it minus infinity outside the "
-                    "support, and write censoring with pm.Censored, not with a flag for events."
+                    "support. Write censoring with pm.Censored, not with a flag for events, and a "
+                    "point mass with a Hurdle distribution."
                 )
         table[:2], table[Fact.INSIDE] = np.where(wanted, found, table[:2]), inside
         return table
