@@ -21,6 +21,7 @@ FD_STEP = 1e-5
 SETTLED = 1e-4
 """In nats, and in standard errors from an edge."""
 MOST_ITERATIONS = 200
+"""SLSQP needs a few for each coordinate. Where components tie on an edge, it uses all it gets."""
 
 
 def relabelled_inside(
@@ -92,7 +93,7 @@ def along_edge(objective: EMObjective, u: np.ndarray) -> tuple[np.ndarray, bool,
         optimal = (
             result.success and abs((best - level) / objective.weight_scale + result.fun) < SETTLED
         )
-        if optimal and result.fun > -SETTLED:
+        if best - level < SETTLED * objective.weight_scale:
             break
     return u, bool(optimal), len(tried) + len(u)
 
@@ -138,7 +139,7 @@ def _solve(
         "fun": lambda step: margins(step) / units - spare,
         "jac": lambda step: jacobian(step) / units[:, None],
     }
-    options = {"ftol": CLEARANCE / 10, "maxiter": MOST_ITERATIONS}
+    options = {"ftol": CLEARANCE / 10, "maxiter": min(40 + 2 * len(start), MOST_ITERATIONS)}
     result = minimize(loss, start, jac=True, method="SLSQP", constraints=inside, options=options)
     if not result.success and np.isfinite(result.x + result.jac).all():
         # Its line search also fails at an optimum, so test the Karush-Kuhn-Tucker conditions.
