@@ -218,6 +218,8 @@ class Explorer:
         if rivals and self._n_fruitless >= HALVES_AFTER and self.halved is not self.lead:
             self.planned += [start for own in self.moves for start in own.to_halves()]
             self.halved = self.lead
+        if self.lead and rivals and not self.planned:
+            self.planned = [s for own in self.moves for s in own.to_bumps(self.lead.objective)]
         starts, self.planned = self.planned[:size], self.planned[size:]
         odds = np.array([own.n_states - 1.0 for own in self.component_sets])
         for turn in range(size - len(starts)):

@@ -97,18 +97,6 @@ def test_a_chance_peak_is_seen_beside_a_density_of_exactly_one():
         fit(p_values(y), initvals={"w": [0.02, 0.98], "a": 4.0005e7, "b": 5.9995e7})
 
 
-def test_a_plane_through_a_few_remote_rows_is_no_cluster():
-    rng = np.random.default_rng(0)
-    x = np.c_[np.ones(206), rng.normal(size=(206, 3))]
-    y, far = rng.normal(size=206), np.array([20.0, 3, -2, 1])
-    y[:6] = x[:6] @ far + rng.normal(0, 0.01, 6)
-    with pm.Model() as model:
-        parameters = x @ pm.Flat("beta", shape=(2, 4)).T, pm.HalfFlat("sigma", shape=2)
-        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(2)), *parameters, observed=y)
-    with pytest.raises(DegenerateFitError):
-        fit(model, initvals={"w": [0.97, 0.03], "beta": [np.zeros(4), far], "sigma": [1, 0.01]})
-
-
 @pytest.mark.parametrize("seed", range(2))
 def test_a_spare_component_without_a_scale_takes_a_lone_outlier(seed):
     y = np.r_[[evenly(stats.t(4, 40 * j), 150) for j in range(3)]].ravel()
@@ -118,3 +106,21 @@ def test_a_spare_component_without_a_scale_takes_a_lone_outlier(seed):
         pm.Mixture("y", pm.Dirichlet("w", np.ones(4)), components, observed=y)
     point = estimate(fit(model, random_seed=seed))
     assert point["mu"] == pytest.approx([0, 40, 58, 80], abs=0.05)
+
+
+def lines(x, y, k):
+    with pm.Model() as model:
+        means = pm.Flat("a", shape=k) + pm.Flat("b", shape=k) * x[:, None]
+        spreads = pm.HalfFlat("sigma", shape=k)
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(k)), means, spreads, observed=y)
+    return model
+
+
+def test_a_line_through_ordinary_rows_of_several_components_is_no_cluster():
+    """Each of its rows is far from all components but its own."""
+    rng, levels = np.random.default_rng(0), np.array([-20.0, 0, 20])
+    x, y = rng.uniform(-1.2, 1.2, 300), rng.normal(np.tile(levels, 100))
+    x[:6], y[:6] = y[:6] / 20, rng.normal(y[:6], 0.03)
+    start = {"a": [*levels, 0], "b": [0, 0, 0, 20], "sigma": [1, 1, 1, 0.03]}
+    with pytest.raises(DegenerateFitError, match="collapses onto rows"):
+        fit(lines(x, y, 4), initvals=start | {"w": [0.33, 0.33, 0.32, 0.02]})

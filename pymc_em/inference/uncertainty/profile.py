@@ -178,7 +178,7 @@ class Region:
             # For the others the infinite estimates stay put, which keeps the region round.
             plain = Region.of(self.objective, replace(c, finite=None))
             regions = [self if own else plain for own in moved]
-            inside = np.where(moved, *values(np.stack([self.centre, plain.centre])))
+            inside = np.where(moved, values(self.centre[None]), values(plain.centre[None]))[0]
         for at in np.flatnonzero(~lost).tolist():
             ends[at] = [
                 side * np.inf

@@ -167,9 +167,7 @@ def _is_spurious(
     held_by_prior = np.abs(pull).max() > 0.4 * fit.weights[node].sum()
     if narrowness > np.log(NARROW) or held_by_prior:
         return False
-    # Remote rows need not be near each other to lie near one plane, so there are many tries.
-    exactly_fitted = needed if full_covariance else max(needed, 2 * (needed - 1))
-    return distinct <= exactly_fitted or not _is_isolated(fit, node, rows, counts.sum() / least)
+    return distinct <= needed or not _is_isolated(fit, node, rows, counts.sum() / least)
 
 
 def _gains(responsibilities: np.ndarray, log_volume: float) -> np.ndarray:
@@ -194,5 +192,6 @@ def _is_isolated(fit: TermFit, node: int, rows: np.ndarray, n_rows: float) -> bo
     """Whether the rows lie further out than any other node would put one of `n_rows`."""
     table = fit.elements.reshape(-1, *fit.elements.shape[-2:]).sum(0)
     usual = np.where(fit.weights > 0, fit.weights * table, 0).sum(1) / fit.weights.sum(1)
-    shortfall = np.delete(usual - np.median(table[:, rows], 1), node)
-    return bool(np.nanmin(shortfall, initial=np.inf) > np.log(n_rows))
+    # Row by row, since those of a regression may each lie near a different node.
+    shortfalls = np.delete(usual[:, None] - table[:, rows], node, 0)
+    return bool(np.median(np.fmin.reduce(shortfalls, initial=np.inf)) > np.log(n_rows))

@@ -9,18 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
-from scipy.spatial.distance import cdist
 
-from pymc_em.compute.segments import distinct_rows
 from pymc_em.model.problem import Problem
 from pymc_em.optimize.starts.features import ClusteringFeatures
-from pymc_em.optimize.thresholds import DENSER, NARROW
+from pymc_em.optimize.thresholds import DENSER
 
 SIZES = np.array([5, 7, 10, 14, 20, 28, 40, 64])
 MOST_DIMENSIONS = 6
-MOST_CLUSTERS, MOST_BUMPS, MOST_CENTRES = 4, 10, 400
-WIDTHS = NARROW * np.array([1.2, 2, 3.5, 6])
-"""Of a bump, as a share of the spread within components."""
+MOST_CLUSTERS = 4
 BLOCK = 2000
 """The neighbourhoods that are held at once."""
 
@@ -119,32 +115,3 @@ def _on_a_line(
                 order[a[row, size] : b[row, size]],
             ),  # type: ignore[misc]
         )
-
-
-def bumps(features: ClusteringFeatures, r: np.ndarray) -> list[tuple[float, np.ndarray]]:
-    """Where a small normal component would gain most: its gain, and its share of each site.
-
-    The rest is taken for the normal mixture that has the responsibilities `r` (site, state). With
-    a component to spare each bump is an optimum, and random starts would find one or another.
-    """
-    points, weights = features.response, features.weights
-    weighted = (r * weights[:, None])[:, r.sum(0) > 0]
-    mass, n = weighted.sum(0), weights.sum()
-    squares = (points[:, None] - weighted.T @ points / mass[:, None]) ** 2
-    variances = np.einsum("ik,ikd->kd", weighted, squares) / mass[:, None] + 1e-12
-    density = np.exp(-(squares / variances).sum(-1) / 2) @ (mass / n / variances.prod(1) ** 0.5)
-    found = []
-    for spread in np.outer(WIDTHS, np.sqrt(mass @ variances / n)):
-        scaled = points / spread
-        centres = scaled[distinct_rows([scaled.round().T], len(scaled))[0]]
-        centres = centres[:: len(centres) // MOST_CENTRES + 1]
-        kernels = np.exp(-cdist(centres, scaled, "sqeuclidean") / 2) / spread.prod()
-        excess = kernels / (density + 1e-100) - 1
-        # The weight of each: Newton's step from zero, but at least that of two sites.
-        share = np.clip(excess @ weights / (excess**2 @ weights), 2 / len(points), 0.5)[:, None]
-        own = share * (excess + 1) / (1 + share * excess)
-        gains = np.where(own.sum(1) > 1.5, np.log1p(share * excess) @ weights, -np.inf)
-        for _ in range(MOST_BUMPS // 2):
-            found.append((gains[best := gains.argmax()], own[best]))
-            gains[np.linalg.norm(centres - centres[best], axis=1) < 2.5] = -np.inf
-    return sorted(found, key=lambda pair: -pair[0])[:MOST_BUMPS]

@@ -8,13 +8,16 @@ from pymc_em.optimize.degeneracy.diagnosis import Diagnosis
 from pymc_em.optimize.labels.components import ComponentSet
 from pymc_em.optimize.solvers.run import Run
 from pymc_em.optimize.starts import partitions
-from pymc_em.optimize.starts.dense_clusters import bumps, dense_clusters, may_have_dense_clusters
+from pymc_em.optimize.starts.bumps import MOST_BUMPS, MOST_COVARIATES, bands, bumps
+from pymc_em.optimize.starts.dense_clusters import dense_clusters, may_have_dense_clusters
 from pymc_em.optimize.starts.features import neg_logp
 from pymc_em.optimize.starts.initializer import InitialAssignment, Initializer
 from pymc_em.optimize.thresholds import SPARE
 
 SPLIT = "split and merge"
 KINDS = (SPLIT, "re-seed", SPLIT, "slab", "swap", "re-seed")
+ALIKE = 0.9
+"""Two components' shares of the sites are taken for the same if they have this cosine."""
 
 
 def moves_from(
@@ -58,6 +61,10 @@ class SplitMerge:
             fit.responsibilities[component_set],
         )
         self.n_made, self.n_seeds, self.n_splits = 0, 0, np.zeros(component_set.n_states)
+        self.tried: list[np.ndarray] = []
+        """The shares of the bumps that have had a start, at unit length."""
+        self.scanned = False
+        """A grid of bumps is the same each time, unlike a regression's random planes."""
         self.states = np.eye(component_set.n_states)
         weighted = self.r * self.features.weights[:, None]
         self.mass = weighted.sum(0) + 1e-300
@@ -86,19 +93,26 @@ class SplitMerge:
         ]
 
     def to_bumps(self, logp: float) -> list[InitialAssignment]:
-        """Give it to each bump that may take the objective above `logp`."""
-        objective, n_features = self.initializer.objective, self.features.response.shape[1]
-        if (
-            n_features > 2
-            or self.component_set.sparse
-            or not may_have_dense_clusters(objective.problem)
-        ):
+        """Give it to each new bump that may take the objective above `logp`."""
+        objective, features = self.initializer.objective, self.features
+        n_features, n_columns = features.response.shape[1], features.with_covariates.shape[1]
+        is_regression = n_features == 1 < n_columns <= 1 + MOST_COVARIATES
+        is_done, self.scanned = self.scanned and not is_regression, True
+        if n_features > 2 or self.component_set.sparse or is_done:
+            return []
+        if not may_have_dense_clusters(objective.problem):
             return []
         freed, without = self.cheapest
-        if (loss := logp - without) > SPARE * objective.weight_scale:
+        if (loss := logp - without) > (SPARE + 2 * (n_columns - 1)) * objective.weight_scale:
             return []
-        found = bumps(self.features, self._without(freed))
-        return [self._given(own) for gain, own in found if 3 * gain > loss - objective.weight_scale]
+        r, starts = self._without(freed), []
+        for gain, own in bands(self.rng, features, r) if is_regression else bumps(features, r):
+            unit = own / (np.linalg.norm(own) + 1e-300)
+            is_new = not is_regression or all(unit @ other < ALIKE for other in self.tried)
+            if 3 * gain > loss - objective.weight_scale and is_new and len(starts) < MOST_BUMPS:
+                starts.append(self._given(own))
+                self.tried.append(unit)
+        return starts
 
     def to_halves(self) -> list[InitialAssignment]:
         """Give it half of each other state in turn, where random picks favour the heavy ones."""
