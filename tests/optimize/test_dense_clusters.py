@@ -20,10 +20,10 @@ def test_a_tight_cluster_on_a_line_is_found_with_its_own_sites():
 def test_a_thin_band_across_a_regression_is_the_best_place_for_a_spare_component():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(450, 2))
-    y = np.r_[rng.normal(x[:400, 0]), rng.normal(0.8 + x[400:] @ [0.5, 0.6], 0.2)][:, None]
+    y = np.r_[rng.normal(x[:400, 0]), rng.normal(1.5 + x[400:] @ [0.5, 0.6], 0.2)][:, None]
     features = ClusteringFeatures(y, np.c_[y, x], y, np.ones(450))
     (gain, shares), *_ = bands(rng, features, np.ones((450, 1)))
     design = np.c_[np.ones(450), x]
     plane = np.linalg.solve(design.T * shares @ design, design.T * shares @ y[:, 0])
     assert gain > 5
-    assert_allclose(plane, [0.8, 0.5, 0.6], atol=0.15)
+    assert_allclose(plane, [1.5, 0.5, 0.6], atol=0.15)

@@ -177,7 +177,7 @@ class Region:
             endless = np.sign(here - inner) * (keeps_pace & moved)
             # For the others the infinite estimates stay put, which keeps the region round.
             plain = Region.of(self.objective, replace(c, finite=None))
-            regions = [self if own else plain for own in moved]
+            regions = [self if own else plain for own in np.ravel(moved)]
             inside = np.where(moved, values(self.centre[None]), values(plain.centre[None]))[0]
         for at in np.flatnonzero(~lost).tolist():
             ends[at] = [

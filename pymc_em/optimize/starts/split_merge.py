@@ -105,7 +105,7 @@ class SplitMerge:
         freed, without = self.cheapest
         if (loss := logp - without) > (SPARE + 2 * (n_columns - 1)) * objective.weight_scale:
             return []
-        r, starts = self._without(freed), []
+        r, starts = self._without(freed), list[InitialAssignment]()
         for gain, own in bands(self.rng, features, r) if is_regression else bumps(features, r):
             unit = own / (np.linalg.norm(own) + 1e-300)
             is_new = not is_regression or all(unit @ other < ALIKE for other in self.tried)
