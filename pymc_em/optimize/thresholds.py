@@ -37,7 +37,7 @@ component is split in turn. Most searches have ended by then."""
 UNSEEN_PER_PROBABILITY = 0.125
 """Added to the count of optima that were seen once. Each probability may end on a bound or off it,
 so latent classes have close optima even where the first starts agree."""
-MOST_STARTS = 2000
+MOST_STARTS = 1000
 """Bounds the time on a model whose best keeps improving."""
 BUDGET = 3e9
 """In starts times components (at least ten) times parameters times rows. A model so wide has optima

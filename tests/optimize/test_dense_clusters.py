@@ -1,7 +1,8 @@
 """Dense clusters on a line, and thin bands in a regression."""
 
 import numpy as np
-from numpy.testing import assert_allclose
+import pytest
+from scipy import stats
 
 from pymc_em.optimize.starts.bumps import bands
 from pymc_em.optimize.starts.dense_clusters import dense_clusters
@@ -17,13 +18,21 @@ def test_a_tight_cluster_on_a_line_is_found_with_its_own_sites():
     assert len(found) == 14 and len(set(found) ^ set(nearest)) <= 2
 
 
-def test_a_thin_band_across_a_regression_is_the_best_place_for_a_spare_component():
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(450, 2))
-    y = np.r_[rng.normal(x[:400, 0]), rng.normal(1.5 + x[400:] @ [0.5, 0.6], 0.2)][:, None]
-    features = ClusteringFeatures(y, np.c_[y, x], y, np.ones(450))
+@pytest.mark.parametrize("seed", range(3))
+def test_the_best_band_across_a_regression_gains_at_least_what_a_planted_one_does(seed):
+    rng = np.random.default_rng(seed)
+    design = np.c_[np.ones(450), rng.normal(size=(450, 2))]
+    planted = design @ [1.5, 0.5, 0.6]
+    y = np.r_[rng.normal(design[:400, 1]), rng.normal(planted[400:], 0.2)]
+    features = ClusteringFeatures(y[:, None], np.c_[y, design[:, 1:]], y[:, None], np.ones(450))
     (gain, shares), *_ = bands(rng, features, np.ones((450, 1)))
-    design = np.c_[np.ones(450), x]
-    plane = np.linalg.solve(design.T * shares @ design, design.T * shares @ y[:, 0])
-    assert gain > 5
-    assert_allclose(plane, [1.5, 0.5, 0.6], atol=0.15)
+    residuals = y - design @ np.linalg.lstsq(design, y)[0]
+    rest = stats.norm.pdf(residuals, 0, residuals.std())
+
+    def gain_of(mean, spread, share):
+        return np.log(1 - share + share * stats.norm.pdf(y, mean, spread) / rest).sum()
+
+    found = design @ np.linalg.solve(design.T * shares @ design, design.T * shares @ y)
+    spread = np.sqrt(np.average((y - found) ** 2, weights=shares))
+    assert gain_of(found, spread, shares.mean()) == pytest.approx(gain, abs=0.2)
+    assert gain > gain_of(planted, 0.2, 0.1)
