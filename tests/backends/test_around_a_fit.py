@@ -110,8 +110,9 @@ def test_every_group_survives_netcdf(kind, tmp_path):
     idata = awkward() if kind == "awkward" else case(kind).stepped
     idata.to_netcdf(tmp_path / "fit.nc")
     if kind == "awkward":  # netCDF has no tuples, so they are saved as text.
-        idata["posterior"] = (
-            idata["posterior"].to_dataset().assign_coords(kind=["('a', 1)", "é / <b>"])
-        )
+        text, latents = ["('a', 1)", "é / <b>"], idata["latent_posterior"].to_dataset()
+        idata["posterior"] = idata["posterior"].to_dataset().assign_coords(kind=text)
+        labels = {"obs_component_label": ("obs_component_state", text)}
+        idata["latent_posterior"] = latents.assign_coords(labels)
     with xr.open_datatree(tmp_path / "fit.nc") as reloaded:
         xr.testing.assert_identical(reloaded.load(), idata)
