@@ -53,9 +53,9 @@ class QuadratureMarginal(Marginal):
 
     def approximation(self) -> Marginal | None:
         work = sum(block.integrand.work for block in self._distinct_blocks) * self.traits.n_nodes
-        # The guide goes over every unit, those that repeat another too.
+        # The guide goes over every unit, those that repeat another too; a grid, over few values.
         repays = work > max(GUIDED_WORK, GUIDE_NODES * self.whole.work) or self.problem.chains
-        return self.guide() if repays else None
+        return self.guide() if repays and not self._grid else None
 
     @cached_property
     def _blocks(self) -> list[Block]:
