@@ -214,6 +214,7 @@ def _newton(prober: Prober, coordinates: np.ndarray) -> Newton:
     single, linked, border = coordinates[lonely], coordinates[~lonely], coordinates[:0]
     if linked.size and (groups := prober.groups_along_axis(linked)) is not None:
         return _in_blocks(prober, single, linked, groups, border)
+    whole = None
     if len(linked) <= ALWAYS_BORDERED:
         whole = _in_blocks(prober, single, linked, None, border)
         if whole.shear or whole.n_points < 4 or whole.n_points * prober.q.q.work < CHEAP:
@@ -223,9 +224,11 @@ def _newton(prober: Prober, coordinates: np.ndarray) -> Newton:
         lonely = prober.lonely(linked)
         single, linked = np.r_[single, linked[lonely]], linked[~lonely]
         groups = prober.groups_along_axis(linked) if linked.size else linked
-    elif len(linked) <= ALWAYS_BORDERED:
+    elif whole:
         return whole
-    return _in_blocks(prober, single, linked, groups, border)
+    bordered = _in_blocks(prober, single, linked, groups, border)
+    # A border that saves little has split coordinates which are linked after all.
+    return whole if whole and bordered.n_points > 0.4 * whole.n_points else bordered
 
 
 def _in_blocks(

@@ -19,6 +19,8 @@ FD_STEP_IN_SE = 1e-2
 FIXED_FD_STEP = 1e-5
 LONGEST_STEP = 3.0
 """For a logarithm or a logit, where Q is far from quadratic."""
+ROUNDING = 1e-16
+SADDLE = 1e4
 MOST_SHEARS = 4
 FLAT = 1e9
 """An axis whose standard error is so many times its coordinate's has no curvature at all."""
@@ -149,7 +151,9 @@ class Newton:
         grad = here.gradient
         if not self.shear:
             hessians = self.hessians(q, u, grad, self.fd_steps, 4, grads, tunes=False)[0]
-            return self._solved(hessians, grad)
+            # Newton's step ignores scale, and would move a logit on which next to nothing depends.
+            matters = self.has_units | (np.abs(grad) > ROUNDING * np.abs(here.value)[:, None])
+            return self._solved(hessians, np.where(matters, grad, 0))
         view = ShearedQ(q, u, self.shear[0])
         grad = view.along(grad)
         return view.move(self._solved(self.hessians(view, u, grad, self.shear[1], 4)[0], grad))
@@ -158,8 +162,16 @@ class Newton:
         right = grad[..., None]
         if self.bordered:
             right = np.concatenate([right, finite(hessians[-1])], -1)
+            corner = np.abs(hessians[len(self.blocks) - 1][:, 0].diagonal(0, -2, -1))
+            least = finite(right[..., 1:] ** 2 / corner[:, None]).max(-1)
         solved = np.zeros(right.shape)
         for block, hessian in zip(self.blocks[: len(self.blocks) - self.bordered], hessians):
+            if self.bordered:
+                hessian = _off_saddle(hessian, least[:, block], len(self.coordinates))
+            elif hessian.shape[-1] > 1:
+                own = np.abs(hessian.diagonal(0, -2, -1))[..., None, :]
+                bounds = finite(hessian**2 / own) * (own > own.mT)
+                hessian = _off_saddle(hessian, bounds.max(-1), hessian.shape[-1])
             solved[:, block] = _solve(hessian, right[:, block])
         step = solved[..., 0]
         if self.bordered:  # By the Schur complement.
@@ -181,6 +193,17 @@ class Newton:
 
 def _stepped(u: np.ndarray, fd_steps: np.ndarray) -> np.ndarray:
     return u + np.maximum(fd_steps, 1e-13 * np.abs(u))
+
+
+def _off_saddle(hessian: np.ndarray, least: np.ndarray, count: int) -> np.ndarray:
+    """Give curvature to coordinates with far less than the `least` that their links allow.
+
+    No concave function has such, and they would hold every coordinate that they are linked to.
+    """
+    lacking = least > SADDLE * np.abs(hessian.diagonal(0, -2, -1))
+    if not lacking.any():
+        return hessian
+    return hessian + np.where(lacking, 2 * count * least, 0)[..., None] * np.eye(hessian.shape[-1])
 
 
 def _solve(hessian: np.ndarray, right: np.ndarray) -> np.ndarray:

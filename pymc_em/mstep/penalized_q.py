@@ -36,13 +36,22 @@ class PenalizedQ:
     space: ParameterSpace
     q: Q
     prior: LogPrior | None
+    held: np.ndarray | None = None
+    """(start, P): values that the prior reads in place of those in `x`; NaN elsewhere."""
+
+    def _prior(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        assert self.prior
+        if self.held is None:
+            return self.prior(x)
+        value, grad = self.prior(np.where(free := np.isnan(self.held), x, self.held))
+        return value, grad * free
 
     def __call__(self, u: np.ndarray) -> QValue:
         """Evaluate at `u` (..., start, coordinate)."""
         x = self.space.constrain(u)
         value, grad = self.q(x)
         if self.prior:
-            log_prior, prior_slope = self.prior(x)
+            log_prior, prior_slope = self._prior(x)
             value, grad = value + log_prior, grad + prior_slope
         counts = (x * grad).take(self.space.places[self.space.where[TransformKind.SIMPLEX]], -1)
         return QValue(value, self.space.gradient(u, x, grad), counts)
@@ -51,7 +60,8 @@ class PenalizedQ:
         """The gradient at `u`, right only in these coordinates."""
         x = self.space.constrain(u)
         self.q.add_grad(grad := np.zeros(x.shape), x, self.space.moved_by(coordinates))
-        return self.space.gradient(u, x, grad + self.prior(x)[1] if self.prior else grad)
+        return self.space.gradient(u, x, grad + self._prior(x)[1] if self.prior else grad)
 
     def take(self, starts: np.ndarray) -> "PenalizedQ":
-        return replace(self, q=self.q.take(starts))
+        held = None if self.held is None else self.held[starts]
+        return replace(self, q=self.q.take(starts), held=held)

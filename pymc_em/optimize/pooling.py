@@ -1,7 +1,6 @@
 """The fit in which all components share all rows, which gives starts the data's scale."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
@@ -27,13 +26,14 @@ def start_q(
     read = {p.name for term in objective.problem.terms for p in term.graph.parameters}
     moving = layout.pack({n: np.full(p.shape, n in read) for n, p in layout.parameters.items()})
 
-    def prior(mask: np.ndarray | bool, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def prior(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # A prior that orders the components must not rule out the equal ones of a start.
         value, grad = objective.prior.unlimited(x)
-        return np.where(value > -np.inf, value, -1e6), finite(grad) * mask
+        return np.where(value > -np.inf, value, -1e6), finite(grad)
 
-    q = objective.marginal.q_given(space.constrain(u), responsibilities)
-    return PenalizedQ(space, q, partial(prior, True)), PenalizedQ(space, q, partial(prior, moving))
+    q = objective.marginal.q_given(x := space.constrain(u), responsibilities)
+    held = None if moving.all() else np.where(moving, np.nan, x)
+    return PenalizedQ(space, q, prior), PenalizedQ(space, q, prior, held)
 
 
 def possible_point(objective: Objective) -> np.ndarray:

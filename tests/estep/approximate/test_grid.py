@@ -43,6 +43,7 @@ def test_likelihood_and_score(long):
     em = analysed(y, long, freq_weights=weights)
     marginal, layout = em._estimator.analysis.marginal, em._estimator.analysis.layout
     assert "one grid" in marginal.description
+    assert marginal.approximation() is None  # Laplace would go over every answer.
     scales = [1, 1e-4, 30]
     x = np.stack([layout.pack({"a": A / max(s, 1), "b": B, "sd": s}) for s in scales])
     with em._estimator.working():
