@@ -48,6 +48,7 @@ def test_ctrl_c_returns_the_best_point_so_far(n_rows, in_blocks, small_blocks):
     np.testing.assert_allclose(result["log_likelihood"], closed_form(y, point))
 
 
+@pytest.mark.slow
 def test_em_sees_set_data():
     y = case("mixture").data["y"]
     em = pymc_em.EM(mixture(y[:100]))

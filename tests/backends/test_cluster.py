@@ -98,6 +98,7 @@ def test_starts_spread_over_the_workers(client):
     np.testing.assert_allclose(sorted(seen[None])[:20], sorted(seen[client])[:20])
 
 
+@pytest.mark.slow
 def test_map_keeps_the_order(client):
     assert list(Executor.of(client).map(lambda n: n**2, range(7))) == [n**2 for n in range(7)]
 

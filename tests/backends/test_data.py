@@ -44,6 +44,7 @@ def test_plain_steps_match_those_in_memory(kind):
 
 
 @pytest.mark.parametrize("kind", SOME_SLOW)
+@pytest.mark.slow
 def test_default_search_reaches_the_same_optimum(kind):
     own = case(kind)
     idata = own.in_blocks().fit(**QUIET)
@@ -240,6 +241,7 @@ def test_a_read_across_rows_is_found_in_a_sorted_table(how, place, unit, limits)
         pymc_em.EM(model, data=data, objective="map" if place == "prior" else "mle")
 
 
+@pytest.mark.slow
 def test_deterministics_that_read_across_rows_are_left_out():
     y = np.random.default_rng(0).normal(SORTED)
     event = (np.arange(len(y)) == 5000) * 1.0
@@ -278,6 +280,7 @@ def test_deterministics_of_latents_are_joined_from_blocks(tmp_path):
 
 
 @pytest.mark.parametrize("disorder", ["shuffled", "one late row", "one chain"])
+@pytest.mark.slow
 def test_a_unit_that_blocks_would_split_is_kept_whole_or_refused(disorder, limits):
     own = case("chains" if disorder == "one chain" else "grouped")
     if disorder == "one chain":
@@ -319,12 +322,14 @@ def test_an_array_that_is_left_out_is_named(n_rows):
         pymc_em.EM(data={"x": np.ones(n_rows), "y": np.arange(n_rows)})
 
 
+@pytest.mark.slow
 def test_a_data_frame_serves_as_data():
     own = case("grouped")
     em = pymc_em.EM(own.build(**own.few), data=pd.DataFrame(own.data))
     np.testing.assert_allclose(em.log_likelihood(START), own.em.log_likelihood(START))
 
 
+@pytest.mark.slow
 def test_a_value_outside_the_support_is_named():
     y = np.random.default_rng(0).poisson(3, 6000)
     y[5000] = -1

@@ -118,6 +118,7 @@ ALONE = {
 
 
 @pytest.mark.parametrize("name", ALONE)
+@pytest.mark.slow
 def test_rows_that_stand_alone_are_cut(name):
     em = pymc_em.EM(built(ALONE[name], first(DATA, 12)), data=DATA)
     whole = pymc_em.EM(built(ALONE[name], DATA))
@@ -210,6 +211,7 @@ def test_a_latent_that_only_late_rows_read_is_refused():
     refused(write, "'z' ties the rows")
 
 
+@pytest.mark.slow
 def test_a_group_number_keeps_its_value():
     def write(y, x, X, k, g):
         pm.Normal("obs", by_group(g)[g] + (g > 1200), observed=y)

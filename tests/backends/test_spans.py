@@ -20,6 +20,7 @@ def short_spans(limits):
 
 
 @pytest.mark.parametrize("kind", ["grouped", "ragged"])
+@pytest.mark.slow
 def test_spans_give_the_same_result(kind, request):
     own = case(kind)
     wanted = own.stepped

@@ -69,6 +69,7 @@ def test_gaussian_effects():
     assert list(latents["b_mean"]["term"]) == ["level", "slope"]
 
 
+@pytest.mark.slow
 def test_a_sum_along_a_sparse_series():
     y = np.random.default_rng(1).normal(size=500).cumsum()
     with pm.Model() as model:

@@ -60,6 +60,7 @@ def test_intervals_run_past_pi():
     assert_allclose([found.y_lb, found.y_ub], stats.vonmises.interval(0.95, 3, mean), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_interval_of_a_latent_angle_runs_past_pi():
     y = np.array([[3.0, -3.0, 2.9], [0.0, 1.0, 2.0]])
     with pm.Model() as model:

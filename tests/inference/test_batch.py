@@ -78,6 +78,7 @@ def quietly():
 
 
 @pytest.mark.parametrize("write", [normals, students, counts, classes, sequences])
+@pytest.mark.slow
 def test_a_stack_has_the_likelihood_and_q_of_each_data_set(write):
     analysis, rng = analysed(write), np.random.default_rng(0)
     u = analysis.objective.pooled + rng.normal(size=(5, analysis.space.size))

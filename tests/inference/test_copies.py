@@ -58,6 +58,7 @@ def test_a_replicate_has_the_likelihood_of_its_copies(write):
     assert_allclose(found, analysed(write, y, X[rows]).whole.values(x), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_parametric_bootstrap_has_the_spread_of_the_copies():
     with pm.Model() as model:
         pm.Bernoulli("y", pm.Beta("p", 1, 1), observed=[0, 1])

@@ -88,6 +88,7 @@ def regression(slope, effects):
     return model
 
 
+@pytest.mark.slow
 def test_restricted_likelihoods_need_the_same_fixed_effects():
     def reml(slope, effects):
         return pymc_em.EM(
@@ -148,6 +149,7 @@ def test_an_earlier_result_with_lazy_latents_gets_the_same_row():
 
 
 @pytest.mark.parametrize("other", ["recoded", "another covariate", "rescaled"])
+@pytest.mark.slow
 def test_restricted_likelihoods_need_the_same_design(other, tmp_path):
     rng = np.random.default_rng(0)
     (x, w), group = rng.normal(size=(2, 40)), np.arange(40) // 4

@@ -44,6 +44,7 @@ TIMES, EVENTS = np.array([1.0, 4, 2, 6, 6]), np.array([1, 1, 1, 0, 0])
 
 
 @pytest.mark.parametrize("bounded", [False, True])
+@pytest.mark.slow
 def test_a_likelihood_that_is_no_density_is_refused(bounded):
     def logp(t, rate, event):
         return pt.switch(t >= (0 if bounded else -np.inf), event * pt.log(rate) - rate * t, -np.inf)

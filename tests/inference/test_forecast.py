@@ -135,6 +135,7 @@ def test_what_cannot_be_forecast_is_explained():
 
 
 @pytest.mark.parametrize("spelling", ["walks", "sums"])
+@pytest.mark.slow
 def test_a_local_linear_trend_against_statsmodels(spelling):
     with pm.Model() as model:
         first = pm.Normal.dist(0, 0.5)

@@ -83,6 +83,7 @@ def test_groups_have_a_table_each():
     check(pymc_em.goodness_of_fit(idata, model), tables, 10)
 
 
+@pytest.mark.slow
 def test_a_chain():
     with pm.Model() as model:
         z = pymc_em.MarkovChain("z", pm.Dirichlet("P", np.ones((2, 2))), [0.5, 0.5], shape=Y.shape)
@@ -93,6 +94,7 @@ def test_a_chain():
     check(pymc_em.goodness_of_fit(idata, model), [(Y, mixed(paths, p[PATTERNS]))], 4)
 
 
+@pytest.mark.slow
 def test_a_continuous_trait():
     with pm.Model() as model:
         theta = pm.Normal("theta", 0, pm.HalfNormal("tau"), shape=(16, 1))

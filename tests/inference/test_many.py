@@ -83,6 +83,7 @@ def assert_same(many, number, one):
 
 
 @pytest.mark.parametrize("write", CASES)
+@pytest.mark.slow
 def test_each_data_set_gets_the_answer_of_its_own_fit(write):
     sets = CASES[write]
     model = build(write, np.zeros_like(sets[0]))
@@ -94,6 +95,7 @@ def test_each_data_set_gets_the_answer_of_its_own_fit(write):
 
 
 @pytest.mark.parametrize("write", [mixture, chain, prior_from_data])
+@pytest.mark.slow
 def test_nan_pads_a_short_data_set(write):
     sets = [NORMAL[0], NORMAL[1, :35], NORMAL[2, :30]]
     many = pymc_em.fit_many(build(write, NORMAL[0]), {"x": sets}, n_starts=2, **QUIET)
@@ -101,6 +103,7 @@ def test_nan_pads_a_short_data_set(write):
     assert np.isnan(many["observed_data"]["y"][2, 30:]).all()
 
 
+@pytest.mark.slow
 def test_a_gap_is_a_missing_value():
     sets = NORMAL[:2].copy()
     sets[1, 5] = np.nan

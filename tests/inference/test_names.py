@@ -42,6 +42,7 @@ def mixture(mu="mu", state="kind", row="row", labels=("a", "b"), y="y", z="z"):
         ("w_dim_0", "objective", "z_mode"),
     ],
 )
+@pytest.mark.slow
 def test_any_name(mu, state, row, tmp_path):
     model, idata = mixture(mu, state, row)
     idata = reloaded(idata, tmp_path)
@@ -130,6 +131,7 @@ def test_a_name_that_no_result_can_hold_is_refused_before_the_search(mu, dim):
     ],
     ids=lambda labels: type(labels[0]).__name__,
 )
+@pytest.mark.slow
 def test_coords_keep_their_types_and_can_be_saved(labels, tmp_path):
     _, idata = mixture(labels=labels)
     for group in ("posterior", "history", "starts"):

@@ -103,6 +103,7 @@ def test_a_diffusion_has_the_residuals_of_its_steps():
 
 
 @pytest.mark.parametrize("latent", ["class", "effect"])
+@pytest.mark.slow
 def test_series_with_latents_of_their_own_have_standard_normal_residuals(latent):
     rng, y = np.random.default_rng(1), np.zeros((150, 4))
     shift = rng.choice([-1.0, 1.0], 150) if latent == "class" else rng.normal(size=150)

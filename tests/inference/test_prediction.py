@@ -311,6 +311,7 @@ def test_answers_of_latent_classes_in_long_form():
     np.testing.assert_array_equal(found["y_ub"], (chances.cumsum(1) < 0.975).sum(1))
 
 
+@pytest.mark.slow
 def test_a_count_of_labels_is_simulated():
     y = np.random.default_rng(0).normal(size=40)
     with pm.Model() as model:

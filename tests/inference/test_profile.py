@@ -85,9 +85,10 @@ def test_a_ridge_has_no_interval():
     [
         ([0, 8, 6, 6], [0]),
         ([8, 6, 6, 0], [2]),
-        pytest.param([0, 0, 8, 6, 6, 0], [0, 1, 4], marks=pytest.mark.slow),
+        ([0, 0, 8, 6, 6, 0], [0, 1, 4]),
     ],
 )
+@pytest.mark.slow
 def test_a_cutpoint_past_unused_ratings_is_on_the_boundary(counts, infinite):
     with pm.Model() as model:
         first, y = np.arange(len(counts) - 1.0) - 1, np.repeat(np.arange(len(counts)), counts)

@@ -36,6 +36,7 @@ def test_every_seed_gives_one_order_with_covariates(gated, objective):
     assert (np.diff(plain.estimate(fits[0])["mu"][objective == "map" :]) > 0).all()
 
 
+@pytest.mark.slow
 def test_coefficients_follow_the_baseline(gated, tmp_path):
     start = {"mu": [0, 5, 10], "b": np.zeros((2, 2))}
     idata = reloaded(gated.fit(initvals=start, progressbar=False), tmp_path)
@@ -70,6 +71,7 @@ def test_a_chain_moves_rows_and_columns():
 
 
 @pytest.mark.parametrize("objective", ["mle", "map"])
+@pytest.mark.slow
 def test_held_values_move_with_their_components(objective, tmp_path):
     model, options = plain.normal_mixture(Y, 3), {"objective": objective}
     start = {"w": np.ones(3) / 3, "mu": [10, 5, 0], "sigma": np.ones(3)}
@@ -82,6 +84,7 @@ def test_held_values_move_with_their_components(objective, tmp_path):
     assert_allclose(*(own.latent_posterior.X_component_probs for own in (moved, direct)), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_held_coefficient_stays_against_its_baseline(gated):
     em = with_settings(gated, fixed={"b": [[np.nan, np.nan], [0, np.nan]]})
     idata = em.fit(initvals={"mu": [0, 5, 10], "b": np.zeros((2, 2))}, progressbar=False)

@@ -41,6 +41,7 @@ def shuffled(values, seed):
 
 
 @given(seed=st.integers(0, 1000))
+@pytest.mark.slow
 def test_parameters_labels_and_deterministics_move_together(three, seed):
     em, idata, values = three
     mixed = with_deterministics(shuffled(values, seed))
@@ -86,6 +87,7 @@ def test_listed_components_with_their_own_names(tmp_path):
     check_restored(model, swap, tmp_path)
 
 
+@pytest.mark.slow
 def test_unequal_priors_are_left_alone():
     model = small.normal_mixture(False, means=np.array([-1.0, 1.0]))
     idata = small.fit(model, objective="mle")

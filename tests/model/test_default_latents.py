@@ -38,6 +38,7 @@ def test_ridge_coefficients_are_integrated_out(centred):
     np.testing.assert_allclose(estimates(fit(model), "tau", "sigma"), expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_group_added_as_a_scalar_is_integrated_out():
     wins = np.array([3, 14, 9, 6, 20, 11])
     with pm.Model() as model:
@@ -153,6 +154,7 @@ def test_a_leaf_of_latents_has_their_uncertainty_too():
     np.testing.assert_allclose(latents["twice_sd"], 2 * expected)
 
 
+@pytest.mark.slow
 def test_a_result_keeps_the_roles_of_its_leaves():
     model = readings(censored(24, None), LEAVES["normal"])
     idata, listed = fit(model), fit(model, latent=["off", "new"])

@@ -68,6 +68,7 @@ def conditional(row, mu, cov, nu):
     ("style", "nu", "n"),
     [("batched", None, 40), ("listed", 4.0, 6), ("explicit", None, 6), ("explicit", 4.0, 40)],
 )
+@pytest.mark.slow
 def test_missing_cells_of_a_multivariate_mixture(style, nu, n):
     y = with_gaps(sample(n).triples)
     family, extra = (pm.MvStudentT, {"nu": nu}) if nu else (pm.MvNormal, {})

@@ -28,6 +28,7 @@ def mixture():
     return model
 
 
+@pytest.mark.slow
 def test_likelihood_and_prior_follow_the_names_of_the_axes():
     model = mixture()
     point = {"w": [0.3, 0.7], "mu": np.array([[-2, 1.5], [3, -2.5]]), "sigma": np.array([1, 2])}

@@ -127,6 +127,7 @@ def test_one_mean_held_above_the_other(by_gap, scale):
     assert_allclose(estimate(fit(model, n_starts=6))["mu"] / scale, [-0.077, 4.934], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_means_that_the_model_sorts():
     with pm.Model() as model:
         mu = pm.Deterministic("sorted", pm.math.sort(pm.Normal("mu", 0, 10, shape=2)))

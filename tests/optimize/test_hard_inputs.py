@@ -215,6 +215,7 @@ def test_a_pole_of_the_prior_is_not_a_success():
         pymc_em.fit(model, progressbar=False)
 
 
+@pytest.mark.slow
 def test_a_probability_of_one_is_no_pole():
     em = reference.em("earthquakes_hmm", objective="map")
     idata = em.fit(n_starts=4, random_seed=0, progressbar=False)

@@ -47,6 +47,7 @@ def test_only_what_the_data_determine_counts(name, objective):
     assert plain.scalar(idata, "n_params") == expected + 1
 
 
+@pytest.mark.slow
 def test_three_classes_of_four_items_have_goodmans_ridge():
     patterns = np.array([*product((0, 1), repeat=4)])
     p = np.array([[0.2, 0.3, 0.15, 0.25], [0.8, 0.7, 0.3, 0.2], [0.7, 0.8, 0.85, 0.75]])

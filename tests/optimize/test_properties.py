@@ -68,6 +68,7 @@ CONTAINERS = {
 @pytest.mark.parametrize("container", CONTAINERS.values(), ids=CONTAINERS)
 @settings(max_examples=2)
 @given(seed=seeds)
+@pytest.mark.slow
 def test_the_container_and_dtype_change_nothing(container, seed):
     x = np.round(80 + 12 * sample(seed))
     first, second = (fit(normal_mixture(data, 2), n_starts=3) for data in (x, container(x)))
@@ -88,6 +89,7 @@ def test_weights_equal_copies(seed, objective):
 
 @few
 @given(seeds, st.floats(0.2, 0.4), st.floats(0.8, 1.5))
+@pytest.mark.slow
 def test_fixed_values_do_not_move(seed, weight, spread):
     x = np.r_[sample(seed), sample(seed + 1, 40) / 3 + 15]
     fixed = {"w": [np.nan, weight, np.nan], "sigma": spread, "mu": [0, np.nan, np.nan]}
@@ -103,6 +105,7 @@ def test_fixed_values_do_not_move(seed, weight, spread):
 @pytest.mark.filterwarnings("ignore::pymc_em.ConvergenceWarning")
 @few
 @given(seeds, st.sampled_from([1, 3, 1000]), st.sampled_from(["soft", "hard"]))
+@pytest.mark.slow
 def test_the_reported_heights_belong_to_the_returned_point(seed, max_iter, assignment):
     x = sample(seed)
     idata = fit(normal_mixture(x, 2), objective="map", max_iter=max_iter, assignment=assignment)

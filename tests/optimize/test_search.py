@@ -57,6 +57,7 @@ def test_runs_that_stall_at_different_heights_count_as_one():
     assert scalar(idata, "n_starts_at_best") == n_starts(idata) <= 12
 
 
+@pytest.mark.slow
 def test_a_lucky_peak_is_not_returned():
     rng = np.random.default_rng(5)
     y = rng.normal(4 * rng.integers(2, size=300), 1)

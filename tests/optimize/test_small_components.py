@@ -98,6 +98,7 @@ def test_a_chance_peak_is_seen_beside_a_density_of_exactly_one():
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_a_spare_component_without_a_scale_takes_a_lone_outlier(seed):
     y = np.r_[[evenly(stats.t(4, 40 * j), 150) for j in range(3)]].ravel()
     y = np.r_[y, 58.0]

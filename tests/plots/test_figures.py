@@ -40,6 +40,7 @@ def axes(collection):
     return list(collection.viz["plot"].values)
 
 
+@pytest.mark.slow
 def test_densities_are_the_weighted_components(case):
     idata, em, fit = case("galaxies_student")
     (ax,) = axes(pymc_em.plot_mixture(idata, em))
@@ -91,6 +92,7 @@ def test_counts_use_the_frequency_weights(case):
         assert_allclose(bars.datavalues, w * stats.poisson.pmf(np.arange(10), lam), 1e-4)
 
 
+@pytest.mark.slow
 def test_class_profiles(case):
     idata, em, fit = case("carcinoma_lca")
     (ax,) = axes(pymc_em.plot_mixture(idata, em))
@@ -195,6 +197,7 @@ def test_a_series_with_gaps_is_drawn_above_its_states():
 
 
 @pytest.mark.parametrize("kind", ["rate", "share", "exp"])
+@pytest.mark.slow
 def test_a_bounded_latent_has_intervals_within_its_bounds(kind, tmp_path):
     y = np.array([0, 0, 1, 0, 3, 5])
     with pm.Model() as model:
@@ -235,6 +238,7 @@ def test_ellipses_follow_each_component_s_covariance(nu):
             assert_allclose(np.vecdot(gaps @ np.linalg.inv(own), gaps), stats.chi2.ppf(0.95, 2))
 
 
+@pytest.mark.slow
 def test_a_missing_positive_value_has_the_interval_of_its_distribution():
     with pm.Model() as model, pytest.warns(pm.exceptions.ImputationWarning):
         pm.Exponential("y", pm.HalfFlat("rate"), observed=[1.0, np.nan, 3.0])

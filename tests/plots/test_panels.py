@@ -130,6 +130,7 @@ def test_a_switchpoint_gets_a_bar_for_each_likely_value():
     assert len(heights) < 12 and heights.sum() > 0.999
 
 
+@pytest.mark.slow
 def test_a_latent_count_gets_a_colour_bar_and_panels_for_its_likely_values():
     with pm.Model() as model:
         count = pm.Truncated("count", pm.Poisson.dist(12), upper=50, shape=20)

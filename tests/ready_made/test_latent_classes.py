@@ -38,6 +38,7 @@ def test_three_classes_as_in_polca(name, n_params, polca):
     assert_allclose(idata.optimizer_result["log_likelihood"], polca, atol=0.01)
 
 
+@pytest.mark.slow
 def test_covariates_and_gaps_against_a_direct_maximum():
     items, people = survey()
     design = np.c_[np.ones(len(people)), (people["year"] - 1980) / 10, people["sex"] == "m"]

@@ -20,6 +20,7 @@ def fitted(request):
     return em, em.fit(**QUIET)
 
 
+@pytest.mark.slow
 def test_the_summary_of_a_reloaded_result_has_the_right_errors(fitted, tmp_path):
     em, idata = fitted
     idata.to_netcdf(tmp_path / "fit.nc")
@@ -28,6 +29,7 @@ def test_the_summary_of_a_reloaded_result_has_the_right_errors(fitted, tmp_path)
     assert_allclose(table["se"], [*CASE["se"]["beta"], CASE["se"]["tau"]], rtol=0.02)
 
 
+@pytest.mark.slow
 def test_laplace_draws_have_the_spread_of_the_standard_errors(fitted):
     em, idata = fitted
     draws = pymc_em.laplace(idata, model=em, draws=2000, **QUIET).posterior

@@ -66,6 +66,7 @@ def test_the_latents_and_their_functions_have_the_smoothed_moments(series):
     assert_allclose(latents["p_mean"], smoothed @ expit(GRID), atol=0.015)
 
 
+@pytest.mark.slow
 def test_a_reloaded_result_predicts_and_draws(series, tmp_path):
     em, idata = series
     idata.to_netcdf(tmp_path / "fit.nc")
@@ -86,6 +87,7 @@ def test_one_seed_gives_one_result_whatever_came_before(series):
 
 
 @pytest.mark.parametrize("size", [5, 6])
+@pytest.mark.slow
 def test_latent_shares_give_the_dirichlet_multinomial(size):
     weights = np.array([3, 2, 1, 0.6, 0.4, 1.5])[:size]
     rng = np.random.default_rng(0)
@@ -135,6 +137,7 @@ def test_sampling_takes_over_where_the_approximation_has_no_mode():
     assert np.isfinite(idata.optimizer_result["log_likelihood"])
 
 
+@pytest.mark.slow
 def test_a_long_non_centred_process_has_the_likelihood_of_its_centred_form():
     gaps, y = np.abs(np.subtract.outer(np.arange(130), np.arange(130))), np.resize(FLIPS, 130)
 

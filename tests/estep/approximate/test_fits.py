@@ -15,6 +15,7 @@ from tests.plain import estimate, fit, scalar
 
 
 @pytest.mark.parametrize("name", ["cbpp_glmm", "lsat6_irt"])
+@pytest.mark.slow
 def test_reference_cases_with_the_latents_left_to_the_rule(name):
     em, case = reference.em(name, latent=None), reference.CASES[name]
     assert "Gauss-Hermite" in repr(em)
@@ -42,6 +43,7 @@ def test_the_default_objective_reaches_the_mode_of_the_marginal_posterior():
 
 
 @pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.slow
 def test_a_variance_whose_optimum_is_zero_converges(centred):
     y = np.tile([0, 1, 1, 1], GROUPS)
     with pm.Model() as model:
@@ -57,6 +59,7 @@ def test_a_variance_whose_optimum_is_zero_converges(centred):
     assert estimate(idata)["tau"] < 1e-2
 
 
+@pytest.mark.slow
 def test_a_gamma_frailty_for_each_row_is_a_negative_binomial():
     y = reference.table("biochemists_zip")["art"].to_numpy()
     with pm.Model() as model:

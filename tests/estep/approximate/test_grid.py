@@ -37,6 +37,7 @@ def by_unit(point, y=Y, prior=stats.norm):
 
 
 @pytest.mark.parametrize("long", [False, True])
+@pytest.mark.slow
 def test_likelihood_and_score(long):
     y = np.where(np.random.default_rng(1).random(Y.shape) < 0.1 * long, np.nan, Y)
     weights = 1.0 + np.arange(N) % 3

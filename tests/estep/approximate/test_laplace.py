@@ -197,6 +197,7 @@ def test_the_latents_are_reported_at_their_mode():
     assert_allclose(np.r_[latents["a_sd"], latents["b_sd"]], np.diag(covariance) ** 0.5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_field_too_large_to_lower_matches_its_dense_approximation():
     gaps = np.abs(np.subtract.outer(np.arange(130), np.arange(130)))
     y = np.random.default_rng(1).poisson(3, 130)

@@ -21,6 +21,7 @@ def cutpoints_on_grid(spread):
     return prior + np.tensordot(np.bincount(RATINGS), np.log(shares), 1) + 2 * np.log(STEP)
 
 
+@pytest.mark.slow
 def test_cutpoints_with_a_free_spread_are_integrated_out():
     with pm.Model():
         cuts = pm.Normal("cuts", 0, pm.HalfNormal("spread"), transform=Ordered(), shape=2)
@@ -34,6 +35,7 @@ def test_cutpoints_with_a_free_spread_are_integrated_out():
 
 
 @pytest.mark.parametrize("ascending", [True, False])
+@pytest.mark.slow
 def test_ordered_rates_keep_their_bound_and_their_direction(ascending):
     counts = np.array([1, 4])
     with pm.Model():

@@ -69,6 +69,7 @@ def scale_mixture():
 
 
 @given(st.floats(0.3, 300), st.floats(-20, 20), st.floats(-6, 6))
+@pytest.mark.slow
 def test_a_scale_mixture_of_normals_is_student_t(scale_mixture, nu, mu, log_scale):
     (y, em), scale = scale_mixture, np.exp(log_scale)
     found = em.log_likelihood({"nu": nu, "mu": mu, "s": scale})

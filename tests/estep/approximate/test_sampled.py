@@ -66,6 +66,7 @@ def test_a_logistic_model_with_crossed_effects_is_recovered_by_sampling():
 
 
 @pytest.mark.parametrize("name", ["gamma frailty", "truncated", "zero-inflated"])
+@pytest.mark.slow
 def test_bounded_effects_and_summed_labels_match_scipy(name):
     case = integrals.CASES[name]()
     by_unit, mean, sd = case.integrals()
@@ -215,6 +216,7 @@ def test_one_seed_gives_one_result_and_max_iter_is_obeyed():
     assert scalar(first) == scalar(second)
 
 
+@pytest.mark.slow
 def test_an_interruption_returns_the_point_so_far():
     def stop(point, objective, iteration):
         if iteration == 2:

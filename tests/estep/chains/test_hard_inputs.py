@@ -45,6 +45,7 @@ def test_sequences_of_one_step_are_a_mixture():
     assert_allclose([point["mu"], point["sigma"]], [[-0.077, 4.934], [0.989, 1.332]], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_regimes_in_small_units():
     _, idata, point = fit_input("hmm_small_units")
     assert scalar(idata) == pytest.approx(11600.72, abs=0.01)

@@ -113,6 +113,7 @@ def test_a_start_on_the_plateau_does_not_stay_there():
 @pytest.mark.parametrize(
     ("y", "name"), [(np.diff(NOISE), "step"), (np.cumsum(np.cumsum(NOISE)), "sigma")]
 )
+@pytest.mark.slow
 def test_either_variance_of_a_local_level_may_be_zero(y, name):
     with pm.Model():
         level = pm.GaussianRandomWalk("b", 0, H("step"), init_dist=N.dist(0, 5), shape=len(y))

@@ -44,6 +44,7 @@ def grid(side):
     return side**2, np.append(sites[1:], sites[:, 1:]), np.append(sites[:-1], sites[:, :-1])
 
 
+@pytest.mark.slow
 def test_a_field_with_borders_and_padding():
     rng = np.random.default_rng(0)
     n_cells, first, second = grid(12)

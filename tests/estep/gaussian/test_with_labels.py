@@ -55,6 +55,7 @@ def assert_score(em, point, height):
 
 
 @pytest.mark.parametrize("way", ["mixture", "centred", "apart"])
+@pytest.mark.slow
 def test_a_mixture_of_random_effects(way):
     em, joint = pymc_em.EM(mixed_effects(way), objective="mle"), by_component(**POINT)
     e, shares = em.e_step(POINT), softmax(joint, 1)
