@@ -19,9 +19,9 @@ from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.solvers.em import AcceleratedEM
 from pymc_em.settings import SearchOptions
 
-FORMAT = "pymc_em checkpoint 2"
-EARLIER_FORMAT = "pymc_em checkpoint 1"
-"""Its search drew other starts, so only its best point carries over, as the first of these many."""
+FORMAT = "pymc_em checkpoint 3"
+EARLIER_FORMATS = ("pymc_em checkpoint 1", "pymc_em checkpoint 2")
+"""Their searches differ, so only the best point carries over, as the first of these many starts."""
 STARTS_AFTER_EARLIER = 20
 
 
@@ -52,7 +52,7 @@ class Checkpoint:
         if zipfile.is_zipfile(self.path):
             with np.load(self.path) as file:
                 arrays = dict(file)
-        if str(arrays.get("format")) not in (FORMAT, EARLIER_FORMAT):
+        if str(arrays.get("format")) not in (FORMAT, *EARLIER_FORMATS):
             raise ValueError(
                 f"'{self.path}' exists, but is not a checkpoint of this version of pymc_em. Name "
                 "another file, or delete it."
@@ -68,7 +68,7 @@ class Checkpoint:
                 solver, _, field = name.partition("/")
                 self._saved.setdefault(solver, {})[field] = array
         self.given, self.n_starts = arrays["given"], int(arrays["n_starts"]) or None
-        if str(arrays["format"]) == EARLIER_FORMAT:
+        if str(arrays["format"]) in EARLIER_FORMATS:
             self._keep_only_best_point()
         self._rng_state = str(arrays["rng"])
         state = json.loads(self._rng_state)
