@@ -37,7 +37,7 @@ class Prober:
         self.shift = rng.uniform(0.5, 1, len(u)) * np.where(plain, 1e-3 * np.abs(u) + 1e-6, 0.3)
         self._shorten(u, np.flatnonzero(plain))
         self.u = np.where(plain | (self.space.scale == TransformKind.OTHER), u + self.shift, u)
-        bounded = np.isin(self.space.scale, (TransformKind.LOGIT, TransformKind.SIMPLEX))
+        bounded = self.space.probabilities
         self.u[bounded] = np.clip(u[bounded], -3, 3) + self.shift[bounded]
 
     def _shorten(self, u: np.ndarray, plain: np.ndarray) -> None:

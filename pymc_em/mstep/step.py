@@ -19,6 +19,7 @@ EXACT = 1e-8
 LARGEST_SHAPE = np.log(1e6)
 LEVEL = 1e-2
 """Only a shape with less gradient than this, and so about as little left to gain, is stopped."""
+RESOLUTION = 1e-4
 SHORTER = (np.array([0.5, 0.2, 0.05]), 10.0 ** -np.arange(2, 15, 1.5))
 SHARED_WORK = 30_000
 """Up to this size, one call of Q for all of a stage's points is quicker than several."""
@@ -87,6 +88,15 @@ class MStep:
             )
             for name, block in self.space.blocks.items()
         }
+
+    def resolution(self, u: np.ndarray) -> np.ndarray:
+        """For each coordinate near `u`, a difference that is far below its standard error."""
+        steps = np.zeros(len(u))
+        for form in (form for stage in self.stages for form in stage.asking):
+            steps[form.coordinates] = RESOLUTION * np.abs(form.fd_step(u[None])[0])
+        if self.newton:
+            steps = np.where(self.newton.has_units, self.newton.fd_steps, steps)
+        return np.where(self.space.unitless, RESOLUTION, steps)
 
     def sweep(self, q: PenalizedQ, u: np.ndarray, here: QValue) -> tuple[np.ndarray, QValue]:
         """Apply each update once. `here` is the penalised Q at `u`."""

@@ -60,7 +60,7 @@ def diagnose(objective: EMObjective, component_sets: Sequence[ComponentSet], run
             n_emptied += int(emptied.sum())
 
     steady = ~np.isnan(space.fixed)
-    steady[space.places[np.isin(space.scale, (TransformKind.LOGIT, TransformKind.SIMPLEX))]] = True
+    steady[space.places[space.probabilities]] = True
     shaken = np.where(steady, x, x * (1 + JITTER * np.sign(np.cos(np.arange(len(x))))))
     if any(fit.term.continuous for fit in posterior.fits):
         jittered = objective.marginal.posterior(shaken).fits

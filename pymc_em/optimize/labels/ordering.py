@@ -10,10 +10,9 @@ from pymc_em.model.types.space import ParameterSpace, TransformKind, shortest_tu
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.labels.labelling import Labelling
 from pymc_em.optimize.labels.relabelling import Relabelling, Symmetry
-from pymc_em.optimize.solvers.boundary import NEAR
 
 _sort_keys: WeakKeyDictionary[Symmetry, tuple] = WeakKeyDictionary()
-"""The coordinates (key, state) to sort by, the first key last; which are rounded; and the sign."""
+"""The coordinates (key, state) to sort by, the first key last; what ties in each; the sign."""
 
 
 def favoured(labelling: Labelling, u: np.ndarray) -> np.ndarray:
@@ -25,7 +24,7 @@ def favoured(labelling: Labelling, u: np.ndarray) -> np.ndarray:
         return (np.array(logps) - now) / max(abs(now), 1)
 
     for symmetry in labelling.symmetries:
-        candidate = symmetry.to_order(_sorted_order(space, symmetry, u))(u)
+        candidate = symmetry.to_order(_sorted_order(objective, symmetry, u))(u)
         if (ordered := _is_ordered(space, symmetry)) or gains([candidate])[0] >= -1e-9:
             u = candidate
         swaps += symmetry.swaps if objective.prior.factors and not ordered else []
@@ -39,10 +38,10 @@ def usual_order(labelling: Labelling, u: np.ndarray) -> Iterator[tuple[np.ndarra
 
     Each comes with the rows of `u` that it is for.
     """
-    u, space = u.copy(), labelling.objective.space
+    u = u.copy()
     for symmetry in labelling.symmetries:
         for alike in symmetry.alike_under_prior(labelling.objective, u):
-            orders = _sorted_order(space, alike, u)
+            orders = _sorted_order(labelling.objective, alike, u)
             for order in set(map(tuple, orders.tolist())) - {tuple(range(orders.shape[1]))}:
                 rows, relabelling = (orders == order).all(1), alike.to_order(order)
                 yield rows, relabelling
@@ -67,22 +66,29 @@ def _places(space: ParameterSpace, symmetry: Symmetry) -> np.ndarray:
     return at[:, own[at[0]] | (~own[at[1]] & (at[0] < at[1]))] if len(at) == 2 else at
 
 
-def _sorted_order(space: ParameterSpace, symmetry: Symmetry, u: np.ndarray) -> np.ndarray:
-    """By a parameter that must be ordered, else by the first location, else by the first of any."""
+def _sorted_order(objective: EMObjective, symmetry: Symmetry, u: np.ndarray) -> np.ndarray:
+    """By a parameter that must be ordered, else by the first location, else by the first of any.
+
+    Values that differ only by where a climb happened to stop are tied, and the next key decides.
+    """
+    space = objective.space
     if symmetry not in _sort_keys:
         at = _places(space, symmetry)
         direction = _directions(space)[space.places[at[0]]]
         own = symmetry.component_set.own[symmetry.states[0], space.places[at[0]]]
         ranking = np.lexsort((space.scale[at[0]] != TransformKind.IDENTITY, ~own, direction == 0))
         at, direction = at[:, ranking[::-1]].T, direction[ranking[::-1], None]
-        # Probabilities at a boundary tie but for rounding, which must not decide.
-        rounded = np.isin(space.scale[at], (TransformKind.LOGIT, TransformKind.SIMPLEX))
-        _sort_keys[symmetry] = at, rounded & (direction == 0), direction[-1, 0] or 1
-    at, rounded, sign = _sort_keys[symmetry]
-    keys = space.constrain(u)[..., space.places[at]]
-    shares = (keys - space.origin[at]) / space.span[at]
-    keys = np.where(rounded, np.minimum(np.maximum(shares, NEAR), 1 - NEAR), keys)
-    return np.lexsort(sign * keys.swapaxes(0, -2))
+        tie = objective.m_step.resolution(objective.pooled)[at].max(1, keepdims=True)
+        _sort_keys[symmetry] = at, tie * (direction == 0), direction[-1, 0] or 1
+    at, tie, sign = _sort_keys[symmetry]
+    values = np.where(
+        space.unitless, np.sign(space.span) * u, space.constrain(u)[..., space.places]
+    )
+    keys = sign * np.where(space.probabilities, space.fractions(u), values)[..., at]
+    order = keys.argsort(-1)
+    rising = np.take_along_axis(keys, order, -1)
+    ranks = (np.diff(rising, prepend=rising[..., :1]) > tie).cumsum(-1)
+    return np.lexsort(np.take_along_axis(ranks, order.argsort(-1), -1).swapaxes(0, -2))
 
 
 def align(
@@ -130,7 +136,7 @@ def _stabilised(space: ParameterSpace, u: np.ndarray) -> np.ndarray:
     """Probabilities on the scale where their information is the same everywhere, 0 and 1 too."""
     fractions = space.fractions(u)
     angles = np.where(space.scale == TransformKind.LOGIT, np.arcsin(fractions**0.5), fractions**0.5)
-    return np.where(np.isin(space.scale, (TransformKind.LOGIT, TransformKind.SIMPLEX)), angles, u)
+    return np.where(space.probabilities, angles, u)
 
 
 def _information(objective: EMObjective, at: np.ndarray, reference: np.ndarray) -> np.ndarray:

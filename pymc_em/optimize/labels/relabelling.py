@@ -195,11 +195,14 @@ class _Probe:
         if not (at := np.setdiff1d(np.flatnonzero(changed), mixed)).size:
             return None
         old, new = (np.sign(g) * (700 + np.log(np.abs(g) + 1e-300)) for g in (before, after))
-        indices[at] = at[KDTree(old.T[at]).query(new.T[at])[1]]
+        # Where the data balance, two states' gradients mirror each other, so say whose each is.
+        own, states = self.component_set.own[:, self.objective.space.places], np.arange(len(order))
+        old, new = np.vstack([old, (1 + states) @ own]), np.vstack([new, (1 + order) @ own])
+        indices[at] = at[_paired(old.T[at], new.T[at])]
         matrix = np.linalg.lstsq(before[:, mixed], after[:, mixed], rcond=1e-10)[0]
         matrix = np.where(np.abs(matrix - matrix.round()) < 1e-7, matrix.round(), matrix)
         found = Relabelling(indices, mixed, matrix)
-        if len(np.unique(indices)) < len(indices) or (indices[at] == at).all():
+        if (indices[at] == at).all():
             return None
         same = np.isclose(self._log_likelihood(found(self.u)), self.log_likelihood, 1e-9, 1e-6)
         return found if same else None
@@ -223,3 +226,14 @@ class _Probe:
     def _log_likelihood(self, u: np.ndarray) -> float:
         x = self.objective.space.constrain(u[None])
         return self.objective.marginal.evaluate(x).log_likelihood[0]
+
+
+def _paired(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """For each row of `new`, its own row of `old`.
+
+    Two columns with the same data give equal rows. Those are paired in the order that they come.
+    """
+    tree = KDTree(old)
+    first = np.array([min(equal) for equal in tree.query_ball_point(old, 1e-8)])
+    nearest = first[tree.query(new)[1]]
+    return np.argsort(first, kind="stable")[np.argsort(np.argsort(nearest, kind="stable"))]
