@@ -71,8 +71,9 @@ class TermFit:
     """(..., node, row): the log-probability of each of a row's draws."""
     nodes: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
     """From some rows to their effects' draws (M, slot, row) and weights (M, node, row)."""
-    sigma_points: np.ndarray | None = None
-    """If the effects are Gaussian at each node: (point, slot, node, row) with their moments."""
+    normals: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
+    """Likewise, if the effects are a mixture of S Gaussians: points (S, point, slot, node, row)
+    with the moments of each, and its weight (S, node, row)."""
 
 
 @dataclass(frozen=True)

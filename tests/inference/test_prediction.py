@@ -366,3 +366,28 @@ def test_a_laplace_fit_predicts_from_its_gaussian():
     first = stats.norm.cdf(np.log(y[0]), estimate(idata, "mu"))
     found = pymc_em.residuals(idata, model, **quiet)["y"][0]
     assert stats.norm.cdf(found) == pytest.approx(first, abs=0.04)
+
+
+@pytest.mark.parametrize("n_new", [1, 3])
+@pytest.mark.parametrize("mu, tau", [([0, 6], [0.5, 0.5]), ([0, 0], [0.5, 3])])
+def test_a_label_that_only_the_prior_of_an_effect_reads(mu, tau, n_new):
+    rng, w, mu, tau = np.random.default_rng(0), np.array([0.9, 0.1]), np.array(mu), np.array(tau)
+    y = rng.normal(6 * (rng.random(40) < 0.1))
+    with pm.Model(coords={"study": range(40)}) as model:
+        z = pm.Categorical("z", pm.Dirichlet("w", np.ones(2)), dims="study")
+        means, spreads = pm.Flat("mu", shape=2), pm.HalfFlat("tau", shape=2)
+        theta = pm.Normal("theta", means[z], spreads[z], dims="study")
+        pm.Deterministic("odds", pm.math.exp(theta / 4), dims="study")
+        pm.Normal("y", theta, pm.Data("se", np.full(40, 0.2), dims="study"), observed=y)
+    idata = fit_at(model, mu=mu, tau=tau, w=w)
+    w = estimate(idata, "w")
+
+    def cdf(values):
+        return stats.norm.cdf(np.asarray(values)[..., None], mu, np.hypot(tau, 0.2)) @ w
+
+    new = {"data": {"se": [0.2] * n_new}, "coords": {"study": range(40, 40 + n_new)}}
+    found = pymc_em.predict(idata, model=model, **new)
+    np.testing.assert_allclose(found["y_lb"], quantile(cdf, 0.025), 1e-6)
+    np.testing.assert_allclose(found["y_ub"], quantile(cdf, 0.975), 1e-6)
+    np.testing.assert_allclose(found["odds_mean"], w @ np.exp(mu / 4 + tau**2 / 32), 1e-6)
+    np.testing.assert_allclose(pymc_em.residuals(idata, model)["y"], special.ndtri(cdf(y)), 1e-6)

@@ -1,6 +1,6 @@
 """What one Gaussian term adds to the latents' precision, and what it reads of their posterior."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import scipy.sparse
@@ -85,7 +85,7 @@ class TermReader:
 
     def _at(self, function: Function, x: np.ndarray, latents: np.ndarray) -> np.ndarray:
         """A function at each state's own `latents` (position, start, state)."""
-        draws = np.moveaxis(latents.take(self.positions, 0), (0, 1), (1, 3))
+        draws = _read(latents, self.positions)
         if self.nodes is None:
             return self._run(function, x, draws, self.term.columns)
         draws = np.repeat(draws.swapaxes(1, 2)[..., None, :], self.term.n_nodes, -2)
@@ -118,10 +118,7 @@ class TermReader:
         self, mean: np.ndarray, covariance: np.ndarray, weights: np.ndarray
     ) -> tuple[Moments, np.ndarray]:
         """The moments and weight of each node, from a system's and the states' weights."""
-        mean, covariance = (
-            np.moveaxis(values.take(index, 0), (0, 1), (1, 3))
-            for values, index in ((mean, self.positions), (covariance, self.entries))
-        )
+        mean, covariance = _read(mean, self.positions), _read(covariance, self.entries)
         weights = weights.take(self.blocks.groups, -1)
         if self.nodes is None:
             return Moments(mean, covariance), weights
@@ -153,8 +150,27 @@ class TermReader:
     def _elements(self, x: np.ndarray, points: np.ndarray) -> np.ndarray:
         return self._run(self.term.graph.by_element, x, points, self.term.columns)[0].mean(0)
 
-    def fit(self, x: np.ndarray, moments: Moments, weights: np.ndarray) -> TermFit:
-        """How the term fits its rows at one start."""
+    def _normals(
+        self, mean: np.ndarray, covariance: np.ndarray, weights: np.ndarray, rows: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """One for each state. A label that only the effects' prior reads makes several a node."""
+
+        def of_rows(array: np.ndarray) -> np.ndarray:
+            return np.broadcast_to(array, (*array.shape[:-1], self.term.n_rows))[..., rows]
+
+        moments = _read(mean, of_rows(self.positions)), _read(covariance, of_rows(self.entries))
+        points, shares = Moments(*moments).points()[0], weights[0][:, of_rows(self.blocks.groups)]
+        if self.nodes is None:
+            return points[None], shares[None]
+        is_own = of_rows(self.nodes)[:, None] == np.arange(self.term.n_nodes)[:, None]
+        return np.moveaxis(points, 2, 0)[..., None, :], shares[:, None] * is_own
+
+    def fit(
+        self, x: np.ndarray, mean: np.ndarray, covariance: np.ndarray, weights: np.ndarray
+    ) -> TermFit:
+        """How the term fits its rows at one start, from the arguments of `by_node`."""
+        normals = partial(self._normals, mean, covariance, weights)
+        moments, weights = self.by_node(mean, covariance, weights)
         term, points = self.term, moments.points()
         elements = self._elements(x, points)
         points, weights = (
@@ -166,7 +182,12 @@ class TermReader:
             own_node = np.repeat(np.eye(term.n_nodes), draws.shape[1], 0) / draws.shape[1]
             return np.concatenate(draws), own_node[..., None] * weights[0][:, rows]
 
-        return TermFit(term, weights[0], elements, nodes, points[0])
+        return TermFit(term, weights[0], elements, nodes, normals)
+
+
+def _read(values: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """From a system's (position, start, state) to (start, slot, state, row)."""
+    return np.moveaxis(values.take(index, 0), (0, 1), (1, 3))
 
 
 def adding(

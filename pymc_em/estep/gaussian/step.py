@@ -98,7 +98,7 @@ class GaussianMarginal(ExactMarginal):
             weights = summed.weights[number]
             summaries |= system.summaries(own, weights)
             fits += [
-                reader.fit(x[None], *reader.by_node(own.mean, own.covariance, weights))
+                reader.fit(x[None], own.mean, own.covariance, weights)
                 for reader in system.readers
                 if reader.term.kind == "data"
             ]

@@ -261,8 +261,12 @@ def _gaussian_fits(problem: Problem, found: Approximation) -> Iterator[TermFit]:
         if own is None:
             yield TermFit(term, weights, elements)
         else:
-            is_full = len(own) > len(term.effects)
-            yield TermFit(term, weights, elements, partial(_of_rows, own), own if is_full else None)
+            normals = partial(_as_normal, own) if len(own) > len(term.effects) else None
+            yield TermFit(term, weights, elements, partial(_of_rows, own), normals)
+
+
+def _as_normal(points: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return points[None][..., rows], np.ones((1, 1, len(rows)))
 
 
 def _of_rows(points: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

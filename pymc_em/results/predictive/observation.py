@@ -14,7 +14,7 @@ import pytensor.tensor as pt
 import scipy.linalg
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
-from scipy.special import ndtri
+from scipy.special import ndtri, softmax
 from scipy.stats import qmc
 
 from pymc_em.errors import UnsupportedModelError
@@ -124,11 +124,17 @@ class Predictive:
         """The components of some rows at `x` (P,), whose slots are those of the fit's rows `at`."""
         if fit is None:
             return self.at(x[None], np.empty((1, 0, 1, len(rows))), np.ones((1, 1, 1)), rows)
-        weights = fit.weights[None, :, at]
-        if fit.sigma_points is not None:
-            return self._gaussian(x[None], fit.sigma_points[..., at], weights, rows, n_points, seed)
+        if fit.normals:
+            points, shares = fit.normals(at)
+            n_points = max(n_points // len(points), min(n_points, len(GRID)))
+            draws, masses, tables = zip(
+                *(self._gaussian(x[None], own, rows, n_points, seed) for own in points)
+            )
+            weights = np.concatenate(list(map(np.multiply.outer, masses, shares)))
+            table = np.concatenate(tables, 2)
+            return self._components(x[None], np.concatenate(draws), weights, rows, table)
         if fit.nodes is None:
-            return self.at(x[None], np.empty((1, 0, 1, len(rows))), weights, rows)
+            return self.at(x[None], np.empty((1, 0, 1, len(rows))), fit.weights[None, :, at], rows)
         draws, weights = fit.nodes(at)
         return self.at(x[None], draws[:, :, None], weights, rows)
 
@@ -177,15 +183,12 @@ class Predictive:
         return array.repeat(self._facts.n_nodes // array.shape[-2], -2)
 
     def _gaussian(
-        self,
-        x: np.ndarray,
-        points: np.ndarray,
-        weights: np.ndarray,
-        rows: np.ndarray,
-        n_points: int,
-        seed: int,
-    ) -> Components:
-        """Exact for a normal with a linear mean. Else on a grid, or at quasi-random points."""
+        self, x: np.ndarray, points: np.ndarray, rows: np.ndarray, n_points: int, seed: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Effects (M, slot, node, row) that stand for the sigma `points`, M weights, and the facts.
+
+        Exact for a normal with a linear mean. Else on a grid, or at quasi-random points.
+        """
         points, n_slots = self._by_node(points), points.shape[1]
         centre = points.mean(0)
         root = np.tensordot(scipy.linalg.helmert(len(points)), points - centre, 1)
@@ -205,7 +208,7 @@ class Predictive:
         expected[Fact.MEAN] += np.einsum("ma,canr->cmnr", far[..., 0, 0], gradients)
         if base[Fact.NORMAL].all() and _agree(at_far, expected):
             base[Fact.VARIANCE] += (gradients**2).sum(1, keepdims=True)
-            return self._components(x, centre[None], weights, rows, base)
+            return centre[None], np.ones(1), base
 
         direction = axes[0]
         if n_slots > 1 and n_points >= len(GRID):
@@ -219,11 +222,11 @@ class Predictive:
                 1 if closed and _agree(self.facts_at(x, place(along), rows), at_far) else n_slots
             )
         if n_slots == 1 and n_points >= len(GRID):
-            z = GRID[:, None, None, None] * direction
-            weights = weights * np.exp(-(GRID[:, None, None] ** 2) / 2)
+            draws, weights = place(GRID[:, None, None, None] * direction), softmax(-(GRID**2) / 2)
         else:
-            z = _normal_points(len(root), n_points, seed)
-        return self.at(x, place(z), weights, rows)
+            draws = place(_normal_points(len(root), n_points, seed))
+            weights = np.full(len(draws), 1 / len(draws))
+        return draws, weights, self.facts_at(x, draws, rows)
 
     def integrated(self, mixture: Components) -> np.ndarray:
         """The facts, with the moments that have no closed form. Those are each node's, over M."""
