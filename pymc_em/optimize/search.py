@@ -10,6 +10,7 @@ from pymc_em.errors import DegenerateFitError
 from pymc_em.optimize.context import SearchContext
 from pymc_em.optimize.degeneracy.explanations import explain
 from pymc_em.optimize.explore import climb_to_dense_clusters, explore
+from pymc_em.optimize.finishing.exchange import in_data_order
 from pymc_em.optimize.finishing.finalists import choose_finalists
 from pymc_em.optimize.jumps import cross_jumps
 from pymc_em.optimize.multistart import MultiStart
@@ -49,6 +50,7 @@ def search(
         if options.tol and not options.hard:
             cross_jumps(full_runs)
         full_runs.certify()
+        best = full_runs.best and in_data_order(full_runs, full_runs.best)
     except KeyboardInterrupt:
         if not any(run.points for run in (*coreset_runs.runs, *full_runs.runs)):
             raise
@@ -59,8 +61,7 @@ def search(
             )
             full_runs.enter(leader.u[None], [leader.origin], [leader])
         full_runs.finished.update(full_runs.runs)
-        interrupted = True
-    best = full_runs.best
+        best, interrupted = full_runs.best, True
     if best is None and full_runs.runs and (interrupted or _cut_short(full_runs)):
         best = max(full_runs.runs, key=lambda run: run.objective)
     if best is None and is_guided:  # The approximation may be at fault.

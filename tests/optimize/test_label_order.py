@@ -46,3 +46,66 @@ def test_probabilities_that_tie_leave_the_order_to_the_next_item():
     balanced = np.c_[np.repeat([0, 1], 150), np.r_[rest, rest]]
     p_no = estimates(pymc_em.latent_classes(balanced, 2), "p_1", "mle")[:, 0]
     assert p_no[0] < 0.3 < 0.7 < p_no[1]
+
+
+def diagnostic_tests():
+    rng = np.random.default_rng(1)
+    ill = rng.random((600, 1)) < 0.3
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", pm.Beta("share", 1, 1), shape=600)[:, None]
+        se, sp = pm.Beta("se", 1, 1, shape=3), pm.Beta("sp", 1, 1, shape=3)
+        positive = rng.random((600, 3)) < np.where(ill, [0.9, 0.8, 0.7], [0.05, 0.1, 0.03])
+        pm.Bernoulli("y", pm.math.switch(z, se, 1 - sp), observed=positive)
+    return model
+
+
+def offset():
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", pm.Beta("share", 1, 1), shape=200)
+        y = np.random.default_rng(0).normal(5 * (np.arange(200) < 60))
+        pm.Normal("y", pm.Flat("a") + pm.Normal("delta", 0, 50) * z, 1, observed=y)
+    return model
+
+
+def offset_with_effects():
+    rng = np.random.default_rng(0)
+    y = rng.normal(rng.normal(6 * (np.arange(50) < 15))[:, None], size=(50, 4))
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", pm.Beta("share", 1, 1), shape=50)
+        level = pm.Flat("a") + pm.Normal("delta", 0, 50) * z
+        own = pm.Normal("own", level, pm.HalfNormal("tau", 5), shape=50)
+        pm.Normal("y", own[:, None], pm.HalfNormal("sigma", 5), observed=y)
+    return model
+
+
+@pytest.mark.parametrize(
+    "build", [diagnostic_tests, offset, pytest.param(offset_with_effects, marks=pytest.mark.slow)]
+)
+def test_states_whose_trade_mixes_the_parameters_rise_with_their_data(build):
+    model = build()
+    assert estimates(model, "share") == pytest.approx(0.3, abs=0.03)
+    idata = pymc_em.fit(model, random_seed=0, progressbar=False)
+    other = pymc_em.reorder(idata, [1, 0], model)
+    assert other.posterior["share"].item() == pytest.approx(
+        1 - idata.posterior["share"].item(), 1e-3
+    )
+
+
+def test_sticks_that_are_broken_by_hand():
+    y = np.random.default_rng(0).normal(np.repeat([-6, 0, 6], [60, 150, 90]))
+    with pm.Model() as model:
+        v = pm.Beta("v", 1, 1, shape=2)
+        w = pm.math.stack([v[0], (1 - v[0]) * v[1], (1 - v[0]) * (1 - v[1])])
+        pm.NormalMixture("y", w, pm.Normal("mu", 0, 9, shape=3), 1, observed=y)
+    np.testing.assert_allclose(estimates(model, "mu"), [-6, 0, 6], atol=0.3)
+
+
+def test_states_that_the_model_tells_apart_keep_their_places():
+    y = np.random.default_rng(0).poisson(np.repeat([4, 0], [70, 30]))
+    with pm.Model() as model:
+        components = [pm.Poisson.dist(pm.HalfFlat("rate")), pm.DiracDelta.dist(0)]
+        pm.Mixture("y", pm.Dirichlet("w", np.ones(2)), components, observed=y)
+    idata = pymc_em.fit(model, random_seed=0, progressbar=False)
+    assert "relabelled" not in idata.optimizer_result["start_origin"]
+    with pytest.raises(ValueError, match="cannot take the order"):
+        pymc_em.reorder(idata, [1, 0], model)

@@ -8,8 +8,10 @@ import numpy as np
 import xarray as xr
 
 from pymc_em.inference.fitted import Fitted, ModelLike, resolve
+from pymc_em.optimize.finishing.exchange import Exchange
 from pymc_em.optimize.labels.components import ComponentSet
 from pymc_em.optimize.labels.relabelling import Relabelling, Symmetry
+from pymc_em.optimize.thresholds import SAME_OPTIMUM
 from pymc_em.results.groups import report
 from pymc_em.results.stored import store_target, stored_point
 from pymc_em.settings import SearchOptions
@@ -59,6 +61,8 @@ def reorder(
     with fitted.estimator.working():
         fitted.check_data()
         free = _without_fixed(fitted)
+        if not free.analysis.context.symmetries and (refit := _refitted(fitted, order, var_name)):
+            return refit
         maps, layout = _maps(free, order, var_name), free.analysis.layout
 
         def moved(x: np.ndarray) -> np.ndarray:
@@ -101,6 +105,31 @@ def reorder(
     return result
 
 
+def _refitted(fitted: Fitted, order: Any, var_name: str | None) -> xr.DataTree | None:
+    """For states whose trade is no map of the parameters: a climb from the traded labels."""
+    context, idata = fitted.analysis.context, fitted.idata
+    for own in _named(context.component_sets, var_name):
+        wanted = _order(fitted, own, [], order)
+        if wanted is None or (wanted == np.arange(own.n_states)).all():
+            continue
+        exchange = Exchange(context, fitted.x)
+        x = context.objective.space.constrain(exchange.start(own, wanted))
+        refit, _ = fitted.estimator.fit(
+            initvals=fitted.analysis.layout.unpack(x),
+            assignment=idata["fit_settings"].attrs["assignment"],
+            progressbar=False,
+        )
+        then, now = (float(tree["optimizer_result"]["objective"]) for tree in (idata, refit))
+        x = fitted.analysis.read_point(stored_point(refit))
+        if abs(now - then) < SAME_OPTIMUM and exchange.has_traded(own, wanted, x):
+            return refit
+    return None
+
+
+def _named(component_sets: list[ComponentSet], var_name: str | None) -> list[ComponentSet]:
+    return [own for own in component_sets if var_name in (None, *(v.name for v in own.labels))]
+
+
 def _without_fixed(fitted: Fitted) -> Fitted:
     """The same point with nothing held, if values in `fixed=` may tell the components apart."""
     analysis, context = fitted.analysis, fitted.analysis.context
@@ -139,11 +168,14 @@ def _errors(maps: list[Relabelling], fitted: Fitted, errors: np.ndarray) -> np.n
 
 def _maps(fitted: Fitted, order: Any, var_name: str | None) -> list[Relabelling]:
     context = fitted.analysis.context
-    component_sets = [
-        f for f in context.component_sets if var_name in (None, *(v.name for v in f.labels))
-    ]
+    if not context.symmetries:
+        raise ValueError(
+            f"The components cannot take the order {order!r}. If the model treats them alike, "
+            "list their present positions in the new order. If not, `fit(initvals=...)` climbs "
+            "from a start of your own."
+        )
     found = {}
-    for component_set in component_sets:
+    for component_set in _named(context.component_sets, var_name):
         symmetries = [own for own in context.symmetries if own.component_set is component_set]
         wanted = _order(fitted, component_set, symmetries, order) if symmetries else None
         if wanted is not None:
@@ -155,7 +187,7 @@ def _maps(fitted: Fitted, order: Any, var_name: str | None) -> list[Relabelling]
         raise ValueError(
             "order must list each component's position once, or name a variable that differs "
             f"between them, but it is {order!r}. Labels whose states can trade places, and their "
-            f"numbers of states: {counts or 'none'}."
+            f"numbers of states: {counts}."
         )
     ((name, (symmetries, wanted)),) = found.items()
     groups = np.arange(len(wanted))

@@ -114,7 +114,10 @@ def _continued(
     name: str, past: np.ndarray, given: np.ndarray, along: Mapping[int, Axis], steps: int
 ) -> np.ndarray:
     if len(along) != 1:
-        raise ValueError(f"data names '{name}', which does not have a value for each step.")
+        raise ValueError(
+            f"data names '{name}', which does not have one value for each step. If the model "
+            "takes a slice of it, such as a lag, give that slice a pm.Data of its own."
+        )
     ((place, axis),) = along.items()
     new = axis.origin < 0
     before, after = past.shape[:place], past.shape[place + 1 :]

@@ -93,6 +93,11 @@ class Initializer:
         ends = (np.where(sticks, side * START_MARGIN, u) for side in (1, -1) if sticks.any())
         return next((e for e in ends if self.objective.marginal.is_possible(space.constrain(e))), u)
 
+    def responsibilities(self, posterior: Posterior) -> dict[ComponentSet, np.ndarray]:
+        """Those of a fit, as a start holds them."""
+        found = posterior.probabilities
+        return {s: np.vstack([found[v.name] for v in s.labels]) for s in self.component_sets}
+
     def untied(self, assignment: InitialAssignment) -> InitialAssignment:
         """The start from a few standard errors away: equal values sit on the kink of a sort."""
         if not (newton := self.objective.m_step.newton):

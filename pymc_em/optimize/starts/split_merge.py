@@ -26,7 +26,7 @@ def moves_from(
     """The moves from the end of a run, for each component set."""
     objective, sets = initializer.objective, initializer.component_sets
     posterior = objective.marginal.posterior(run.points[-1])
-    found = {s: np.vstack([posterior.probabilities[v.name] for v in s.labels]) for s in sets}
+    found = initializer.responsibilities(posterior)
     return [
         SplitMerge(
             initializer,
