@@ -10,12 +10,12 @@ from pymc_em.optimize.solvers.run import Run, Status
 Snapshot = dict[str, np.ndarray]
 _PATHS = ("points", "log_likelihoods", "objectives", "passes")
 _REALS = ("u", "grad", "value", "em_step", "move", "gain", "left", "left_before", "stretch")
-_COUNTS = ("tries", "escapes", "n_iter", "n_failed", "ended", "idle", "plain_until")
+_COUNTS = ("tries", "escapes", "n_iter", "n_failed", "ended", "idle", "plain_until", "stale_at")
 
 
 def _by_start(solver: AcceleratedEM) -> dict[str, np.ndarray]:
     """Views of the solver's own arrays, with the starts on their first axis."""
-    arrays = {name: getattr(solver, name) for name in _REALS + _COUNTS}
+    arrays = {name: getattr(solver, name) for name in (*_REALS, *_COUNTS, "hessians")}
     secants = solver.secants
     return arrays | {name: getattr(secants, name) for name in ("pairs", "inverse", "n_learnt")}
 

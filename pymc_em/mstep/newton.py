@@ -5,14 +5,16 @@ a coordinate of every block, so a Hessian costs as many evaluations as the large
 A few coordinates that link all blocks, such as a slope beside fixed effects, make a border.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 import scipy.sparse
 
 from pymc_em.mstep.penalized_q import PenalizedQ, QValue, finite
-from pymc_em.mstep.shear import WEAK, ShearedQ, conjugation
+from pymc_em.mstep.shear import WEAK, ShearedQ, conjugation, times
 
 FD_STEP_IN_SE = 1e-2
 """In standard errors: small against the curvature's change, and large against rounding."""
@@ -144,47 +146,64 @@ class Newton:
         steps = np.asarray(np.where(sheared, steps, own_steps))
         return replace(plain, shear=(axes.tocsr(), steps))
 
-    def step(
-        self, q: PenalizedQ, u: np.ndarray, here: QValue, grads: np.ndarray | None = None
-    ) -> np.ndarray:
+    @cached_property
+    def _shapes(self) -> list[tuple[int, ...]]:
+        """Of the parts of `factored`: a root for each array of blocks, and a border's links."""
+        shapes: list[tuple[int, ...]] = [(*block.shape, block.shape[1]) for block in self.blocks]
+        return shapes + [(len(self.fd_steps), self.blocks[-1].size)] * self.bordered
+
+    @property
+    def n_factored(self) -> int:
+        return sum(map(math.prod, self._shapes))
+
+    def factored(
+        self, q: PenalizedQ, u: np.ndarray, grad: np.ndarray, grads: np.ndarray | None = None
+    ) -> list[np.ndarray]:
+        """Roots of the inverse Hessians. A border's is that of its Schur complement."""
+        if self.shear:
+            view = ShearedQ(q, u, self.shear[0])
+            hessians = self.hessians(view, u, view.along(grad), self.shear[1], 4)[0]
+        else:
+            hessians = self.hessians(q, u, grad, self.fd_steps, 4, grads, tunes=False)[0]
+        if not self.bordered:
+            return [
+                _inverse_root(_off_saddle(own, _least(own), width) if width > 1 else own)
+                for own, (*_, width) in zip(hessians, self._shapes)
+            ]
+        (*inner, corner, columns), (border,) = hessians, self.blocks[-1]
+        columns, count = finite(columns), len(self.coordinates)
+        least = finite(columns**2 / np.abs(corner.diagonal(0, -2, -1))).max(-1)
+        roots, links = [], np.zeros(columns.shape)
+        for block, hessian in zip(self.blocks, inner):
+            roots.append(root := _inverse_root(_off_saddle(hessian, least[:, block], count)))
+            links[:, block] = root @ finite(root.mT @ columns[:, block])
+        return [*roots, _inverse_root(columns[:, border] - columns.mT @ links)[:, None], links]
+
+    def unpacked(self, flat: np.ndarray) -> list[np.ndarray]:
+        """The parts of `factored`, as views of an array (start, `n_factored`)."""
+        ends = pairwise(accumulate(map(math.prod, self._shapes), initial=0))
+        return [flat[:, a:b].reshape(-1, *shape) for (a, b), shape in zip(ends, self._shapes)]
+
+    def step(self, factored: list[np.ndarray], here: QValue) -> np.ndarray:
         """The step for every coordinate of `u`; zero outside the blocks."""
         grad = here.gradient
-        if not self.shear:
-            hessians = self.hessians(q, u, grad, self.fd_steps, 4, grads, tunes=False)[0]
-            # Newton's step ignores scale, and would move a logit on which next to nothing depends.
+        if self.shear:
+            grad = times(grad, self.shear[0].T)
+        else:  # The step ignores scale, and would move a logit on which next to nothing depends.
             matters = self.has_units | (np.abs(grad) > ROUNDING * np.abs(here.value)[:, None])
-            return self._solved(hessians, np.where(matters, grad, 0))
-        view = ShearedQ(q, u, self.shear[0])
-        grad = view.along(grad)
-        return view.move(self._solved(self.hessians(view, u, grad, self.shear[1], 4)[0], grad))
-
-    def _solved(self, hessians: list[np.ndarray], grad: np.ndarray) -> np.ndarray:
-        right = grad[..., None]
+            grad = np.where(matters, grad, 0)
+        step, grad = np.zeros(grad.shape), finite(grad)
         if self.bordered:
-            right = np.concatenate([right, finite(hessians[-1])], -1)
-            corner = np.abs(hessians[len(self.blocks) - 1][:, 0].diagonal(0, -2, -1))
-            least = finite(right[..., 1:] ** 2 / corner[:, None]).max(-1)
-        solved = np.zeros(right.shape)
-        for block, hessian in zip(self.blocks[: len(self.blocks) - self.bordered], hessians):
-            if self.bordered:
-                hessian = _off_saddle(hessian, least[:, block], len(self.coordinates))
-            elif hessian.shape[-1] > 1:
-                own = np.abs(hessian.diagonal(0, -2, -1))[..., None, :]
-                bounds = finite(hessian**2 / own) * (own > own.mT)
-                hessian = _off_saddle(hessian, bounds.max(-1), hessian.shape[-1])
-            solved[:, block] = _solve(hessian, right[:, block])
-        step = solved[..., 0]
-        if self.bordered:  # By the Schur complement.
-            (border,) = self.blocks[-1]
-            rest = right[:, border] - right[..., 1:].mT @ solved
-            move = _solve(rest[..., 1:], rest[..., :1])
-            step = step - (solved[..., 1:] @ move)[..., 0]
-            step[:, border] = move[..., 0]
+            grad[:, self.blocks[-1][0]] -= np.vecmat(grad, factored[-1])
+        for block, root in zip(self.blocks, factored):
+            step[:, block] = np.matvec(root, finite(np.vecmat(grad[:, block], root)))
+        if self.bordered:
+            step -= np.matvec(factored[-1], step[:, self.blocks[-1][0]])
         for block in self._limited:
             move = step[:, block]
             longest = np.abs(np.where(self.has_units[block], 0, move)).max(-1, keepdims=True)
             step[:, block] = move / np.maximum(longest / LONGEST_STEP, 1)
-        return step
+        return times(step, self.shear[0]) if self.shear else step
 
     @cached_property
     def _limited(self) -> list[np.ndarray]:
@@ -193,6 +212,12 @@ class Newton:
 
 def _stepped(u: np.ndarray, fd_steps: np.ndarray) -> np.ndarray:
     return u + np.maximum(fd_steps, 1e-13 * np.abs(u))
+
+
+def _least(hessian: np.ndarray) -> np.ndarray:
+    """The least curvature of each coordinate that its links with stiffer ones allow."""
+    own = np.abs(hessian.diagonal(0, -2, -1))[..., None, :]
+    return (finite(hessian**2 / own) * (own > own.mT)).max(-1)
 
 
 def _off_saddle(hessian: np.ndarray, least: np.ndarray, count: int) -> np.ndarray:
@@ -206,15 +231,14 @@ def _off_saddle(hessian: np.ndarray, least: np.ndarray, count: int) -> np.ndarra
     return hessian + np.where(lacking, 2 * count * least, 0)[..., None] * np.eye(hessian.shape[-1])
 
 
-def _solve(hessian: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Solve with every curvature taken as downward, so that Newton's step always points uphill."""
+def _inverse_root(hessian: np.ndarray) -> np.ndarray:
+    """R with RR' the inverse. Every curvature is taken as downward, so a step points uphill."""
     diagonal = np.abs(hessian.diagonal(0, -2, -1))[..., None]
     unit = np.where(diagonal > 1e-300, diagonal, np.inf) ** -0.5
-    right = finite(right * unit)
     if hessian.shape[-1] == 1:
-        return right * unit
+        return unit
     half = finite(hessian * unit * unit.mT) / 2
     values, vectors = np.linalg.eigh(half + half.mT)
     # Asymmetry shows the differences' error. A ridge seems to curve by its square, and no more.
     least = np.maximum((((half - half.mT) @ vectors) ** 2).sum(-2), 1e-14).clip(max=1e-4) ** 0.7
-    return vectors @ (vectors.mT @ right / np.maximum(np.abs(values), least)[..., None]) * unit
+    return vectors * unit / np.sqrt(np.maximum(np.abs(values), least))[..., None, :]

@@ -24,10 +24,10 @@ class ShearedQ:
     axes: scipy.sparse.csr_array
 
     def along(self, grad: np.ndarray) -> np.ndarray:
-        return _times(grad, self.axes.T)
+        return times(grad, self.axes.T)
 
     def move(self, step: np.ndarray) -> np.ndarray:
-        return _times(step, self.axes)
+        return times(step, self.axes)
 
     def grads(self, u: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
         return self.along(self.q.grads(self.origin + self.move(u - self.origin), coordinates))
@@ -36,7 +36,8 @@ class ShearedQ:
         return replace(self, q=self.q.take(starts), origin=self.origin[starts])
 
 
-def _times(values: np.ndarray, matrix: scipy.sparse.sparray) -> np.ndarray:
+def times(values: np.ndarray, matrix: scipy.sparse.sparray) -> np.ndarray:
+    """The product along the last axis."""
     return (values.reshape(-1, values.shape[-1]) @ matrix).reshape(values.shape)
 
 

@@ -21,6 +21,8 @@ LEVEL = 1e-2
 """Only a shape with less gradient than this, and so about as little left to gain, is stopped."""
 RESOLUTION = 1e-4
 SHORTER = (np.array([0.5, 0.2, 0.05]), 10.0 ** -np.arange(2, 15, 1.5))
+LEAST_KEPT_WIDTH = 6
+"""A Hessian that takes so many gradients serves several accelerated iterations."""
 SHARED_WORK = 30_000
 """Up to this size, one call of Q for all of a stage's points is quicker than several."""
 
@@ -54,7 +56,9 @@ class Stage:
         elif self.asking:
             moving = np.concatenate([form.coordinates for form in self.asking])
             perturbed = q.grads(self._perturbed(u), moving)
-        step = self.newton.step(q, u, here, grads) if self.newton else np.zeros_like(u)
+        step, newton = np.zeros_like(u), self.newton
+        if newton:
+            step = newton.step(newton.factored(q, u, here.gradient, grads), here)
         for form in self.forms:
             step[:, form.coordinates] = form.step(u, here, perturbed)
         return step
@@ -76,6 +80,10 @@ class MStep:
         self.shapes = shapes[self.space.scale[shapes] == TransformKind.LOG]
         self.newton, (first, *later) = choose_updates(q, u, triangles)
         self.stages = [Stage(self.newton, first), *(Stage(None, forms) for forms in later)]
+        is_wide = self.newton and self.newton.n_points >= LEAST_KEPT_WIDTH
+        self.n_kept = self.newton.n_factored if self.newton and is_wide else 0
+        """How many numbers `propose_at_once` keeps for each start."""
+        self._afresh = [Stage(None, first), *self.stages[1:]] if is_wide else self.stages
 
     def describe(self) -> dict[str, str]:
         """The update of each parameter, in words."""
@@ -111,10 +119,21 @@ class MStep:
         checks_last = bool(q.prior or self.stages[-1].newton)
         return look[0].gradient, self._sweep(q, u, look, checks_last)[0]
 
-    def propose_at_once(self, q: PenalizedQ, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The same with every update made from `u`. It points uphill, but may go too far."""
-        here, grads = _look(self.stages, q, u)
-        step = np.sum([stage.step(q, u, here, own) for stage, own in zip(self.stages, grads)], 0)
+    def propose_at_once(
+        self, q: PenalizedQ, u: np.ndarray, kept: np.ndarray, stale: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The same with every update made from `u`. It points uphill, but may go too far.
+
+        Wide Hessians cost many gradients, so they are taken from `kept` (start, `n_kept`), where
+        those of the `stale` starts are first replaced.
+        """
+        here, grads = _look(self._afresh, q, u)
+        step = np.sum([stage.step(q, u, here, own) for stage, own in zip(self._afresh, grads)], 0)
+        if self.newton and self.n_kept:
+            if (at := stale.nonzero()[0]).size:
+                parts = self.newton.factored(q.take(at), u[at], here.gradient[at])
+                kept[at] = np.hstack([part.reshape(len(at), -1) for part in parts])
+            step += self.newton.step(self.newton.unpacked(kept), here)
         return here.gradient, u + self._allowed(u, step, here)
 
     def _allowed(self, u: np.ndarray, step: np.ndarray, here: QValue) -> np.ndarray:

@@ -23,6 +23,8 @@ ESCAPE_LEVELS = np.array([1e-2, 1e-4, 1e-6, 0])
 ROUNDING = 2e-15
 MOST_IDLE = 12
 """After this many iterations in a row that gain nothing, a run has stalled."""
+HESSIAN_LIFE = 6
+"""In iterations, unless a move fails first."""
 PATIENCE = 20
 MOST_COORDINATES = 300
 NEVER = 2**62
@@ -53,6 +55,9 @@ class AcceleratedEM:
         self.tol = np.zeros(len(u))
         self.limit, self.pause, self.n_failed = np.zeros((3, len(u)), int)
         """A start climbs until `tol` nats are left, for `limit` iterations, or `pause` moves."""
+        self.hessians = np.zeros((len(u), objective.m_step.n_kept))
+        self.stale_at = np.zeros(len(u), int)
+        """The iteration at which each start's Hessians are to be measured again."""
         self.leader: Run | None = None
         """A run at an optimum which the others are likely to share."""
         if runs:
@@ -68,7 +73,7 @@ class AcceleratedEM:
         self.ended[starts], self.stretch[starts] = False, 1
         self.gain[starts] = self.left[starts] = self.left_before[starts] = np.inf
         self.value[starts], self.tol[starts] = -np.inf, np.nan
-        self.plain_until[starts] = PLAIN_ITERATIONS
+        self.plain_until[starts], self.stale_at[starts] = PLAIN_ITERATIONS, 0
         for start, run in enumerate(runs, starts.start or 0):
             run.secants = self.secants.of(start)
             for own, inherited in zip(run.secants, run.parent.secants if run.parent else ()):
@@ -204,7 +209,7 @@ class AcceleratedEM:
         ):
             grad, target = q(u).gradient, u  # Quasi-Newton takes over, and needs no M-step.
         else:
-            grad, target = self._m_step(objective, q, u, warm)
+            grad, target = self._m_step(objective, q, u, starts)
         grad, em_step, gain = finite(grad), target - u, value - before
         gained = gain > ROUNDING * np.abs(value)
         self.idle[starts] = np.where(gained, 0, self.idle[starts] + 1)
@@ -226,23 +231,27 @@ class AcceleratedEM:
             self.observe(run)
 
     def _m_step(
-        self, objective: EMObjective, q: PenalizedQ, u: np.ndarray, warm: np.ndarray
+        self, objective: EMObjective, q: PenalizedQ, u: np.ndarray, starts: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The gradient at `u`, and where EM goes from there.
 
         A `warm` start needs only a direction, since the next E-step checks its move.
         """
-        m_step = objective.m_step
+        m_step, warm = objective.m_step, self.n_iter[starts] >= self.plain_until[starts]
         if not (self.accelerate or m_step.is_exact(q)):
             here, precision = q(u), 1e-11 * objective.weight_scale
             return here.gradient, m_step.maximise(q, u, precision, here=here)
         if not (self.accelerate and warm.any()):
             return m_step.propose(q, u)
         if warm.all():
-            return m_step.propose_at_once(q, u)
+            stale, kept = self.n_iter[starts] >= self.stale_at[starts], self.hessians[starts]
+            found = m_step.propose_at_once(q, u, kept, stale)
+            self.hessians[starts] = kept
+            self.stale_at[starts[stale]] = self.n_iter[starts[stale]] + HESSIAN_LIFE
+            return found
         grad, target = np.empty((2, *u.shape))
         for at in warm.nonzero()[0], (~warm).nonzero()[0]:
-            grad[at], target[at] = self._m_step(objective, q.take(at), u[at], warm[at])
+            grad[at], target[at] = self._m_step(objective, q.take(at), u[at], starts[at])
         return grad, target
 
     def _aim(
@@ -281,7 +290,7 @@ class AcceleratedEM:
         """After a move that lost: a shorter one, then EM's own, then a checked one, then none."""
         for start in starts.tolist():
             run, tries = self.runs[start], self.tries[start]
-            self.n_failed[start] += 1
+            self.n_failed[start], self.stale_at[start] = self.n_failed[start] + 1, 0
             if tries > 1 and self.left[start] > max(self.tol[start], 1e-13 * abs(run.objective)):
                 self.tries[start] -= 1
                 self.move[start] *= 0.25
