@@ -78,6 +78,34 @@ class EachStart(QTerm):
 
 
 @dataclass(frozen=True)
+class SomeStarts(QTerm):
+    """A term that only the starts which are `chosen` have."""
+
+    chosen: np.ndarray
+    term: QTerm
+
+    @property
+    def work(self) -> float:
+        return self.term.work * self.chosen.mean() if self.chosen.any() else 0
+
+    def take(self, starts: np.ndarray) -> "SomeStarts":
+        chosen, places = self.chosen[starts], np.cumsum(self.chosen)[starts] - 1
+        return SomeStarts(chosen, self.term.take(places[chosen]) if chosen.any() else Q(()))
+
+    def add_to(self, value: np.ndarray, grad: np.ndarray, x: np.ndarray) -> None:
+        if (at := np.flatnonzero(self.chosen)).size:
+            own_value, own_grad = self.term(x.take(at, -2))
+            value[..., at] += own_value
+            grad[..., at, :] += own_grad
+
+    def add_grad(self, grad: np.ndarray, x: np.ndarray, names: Collection[str]) -> None:
+        if (at := np.flatnonzero(self.chosen)).size:
+            x = x.take(at, -2)
+            self.term.add_grad(own := np.zeros(x.shape), x, names)
+            grad[..., at, :] += own
+
+
+@dataclass(frozen=True)
 class RecomputedQ(QTerm):
     """A term whose weights are on a device, a worker or disk, or are too many to keep."""
 

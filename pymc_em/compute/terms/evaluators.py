@@ -5,16 +5,16 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from pymc_em.compute.q import QTerm
+from pymc_em.compute.q import Q, QTerm, SomeStarts
 from pymc_em.compute.segments import SegmentSum, repeated_rows
 from pymc_em.compute.terms import scans  # noqa: F401  # It registers its rule for `Scan`.
 from pymc_em.compute.terms.compiling import repays_emitting
-from pymc_em.compute.terms.features import largest_coefficient
+from pymc_em.compute.terms.features import are_rough
 from pymc_em.compute.terms.fused import FusedPass
 from pymc_em.compute.terms.keys import Keyed, find_keys
 from pymc_em.compute.terms.readings import FeatureReading, Reading, choose_reading, read_by_features
 from pymc_em.compute.terms.rows import Rows, WeightedRows
-from pymc_em.compute.terms.sigma_points import SigmaPointQ, suits_sigma_points
+from pymc_em.compute.terms.sigma_points import at_sigma_points, suits_sigma_points
 from pymc_em.model.types.space import Layout
 from pymc_em.model.types.term import Term
 
@@ -37,6 +37,20 @@ class GeneralPass:
         """The table (start, node, row), and how to turn weights for it into Q."""
         return self.rows.table(x), self.rows.weighted
 
+    def _unless(self, rough: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, Summarise]:
+        """The shortcut, but every row for the starts at which it is too `rough`.
+
+        A start that collapses must not slow the others down.
+        """
+        by_rows, weighted = GeneralPass.__call__(self, x[rough])
+        if rough.all():
+            return by_rows, weighted
+        quick, summarise = self(x[~rough])
+        table = np.empty((len(x), *np.broadcast_shapes(quick.shape[1:], by_rows.shape[1:])))
+        table[rough], table[~rough] = by_rows, quick
+        kinds = (rough, weighted), (~rough, summarise)
+        return table, lambda weights: Q([SomeStarts(at, f(weights[at])) for at, f in kinds])
+
 
 class DistinctPass(GeneralPass):
     """The graph on one row of each kind."""
@@ -57,7 +71,7 @@ class SigmaPointPass(GeneralPass):
     description = "every row, then their means and covariances"
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, Summarise]:
-        return self.rows.table(x), partial(SigmaPointQ.of, self.rows)
+        return self.rows.table(x), partial(at_sigma_points, self.rows)
 
 
 class FeaturePass(GeneralPass):
@@ -73,8 +87,8 @@ class FeaturePass(GeneralPass):
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, Summarise]:
         coefficients = self.reading.coefficients(x)
-        if not np.abs(coefficients).max() < largest_coefficient(self.reading.term.n_rows):
-            return super().__call__(x)
+        if (rough := are_rough(coefficients, self.reading.term.n_rows)).any():
+            return self._unless(rough, x)
         table = coefficients.mT.reshape(-1, len(self._matrix)) @ self._matrix
         return table.reshape(*coefficients.mT.shape[:-1], -1), self._summarise
 
@@ -103,8 +117,8 @@ class KeyedPass(GeneralPass):
         for (rows, features), values, matrix in zip(self.keyed.common, at_anchors, matrices):
             possible = (values > -np.inf).any(-1, keepdims=True)
             values = np.where(possible, values, 0)
-            if not np.abs(values).max() < largest_coefficient(self.n_rows):
-                return super().__call__(x)
+            if (rough := are_rough(values, self.n_rows)).any():
+                return self._unless(rough, x)
             table[..., rows] = np.where(possible, features.coefficients(values) @ matrix, -np.inf)
         return table, partial(self._summarise, matrices)
 
@@ -129,8 +143,9 @@ class CompiledPass(GeneralPass):
         )
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, Summarise]:
-        loaded = self.fused.at(x)
-        return (loaded.table(), loaded.weighted) if loaded else super().__call__(x)
+        if loaded := self.fused.at(x):
+            return loaded.table(), loaded.weighted
+        return self._unless(self.fused.are_rough(x), x)
 
 
 def choose_pass(layout: Layout, term: Term) -> GeneralPass:

@@ -32,6 +32,13 @@ def largest_coefficient(n_rows: int) -> float:
     return ROUNDING_BUDGET / sys.float_info.epsilon / min(max(n_rows, 1e3), 1e6)
 
 
+def are_rough(coefficients: np.ndarray, n_rows: int) -> np.ndarray:
+    """Whether each start, on the first axis, has a coefficient that is too large."""
+    return ~(
+        np.abs(coefficients).reshape(len(coefficients), -1).max(1) < largest_coefficient(n_rows)
+    )
+
+
 @dataclass(frozen=True)
 class Features:
     """The features of a row are 1, its varying cells, and the listed products of two cells."""

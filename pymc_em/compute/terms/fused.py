@@ -10,7 +10,7 @@ import numpy as np
 from pymc_em.compute.kernels.row_kernel import Part, RowKernel
 from pymc_em.compute.q import QTerm
 from pymc_em.compute.terms.compiling import repays_emitting
-from pymc_em.compute.terms.features import ROUGHEST, largest_coefficient
+from pymc_em.compute.terms.features import ROUGHEST, are_rough, largest_coefficient
 from pymc_em.compute.terms.readings import FeatureReading, LoopReading, Reading, read_by_loop
 from pymc_em.compute.terms.rows import WeightedRows
 from pymc_em.model.types.space import Layout
@@ -96,12 +96,21 @@ class FusedPass:
             return loaded
         return self._without_features.at(x) if self._without_features else None
 
-    def _load(self, x: np.ndarray, largest: float) -> "LoadedPass | None":
+    def are_rough(self, x: np.ndarray) -> np.ndarray:
+        """Whether the features may lose digits, at each start."""
+        return are_rough(self._coefficients(x)[1], self.n_rows)
+
+    def _coefficients(self, x: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        """Those of each reading, and `LoadedPass.sizes`."""
         found, sizes = [], np.zeros((len(x), self.n_nodes))
         for reading, nodes in zip(self.readings, self.nodes):
             found.append(reading.coefficients(x))
             if isinstance(reading, FeatureReading):
                 sizes += np.abs(found[-1]).max(1)[:, nodes]
+        return found, sizes
+
+    def _load(self, x: np.ndarray, largest: float) -> "LoadedPass | None":
+        found, sizes = self._coefficients(x)
         if not sizes.max() < largest:
             return None
         coefficients = np.zeros((len(x), self.kernel.size))

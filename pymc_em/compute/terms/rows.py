@@ -126,6 +126,28 @@ class WeightedRows(QTerm):
         in_threads(add, self.rows._batches(x))
 
 
+@dataclass(frozen=True)
+class OwnRows(QTerm):
+    """Weighted rows whose arrays have the starts on a first axis."""
+
+    share: WeightedRows
+
+    @property
+    def work(self) -> float:
+        return self.share.work / len(self.share.weights)
+
+    def take(self, starts: np.ndarray) -> "OwnRows":
+        rows = self.share.rows
+        rows = replace(rows, arrays=tuple(array[starts] for array in rows.arrays))
+        return OwnRows(replace(self.share.take(starts), rows=rows))
+
+    def add_to(self, value: np.ndarray, grad: np.ndarray, x: np.ndarray) -> None:
+        self.share.add_to(value, grad, x)
+
+    def add_grad(self, grad: np.ndarray, x: np.ndarray, names: Collection[str]) -> None:
+        self.share.add_grad(grad, x, names)
+
+
 def merged(
     shares: Sequence[Any], kind_of: Callable[[TermGraph], TermGraph | None] = lambda graph: graph
 ) -> list[Any]:

@@ -5,16 +5,14 @@ match. Features would take d * d / 2 anchors.
 """
 
 import math
-from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import scipy.linalg
 
-from pymc_em.compute.q import QTerm
-from pymc_em.compute.terms.rows import Rows, WeightedRows
+from pymc_em.compute.terms.rows import OwnRows, Rows, WeightedRows
 from pymc_em.model.properties.polynomial import monomials
 from pymc_em.model.types.term import Term
 
@@ -47,39 +45,20 @@ def suits_sigma_points(term: Term) -> bool:
     return few and all(np.isfinite(column).all() for column in term.columns)
 
 
-@dataclass(frozen=True)
-class SigmaPointQ(QTerm):
-    """A share of Q whose rows differ between the starts."""
-
-    share: WeightedRows
-
-    @staticmethod
-    def of(rows: Rows, weights: np.ndarray) -> "SigmaPointQ":
-        """The same as ``rows.weighted(weights)``, for weights (start, node, row)."""
-        lines = [array.reshape(-1, array.shape[-1]) for array in rows.arrays]
-        cells, weights = np.concatenate(lines, dtype=float).T.copy(), rows.weighted(weights).weights
-        weights = np.broadcast_to(weights, (*weights.shape[:2], len(cells)))
-        points = np.array([np.concatenate([_points(cells, w) for w in own]) for own in weights]).mT
-        parts = np.split(points, np.cumsum([len(line) for line in lines])[:-1], 1)
-        arrays = tuple(
-            np.ascontiguousarray(part).reshape(len(part), *array.shape[:-1], -1)
-            for part, array in zip(parts, rows.arrays)
-        )
-        count = cells.shape[1] + 1
-        masses = (weights.sum(-1, keepdims=True) / count * np.eye(weights.shape[1])).repeat(
-            count, -1
-        )
-        return SigmaPointQ(WeightedRows(replace(rows, arrays=arrays), masses))
-
-    def take(self, starts: np.ndarray) -> "SigmaPointQ":
-        rows = replace(self.share.rows, arrays=tuple(a[starts] for a in self.share.rows.arrays))
-        return SigmaPointQ(WeightedRows(rows, self.share.weights[starts]))
-
-    def add_to(self, value: np.ndarray, grad: np.ndarray, x: np.ndarray) -> None:
-        self.share.add_to(value, grad, x)
-
-    def add_grad(self, grad: np.ndarray, x: np.ndarray, names: Collection[str]) -> None:
-        self.share.add_grad(grad, x, names)
+def at_sigma_points(rows: Rows, weights: np.ndarray) -> OwnRows:
+    """The same as ``rows.weighted(weights)``, for weights (start, node, row)."""
+    lines = [array.reshape(-1, array.shape[-1]) for array in rows.arrays]
+    cells, weights = np.concatenate(lines, dtype=float).T.copy(), rows.weighted(weights).weights
+    weights = np.broadcast_to(weights, (*weights.shape[:2], len(cells)))
+    points = np.array([np.concatenate([_points(cells, w) for w in own]) for own in weights]).mT
+    parts = np.split(points, np.cumsum([len(line) for line in lines])[:-1], 1)
+    arrays = tuple(
+        np.ascontiguousarray(part).reshape(len(part), *array.shape[:-1], -1)
+        for part, array in zip(parts, rows.arrays)
+    )
+    count = cells.shape[1] + 1
+    masses = (weights.sum(-1, keepdims=True) / count * np.eye(weights.shape[1])).repeat(count, -1)
+    return OwnRows(WeightedRows(replace(rows, arrays=arrays), masses))
 
 
 def _points(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:

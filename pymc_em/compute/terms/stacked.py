@@ -4,16 +4,16 @@ If the table is linear in some features of the rows, all data sets share the row
 for them. Q is then that of a single data set, with other weights.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from pymc_em.compute.kernels.row_kernel import Part, RowKernel
 from pymc_em.compute.q import QTerm
 from pymc_em.compute.terms.codes import find_codes
-from pymc_em.compute.terms.features import find_features, largest_coefficient
-from pymc_em.compute.terms.rows import Rows, WeightedRows
+from pymc_em.compute.terms.features import are_rough, find_features
+from pymc_em.compute.terms.rows import OwnRows, Rows
 from pymc_em.model.types.space import Layout
 from pymc_em.model.types.term import Term
 
@@ -60,8 +60,7 @@ class StackedTerm:
         """Whether the features keep the digits of each point's table."""
         if coefficients is None or self.matrix is None:
             return True
-        sizes = np.abs(coefficients).reshape(len(coefficients), -1)
-        return (sizes < largest_coefficient(self.term.n_rows)).all(1)
+        return ~are_rough(coefficients, self.term.n_rows)
 
     def table(
         self, x: np.ndarray, which: np.ndarray, coefficients: np.ndarray | None
@@ -95,7 +94,7 @@ class StackedTerm:
             by_element = sums.reshape(*sums.shape[:2], self.codes.n_elements, -1).swapaxes(1, 2)
             return self.stand_ins.weighted(by_element.reshape(len(sums), -1, self.codes.n_levels))
         share = self._rows(which).weighted(sums)
-        return _OwnRows(share) if self.columns and len(self.columns[0]) > 1 else share
+        return OwnRows(share) if self.columns and len(self.columns[0]) > 1 else share
 
     def _rows(self, which: np.ndarray) -> Rows:
         return replace(self.rows, arrays=tuple(_of(column, which) for column in self.columns))
@@ -148,53 +147,3 @@ class FusedStack:
             (by_node.take(at, 1).reshape(-1, len(back)) @ back).reshape(len(which), len(at), -1).mT
             for at, back in zip(self.places, self.from_nodes)
         ]
-
-
-@dataclass(frozen=True)
-class _OwnRows(QTerm):
-    """Weighted rows whose arrays have the starts on a first axis."""
-
-    share: WeightedRows
-
-    @property
-    def work(self) -> float:
-        return self.share.work / len(self.share.weights)
-
-    def take(self, starts: np.ndarray) -> "_OwnRows":
-        rows = self.share.rows
-        rows = replace(rows, arrays=tuple(array[starts] for array in rows.arrays))
-        return _OwnRows(replace(self.share.take(starts), rows=rows))
-
-    def add_to(self, value: np.ndarray, grad: np.ndarray, x: np.ndarray) -> None:
-        self.share.add_to(value, grad, x)
-
-    def add_grad(self, grad: np.ndarray, x: np.ndarray, names: Collection[str]) -> None:
-        self.share.add_grad(grad, x, names)
-
-
-@dataclass(frozen=True)
-class SomeStarts(QTerm):
-    """A term that only the starts which are `chosen` have."""
-
-    chosen: np.ndarray
-    term: QTerm
-
-    @property
-    def work(self) -> float:
-        return self.term.work * self.chosen.mean() if self.chosen.any() else 0
-
-    def take(self, starts: np.ndarray) -> "SomeStarts":
-        chosen, places = self.chosen[starts], np.cumsum(self.chosen)[starts] - 1
-        return SomeStarts(chosen, self.term.take(places[chosen]))
-
-    def add_to(self, value: np.ndarray, grad: np.ndarray, x: np.ndarray) -> None:
-        if (at := np.flatnonzero(self.chosen)).size:
-            own_value, own_grad = self.term(x.take(at, -2))
-            value[..., at] += own_value
-            grad[..., at, :] += own_grad
-
-    def add_grad(self, grad: np.ndarray, x: np.ndarray, names: Collection[str]) -> None:
-        if (at := np.flatnonzero(self.chosen)).size:
-            x = x.take(at, -2)
-            self.term.add_grad(own := np.zeros(x.shape), x, names)
-            grad[..., at, :] += own

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from pymc_em.compute.q import Q
+from pymc_em.compute.q import Q, SomeStarts
 from pymc_em.compute.segments import repeated_rows
 from pymc_em.compute.terms.compiling import repays_emitting
 from pymc_em.compute.terms.evaluators import MOST_DISTINCT
 from pymc_em.compute.terms.fused import FusedPass, LoadedPass
 from pymc_em.compute.terms.readings import Reading, choose_reading
+from pymc_em.compute.terms.rows import Rows
+from pymc_em.compute.terms.sigma_points import at_sigma_points, suits_sigma_points
 from pymc_em.estep.contract import (
     Evaluation,
     MakeMarginal,
@@ -94,6 +96,8 @@ def by_rows(general: Marginal, choose: MakeMarginal) -> Marginal | None:
     columns = [column for term in problem.terms for column in term.columns]
     if len(bundles) == 1 and (repeats := repeated_rows(columns, n_rows, MOST_DISTINCT * n_rows)):
         return CountedMarginal(general, choose, *repeats)
+    if len(problem.terms) == 1 and not problem.latents and suits_sigma_points(problem.terms[0]):
+        return MomentMarginal(general)
     passes = []
     for bundle in bundles if repays_emitting(n_rows) else ():
         chosen = (choose_reading(problem.layout, term) for term in bundle.terms)
@@ -155,6 +159,28 @@ class CountedMarginal(_ByRows):
         return Posterior(by_unit, probabilities, label_entropy=found.label_entropy)
 
 
+class MomentMarginal(Wrapper):
+    """With no latents the rows' weights never change, so their sigma points are found once."""
+
+    def __init__(self, inner: Marginal):
+        super().__init__(inner)
+        (term,), weights = self.problem.terms, self.problem.units.weights
+        share = at_sigma_points(
+            Rows(self.problem.layout, term.graph, term.columns), weights[None, None]
+        ).share
+        self.rows = replace(share.rows, arrays=tuple(array[0] for array in share.rows.arrays))
+        self.masses = share.weights
+
+    @property
+    def description(self) -> str:
+        way = listed({self.problem.terms[0]: "the rows' means and covariances"})
+        return f"{method_name(self.problem)} {way}"
+
+    def evaluate(self, x: np.ndarray, hard: bool = False) -> Evaluation:
+        total = (self.rows.table(x) * self.masses).sum((-2, -1))
+        return Evaluation(x, total, Q([self.rows.weighted(self.masses.repeat(len(x), 0))]))
+
+
 class FusedMarginal(_ByRows):
     """One compiled pass for each bundle, but `inner` wherever only NumPy keeps every digit."""
 
@@ -169,7 +195,17 @@ class FusedMarginal(_ByRows):
         return f"{method_name(self.problem)}, in one compiled pass {listed(ways)}"
 
     def evaluate(self, x: np.ndarray, hard: bool = False) -> Evaluation:
-        return found[0] if (found := self._sum(x, hard)) else self.inner.evaluate(x, hard)
+        if found := self._sum(x, hard):
+            return found[0]
+        rough = np.any([fused.are_rough(x) for fused in self.passes], 0)
+        if rough.all():
+            return self.inner.evaluate(x, hard)
+        total, terms = np.empty(len(x)), []
+        for starts, marginal in (rough, self.inner), (~rough, self):
+            own = marginal.evaluate(x[starts], hard)
+            total[starts] = own.log_likelihood
+            terms.append(SomeStarts(starts, own.q))
+        return Evaluation(x, total, Q(terms))
 
     def _sum(self, x: np.ndarray, hard: bool) -> tuple[Evaluation, list[LoadedPass]] | None:
         total, terms, used = np.zeros(len(x)), [], []

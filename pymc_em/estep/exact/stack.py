@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pymc_em.compute.q import Q, QTerm
+from pymc_em.compute.q import Q, QTerm, SomeStarts
 from pymc_em.compute.segments import SegmentSum, distinct_rows
 from pymc_em.compute.terms.evaluators import MOST_DISTINCT
-from pymc_em.compute.terms.stacked import FusedStack, SomeStarts, StackedTerm
+from pymc_em.compute.terms.stacked import FusedStack, StackedTerm
 from pymc_em.estep.contract import (
     Evaluation,
     Marginal,
