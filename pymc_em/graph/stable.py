@@ -11,7 +11,7 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pymc_em.graph.differenced import REPLACEMENTS
 from pymc_em.graph.options import stock_name
 
-ROUNDING = ps.Floor, ps.Ceil, ps.Trunc, ps.Sign, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero
+ROUNDING_OPS = ps.Floor, ps.Ceil, ps.Trunc, ps.Sign, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero
 
 
 def operands(variable: Variable, kind: type | tuple[type, ...]) -> list[Variable] | None:

@@ -21,7 +21,8 @@ FD_STEP_IN_SE = 1e-2
 FIXED_FD_STEP = 1e-5
 LONGEST_STEP = 3.0
 """For a logarithm or a logit, where Q is far from quadratic."""
-ROUNDING = 1e-16
+LEAST_GRADIENT = 1e-16
+"""As a share of Q. Less is lost in its rounding."""
 SADDLE = 1e4
 MOST_SHEARS = 4
 FLAT = 1e9
@@ -190,7 +191,7 @@ class Newton:
         if self.shear:
             grad = times(grad, self.shear[0].T)
         else:  # The step ignores scale, and would move a logit on which next to nothing depends.
-            matters = self.has_units | (np.abs(grad) > ROUNDING * np.abs(here.value)[:, None])
+            matters = self.has_units | (np.abs(grad) > LEAST_GRADIENT * np.abs(here.value)[:, None])
             grad = np.where(matters, grad, 0)
         step, grad = np.zeros(grad.shape), finite(grad)
         if self.bordered:

@@ -10,12 +10,12 @@ import numpy as np
 from pymc_em.model.types.space import TransformKind
 from pymc_em.optimize.objective import Objective
 from pymc_em.optimize.solvers.run import run_at
+from pymc_em.optimize.thresholds import ASCENT
 
 LEVEL = 0.02
 """In nats for each unit of a logarithm."""
 FALL = 1.0
 """A scan ends once the objective has fallen this many nats below its best."""
-ROUNDING = 1e-4
 STRIDES_PER_PASS = 6
 LONGEST_SCAN = 48
 DEEPEST = 20.0
@@ -81,7 +81,7 @@ def _is_at_limit(objective: Objective, u: np.ndarray, inward: np.ndarray, logp: 
     inside, outside = objective.logps(np.stack([u + inward, u - inward]))
     if objective.space.scale[inward != 0] == TransformKind.OTHER:  # It may have large units.
         inside, outside = objective.logps(np.stack([u + 20 * inward, u - 20 * inward]))
-    return not (inside < logp - 10 * ROUNDING and -np.inf < outside < logp - ROUNDING / 10)
+    return not (inside < logp - 10 * ASCENT and -np.inf < outside < logp - ASCENT / 10)
 
 
 def rescaled(objective: Objective, u: np.ndarray) -> np.ndarray:
@@ -128,7 +128,7 @@ def _follow(
     """How far along `move` it is highest, that logp, whether it fell, and how far it was level."""
     best, together = 0.0, 1 if objective.is_costly else STRIDES_PER_PASS
     plateau = 0.0
-    last, level, rounding = logp, False, ROUNDING * objective.weight_scale
+    last, level, rounding = logp, False, ASCENT * objective.weight_scale
     for distances in np.arange(1.0, LONGEST_SCAN + 1).reshape(-1, together):
         for distance, found in zip(distances, objective.logps(u + distances[:, None] * move)):
             change = abs(found - last)

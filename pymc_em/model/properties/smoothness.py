@@ -11,7 +11,7 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scalar.math import GammaLn, Sigmoid, Softplus
 from pytensor.tensor.elemwise import Elemwise
 
-from pymc_em.graph.stable import ROUNDING, operands
+from pymc_em.graph.stable import ROUNDING_OPS, operands
 from pymc_em.model.types.space import ParameterSpace
 from pymc_em.model.types.term import Term, TermGraph
 
@@ -51,7 +51,7 @@ def has_jumps(output: Variable, variable: Variable | None) -> bool:
     steps = [
         v
         for v in ancestors([output])
-        if getattr(v, "dtype", "") in ("bool", "int64") or operands(v, ROUNDING)
+        if getattr(v, "dtype", "") in ("bool", "int64") or operands(v, ROUNDING_OPS)
     ]
     return variable in set(ancestors(steps))
 

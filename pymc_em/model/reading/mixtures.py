@@ -15,7 +15,7 @@ from pytensor.graph import Apply, Constant, Variable
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_em.graph.freeze import Freezer, constant
-from pymc_em.graph.stable import ROUNDING, operands, unwrapped
+from pymc_em.graph.stable import ROUNDING_OPS, operands, unwrapped
 from pymc_em.model.lowering.values import new_axes
 
 
@@ -88,7 +88,7 @@ def is_discrete(rv: Variable) -> bool:
     if isinstance(node.op, MixtureRV):
         return all(map(is_discrete, node.inputs[2:]))
     if isinstance(node.op, CustomSymbolicDistRV):
-        if operands(unwrapped(node.op.inner_outputs[rv.index], ps.Cast, ps.Clip), ROUNDING):
+        if operands(unwrapped(node.op.inner_outputs[rv.index], ps.Cast, ps.Clip), ROUNDING_OPS):
             return True
     return np.dtype(rv.dtype).kind != "f"
 
