@@ -120,3 +120,27 @@ def test_a_group_without_events_has_a_bound_on_one_side():
     table = pymc_em.profile(idata, model=model)
     assert_allclose(table.iloc[0, 1:], [-np.inf, -special.logit(np.exp(-DROP / 20))], atol=2e-3)
     assert 0 < table.lb["b"] < table.ub["b"] == np.inf
+
+
+@pytest.mark.slow
+def test_an_integral_over_kinks_is_rough_but_has_a_profile():
+    rng = np.random.default_rng(0)
+    x = 2 * np.arange(5) + rng.random((20, 5))
+    y = rng.normal(-1.2 * np.maximum(x - rng.normal(4, 1.3, (20, 1)), 0), 0.6)
+    with pm.Model() as model:
+        turn = pm.Normal("turn", pm.Flat("mu"), 1.3, shape=(20, 1))
+        pm.Normal("y", pm.Flat("slope") * pm.math.maximum(x - turn, 0), 0.6, observed=y)
+    idata = pymc_em.fit(model, latent=["turn"], random_seed=0, progressbar=False)
+    turns = np.linspace(-4, 12, 4001)[:, None, None]
+
+    def deviance(slope):
+        logps = stats.norm.logpdf(y, slope * np.maximum(x - turns, 0), 0.6).sum(-1)
+        return optimize.minimize_scalar(
+            lambda mu: (
+                -2 * special.logsumexp(logps + stats.norm.logpdf(turns[:, 0], mu, 1.3), 0).sum()
+            ),
+            bounds=(2, 6),
+        ).fun
+
+    best, *ends = map(deviance, pymc_em.profile(idata, "slope", model=model).iloc[0])
+    np.testing.assert_allclose(np.subtract(ends, best), stats.chi2.ppf(0.95, 1), atol=0.03)

@@ -8,7 +8,7 @@ import warnings
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pandas as pd
@@ -35,6 +35,8 @@ ENDLESS = 1e10
 """If a scalar can grow by this factor, any fall of the objective beyond is rounding error."""
 RELEASED = 0.05
 """In nats: how far a coordinate on a boundary is moved inward, so that it has a gradient."""
+STEEP = 4.0
+"""In nats: more than an axis of one standard error should fall."""
 ON_CONTOUR = 2e-3
 """In nats."""
 
@@ -154,7 +156,9 @@ class Region:
             fallen = bisect(path, False, key=lambda u: not objective.logps(u[None])[0] > level)
             centre = path[max(fallen - 1, 0)]
         free = np.flatnonzero(~space.references(centre))
-        axes = measure_information(LocalObjective(objective, centre), free).basis
+        axes = measure_information(local := LocalObjective(objective, centre), free).basis
+        for _ in range(12):  # The curvature there is slight, and grows fast on the way in.
+            axes[~(local.falls(axes)[1] < STEEP)] /= 2
         return cls(objective, curvature, top, centre, axes)
 
     def intervals(self, of_x: Callable[[np.ndarray], np.ndarray], probability: float) -> np.ndarray:
@@ -187,6 +191,12 @@ class Region:
                 for side in (-1, 1)
             ]
         return ends
+
+    @cached_property
+    def noise(self) -> float:
+        """In nats: how rough a numerical integral leaves the objective. No solver can do better."""
+        x = self.objective.space.constrain(self.centre)
+        return min(self.objective.marginal.integration_error(x), 0.01)
 
     def point(self, z: np.ndarray) -> np.ndarray:
         return self.objective.space.bounded(self.centre + z @ self.axes)
@@ -243,18 +253,19 @@ class Region:
                     method="SLSQP",
                     bounds=[(-FARTHEST, FARTHEST)] * count,
                     constraints=[inside, *limits],
+                    callback=_stop_within(self.noise, z) if self.noise else None,
                     options={"ftol": 1e-6, "maxiter": 200},
                 )
                 z, room = found.x, level - drop(found.x.tobytes())[0]
-            distance = max(scalar(z)[0], 0)
-            if room > -ON_CONTOUR and distance > ENDLESS * (se + abs(estimate)):
+            distance, slack = max(scalar(z)[0], 0), ON_CONTOUR + 2 * self.noise
+            if room > -slack and distance > ENDLESS * (se + abs(estimate)):
                 return sign * np.inf
             far_out = np.abs(z).max() > FARTHEST / 2
-            if abs(room) < ON_CONTOUR and found.nit < 200 and np.abs(z).max() < 0.999 * FARTHEST:
+            if abs(room) < slack and found.nit < 200 and np.abs(z).max() < 0.999 * FARTHEST:
                 return estimate + sign * distance
             if room > 0 and found.success and limits and edges.reached(z).any():
                 return estimate + sign * distance
-            if (room > 0 and found.success) or (room > -ON_CONTOUR and far_out):
+            if (room > 0 and found.success) or (room > -slack and far_out):
                 # The objective never falls that far: the end is the scalar's own limit.
                 far = np.fmax(
                     scalar(z + 1e5 * scalar(z)[1] / np.abs(scalar(z)[1]).max())[0], distance
@@ -262,3 +273,15 @@ class Region:
                 limit = estimate + sign * (np.inf if far > 1e4 * (se + abs(estimate)) else far)
                 return round(limit) if abs(limit - np.round(limit)) < 1e-6 * se else limit
         return np.nan
+
+
+def _stop_within(least: float, start: np.ndarray) -> Callable[[np.ndarray], None]:
+    """A callback that ends a search at its first step of fewer standard errors."""
+    last = start.copy()
+
+    def callback(z: np.ndarray) -> None:
+        if np.abs(z - last).max() < least:
+            raise StopIteration
+        last[:] = z
+
+    return callback
