@@ -109,3 +109,32 @@ def test_states_that_the_model_tells_apart_keep_their_places():
     assert "relabelled" not in idata.optimizer_result["start_origin"]
     with pytest.raises(ValueError, match="cannot take the order"):
         pymc_em.reorder(idata, [1, 0], model)
+
+
+def test_a_count_of_alleles_has_a_positive_effect():
+    rng = np.random.default_rng(0)
+    with pm.Model() as model:
+        z = pm.Binomial("z", 2, pm.Beta("q", 1, 1), shape=150)
+        y = rng.normal(4 * rng.binomial(2, 0.4, 150))
+        pm.Normal("y", pm.Flat("a") + pm.Flat("d") * z, 1, observed=y)
+    assert estimates(model, "d") == pytest.approx(4, abs=0.3)
+
+
+def test_classes_of_groups_follow_those_of_their_rows():
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(30), 8)
+    y = rng.normal(5 * (rng.random(240) < np.where(group < 10, 0.85, 0.15)))
+    with pm.Model() as model:
+        c = pm.Categorical("c", pm.Dirichlet("w", np.ones(2)), shape=30)
+        z = pm.Categorical("z", pm.Dirichlet("shares", np.ones((2, 2)))[c[group]])
+        pm.Normal("y", pm.Normal("mu", 0, 5, shape=2)[z], 1, observed=y)
+    np.testing.assert_allclose(estimates(model, "shares")[:, 0], [0.15, 0.85], atol=0.1)
+
+
+def test_two_labels_that_share_every_mean():
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(30), 10)
+    y = rng.normal(np.array([[0, 6], [18, 12]])[1 * (group < 9), 1 * (rng.random(300) < 0.25)])
+    with pm.Model() as model:
+        a = pm.Categorical("a", pm.Dirichlet("wa", np.ones(2)), shape=30)
+        b = pm.Categorical("b", pm.Dirichlet("wb", np.ones(2)), shape=300)
+        pm.Normal("y", pm.Normal("mu", 0, 20, shape=(2, 2))[a[group], b], 1, observed=y)
+    np.testing.assert_allclose(estimates(model, "mu"), [[12, 18], [6, 0]], atol=0.5)

@@ -55,8 +55,7 @@ def in_data_order(multistart: MultiStart, best: Run) -> Run:
     if any(run.origin == "initvals" for run in multistart.reached(best)):
         return best
     for own in multistart.context.component_sets:
-        has_components = own.n_states == 2 or len(own.components) > 1
-        for _ in range(own.n_states**2 if has_components and own.n_states <= MOST_STATES else 0):
+        for _ in range(own.n_states**2 if own.n_states <= MOST_STATES else 0):
             if (run := _nearer_order(multistart, best, own)) is None:
                 break
             best = run
@@ -77,9 +76,12 @@ def _nearer_order(multistart: MultiStart, best: Run, component_set: ComponentSet
         for a, b in pairs
         if ranks[a] > ranks[b]
     ]
+    if len(component_set.components) < 2:  # The states are numbers, as in a count of alleles.
+        orders = [states[::-1]] if ranks[0] > ranks[-1] else []
+    elif len(orders) > 1 and not mapped:
+        orders.insert(0, ranks.argsort())
     if not orders:
         return None
-    orders = [ranks.argsort(), *orders] if len(orders) > 1 and not mapped else orders
     starts = np.stack([exchange.start(component_set, order) for order in (states, *orders)])
     unmoved, *logps = context.objective.logps(starts) / context.objective.weight_scale
     for order, start, logp in zip(orders, starts[1:], logps):

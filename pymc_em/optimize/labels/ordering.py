@@ -23,8 +23,8 @@ def favoured(labelling: Labelling, u: np.ndarray) -> np.ndarray:
         now, *logps = np.fmax(objective.prior(space.constrain(np.stack([u, *points])))[0], -1e300)
         return (np.array(logps) - now) / max(abs(now), 1)
 
-    for symmetry in labelling.symmetries:
-        candidate = symmetry.to_order(_sorted_order(objective, symmetry, u))(u)
+    for symmetry, unsettled in _in_turn(labelling):
+        candidate = symmetry.to_order(_sorted_order(objective, symmetry, unsettled, u))(u)
         if (ordered := _is_ordered(space, symmetry)) or gains([candidate])[0] >= -1e-9:
             u = candidate
         swaps += symmetry.swaps if objective.prior.factors and not ordered else []
@@ -39,13 +39,32 @@ def usual_order(labelling: Labelling, u: np.ndarray) -> Iterator[tuple[np.ndarra
     Each comes with the rows of `u` that it is for.
     """
     u = u.copy()
-    for symmetry in labelling.symmetries:
+    for symmetry, unsettled in _in_turn(labelling):
         for alike in symmetry.alike_under_prior(labelling.objective, u):
-            orders = _sorted_order(labelling.objective, alike, u)
+            orders = _sorted_order(labelling.objective, alike, unsettled, u)
             for order in set(map(tuple, orders.tolist())) - {tuple(range(orders.shape[1]))}:
                 rows, relabelling = (orders == order).all(1), alike.to_order(order)
                 yield rows, relabelling
                 u[rows] = relabelling(u[rows])
+
+
+def _in_turn(labelling: Labelling) -> Iterator[tuple[Symmetry, np.ndarray]]:
+    """Each symmetry, with the coordinates that later ones still move, and that cannot be its key.
+
+    One comes late if others move all that its states own, as a class of groups has only the shares
+    of its rows' classes.
+    """
+    space = labelling.objective.space
+    moved = {own: np.zeros(space.size, int) for own in labelling.symmetries}
+    for symmetry, flags in moved.items():
+        flags[symmetry.coordinates] = 1
+    left = sum(moved.values(), np.zeros(space.size, int))
+
+    def is_late(symmetry: Symmetry) -> bool:
+        return bool((left > 1)[symmetry.component_set.own[symmetry.states[0], space.places]].all())
+
+    for symmetry in sorted(moved, key=is_late):
+        yield symmetry, (left := left - moved[symmetry]) > 0
 
 
 def _directions(space: ParameterSpace) -> np.ndarray:
@@ -66,7 +85,9 @@ def _places(space: ParameterSpace, symmetry: Symmetry) -> np.ndarray:
     return at[:, own[at[0]] | (~own[at[1]] & (at[0] < at[1]))] if len(at) == 2 else at
 
 
-def _sorted_order(objective: EMObjective, symmetry: Symmetry, u: np.ndarray) -> np.ndarray:
+def _sorted_order(
+    objective: EMObjective, symmetry: Symmetry, unsettled: np.ndarray, u: np.ndarray
+) -> np.ndarray:
     """By a parameter that must be ordered, else by the first location, else by the first of any.
 
     Values that differ only by where a climb happened to stop are tied, and the next key decides.
@@ -76,7 +97,8 @@ def _sorted_order(objective: EMObjective, symmetry: Symmetry, u: np.ndarray) -> 
         at = _places(space, symmetry)
         direction = _directions(space)[space.places[at[0]]]
         own = symmetry.component_set.own[symmetry.states[0], space.places[at[0]]]
-        ranking = np.lexsort((space.scale[at[0]] != TransformKind.IDENTITY, ~own, direction == 0))
+        is_location = space.scale[at[0]] == TransformKind.IDENTITY
+        ranking = np.lexsort((~is_location, ~own, unsettled[at[0]], direction == 0))
         at, direction = at[:, ranking[::-1]].T, direction[ranking[::-1], None]
         tie = objective.m_step.resolution(objective.pooled)[at].max(1, keepdims=True)
         _sort_keys[symmetry] = at, tie * (direction == 0), direction[-1, 0] or 1
