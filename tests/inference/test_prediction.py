@@ -391,3 +391,44 @@ def test_a_label_that_only_the_prior_of_an_effect_reads(mu, tau, n_new):
     np.testing.assert_allclose(found["y_ub"], quantile(cdf, 0.975), 1e-6)
     np.testing.assert_allclose(found["odds_mean"], w @ np.exp(mu / 4 + tau**2 / 32), 1e-6)
     np.testing.assert_allclose(pymc_em.residuals(idata, model)["y"], special.ndtri(cdf(y)), 1e-6)
+
+
+def test_a_given_variable_informs_the_label_that_it_shares():
+    rng, q, mu = np.random.default_rng(0), np.array([0.1, 0.8]), np.array([0.0, 4.0])
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", logit_p=pm.Data("x", rng.normal(size=30)))
+        pm.Bernoulli("w", pm.Beta("q", 1, 1, shape=2)[z], observed=rng.integers(2, size=30))
+        pm.Normal("y", pm.Flat("mu", shape=2)[z], pm.HalfFlat("s"), observed=rng.normal(size=30))
+    idata = fit_at(model, q=q, mu=mu, s=1.0)
+    found = pymc_em.predict(idata, {"x": [0, 0, 0], "w": [1, 0, np.nan]}, model=model)
+    np.testing.assert_allclose(found["y_mean"], [q @ mu / 0.9, (1 - q) @ mu / 1.1, 2])
+    np.testing.assert_allclose(found["w_mean"], 0.45)  # Its own values would give it away.
+
+
+def test_a_given_variable_informs_the_effect_that_it_shares():
+    x, first, second = np.random.default_rng(0).normal(size=(3, 30))
+    with pm.Model() as model:
+        u = pm.Normal("u", pm.Data("x", x))
+        y1 = pm.Normal("y1", u, 0.5, observed=first)
+        pm.Normal("y2", y1 + 2 * u, pm.HalfFlat("s"), observed=second)
+    idata = fit_at(model, latent=["u"], s=1.0)
+    found = pymc_em.predict(idata, {"x": [0.0], "y1": [2.0]}, model=model)
+    assert_normal(found, "y2", 2 + 2 * 2 / 1.25, np.sqrt(4 * 0.2 + estimate(idata, "s") ** 2))
+
+
+@pytest.mark.slow
+def test_a_mean_and_a_spread_for_each_group():
+    y = np.array([[0.1, 0.0, 0.15, 0.05, 0.1], [-3, 2, 0, 4, 1], [1, 2, 1.5, 1, 0.5]])
+    with pm.Model() as model:
+        b, s = (
+            pm.Normal("b", pm.Flat("mu"), 1, shape=(3, 1)),
+            pm.LogNormal("s", 0, 0.8, shape=(3, 1)),
+        )
+        pm.Normal("y", b, s, observed=y)
+    idata = fit_at(model, latent=["b", "s"], mu=0.0)
+    b, log_s = np.meshgrid(np.linspace(-6, 6, 1201), np.linspace(-6, 5, 221))
+    prior = stats.norm.logpdf(b, estimate(idata, "mu")) + stats.norm.logpdf(log_s, 0, 0.8)
+    for row, found in zip(y, pymc_em.predict(idata, model=model)["y_sd"].values):
+        weights = special.softmax(prior + sum(stats.norm.logpdf(v, b, np.exp(log_s)) for v in row))
+        variance = np.sum(weights * (b**2 + np.exp(2 * log_s))) - np.sum(weights * b) ** 2
+        np.testing.assert_allclose(found, np.sqrt(variance), 5e-3)

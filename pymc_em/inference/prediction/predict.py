@@ -37,7 +37,8 @@ def predict(
         MCMC, which are averaged over.
     data : dict, optional
         New values of `pm.Data` covariates and indices, by name. No response is needed. An index
-        holds positions in its dim, or text labels. By default the rows are the fitted ones.
+        holds positions in its dim, or text labels. By default the rows are the fitted ones. Given
+        new values of an observed variable, the others are predicted conditional on them.
     coords : dict, optional
         The labels of a dim, which are matched to the fitted ones. Any other is a new group.
     var_names : list of names or variables, optional

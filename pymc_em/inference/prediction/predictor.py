@@ -166,7 +166,7 @@ class Predictor:
         fits: list[TermFit | None] = [None] * len(self.x)
         if predictive.slots:
             rows = unobserved(UNSEEN, predictive.slots, predictive.n_rows)
-            problem = self._extended(scenario, rows)
+            problem = self._extended(scenario, predictive.name, rows)
             fits = [
                 own[UNSEEN]
                 for own in resolved_fits(problem, self.estimator.target.e_step, self.x, self.seed)
@@ -198,7 +198,10 @@ class Predictor:
         rows = [
             unobserved(f"{v.name} {UNSEEN}", [Slot(v, np.arange(v.size))], v.size) for v in latents
         ]
-        problem, x = self._extended(scenario, *rows), self.x.repeat(-(-N_DRAWS // len(self.x)), 0)
+        problem, x = (
+            self._extended(scenario, "", *rows),
+            self.x.repeat(-(-N_DRAWS // len(self.x)), 0),
+        )
         drawn = draw_latents(
             problem, x, np.random.default_rng(self.seed), self.estimator.target.e_step
         )
@@ -215,8 +218,8 @@ class Predictor:
         bounds = np.quantile(found, self.levels, 0, method="inverted_cdf")
         return dict(zip(SUFFIXES, map(np.asarray, (found.mean(0), found.std(0), *bounds))))
 
-    def _extended(self, scenario: Scenario, *rows: Term) -> Problem:
-        problem, informed = extend(scenario, *rows)
+    def _extended(self, scenario: Scenario, target: str, *rows: Term) -> Problem:
+        problem, informed = extend(scenario, target, *rows)
         if informed:
             require_in_memory(
                 self.estimator.analysis,

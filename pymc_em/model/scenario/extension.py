@@ -9,6 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph import Variable
+from pytensor.graph.traversal import ancestors
 
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.model.drawn import rows_or_whole
@@ -42,9 +44,12 @@ def with_terms(problem: Problem, terms: Sequence[Term]) -> Problem:
     return Problem(problem.layout, latents, tuple(terms), find_units(terms, latents, {}))
 
 
-def extend(scenario: Scenario, *rows: Term) -> tuple[Problem, bool]:
-    """The problem with `rows`, which read the scenario's latents, and whether any is fitted."""
-    terms, latents, replaced = [*rows], {}, set()
+def extend(scenario: Scenario, target: str, *rows: Term) -> tuple[Problem, bool]:
+    """The problem with `rows`, which read the scenario's latents, and whether any is fitted.
+
+    New values that were given for observed variables other than the `target` inform the latents.
+    """
+    terms, latents, replaced = [*rows, *_evidence(scenario, target, rows)], {}, set()
     for term in terms:  # It grows: a new site's prior may read more new sites.
         for slot in term.slots:
             if (name := slot.latent.name) not in latents:
@@ -76,12 +81,33 @@ def extend(scenario: Scenario, *rows: Term) -> tuple[Problem, bool]:
     return with_terms(scenario.problem, terms), informed
 
 
+def _evidence(scenario: Scenario, target: str, rows: Sequence[Term]) -> list[Term]:
+    """The likelihood of the given variables that share some latent with the `rows`."""
+    sources = scenario.sources
+    handles = {sources[name].handle for name in scenario.latents if name in sources}
+
+    def latents_of(name: str) -> set[Variable]:
+        return handles.intersection([sources[name].handle, *ancestors([sources[name].rv])])
+
+    read = {slot.latent.name for term in rows for slot in term.slots} & sources.keys()
+    linked, terms = set().union(*map(latents_of, read)), []
+    left = [name for name in scenario.data if name in sources and name != target]
+    while name := next((name for name in left if latents_of(name) & linked), None):
+        left.remove(name)
+        linked |= latents_of(name)
+        terms.append(_lowered(scenario, Factor(name, "data", scenario.likelihood(name))))
+    return [term for term in terms if term.slots]
+
+
+def _lowered(scenario: Scenario, factor: Factor) -> Term:
+    parameters = list(scenario.problem.layout.parameters.values())
+    return rows_or_whole(factor, parameters, [own.latent for own in scenario.latents.values()])
+
+
 def _priors(scenario: Scenario, name: str) -> tuple[Latent, list[Term], bool]:
     """The rows of a latent's prior that read new sites, and whether they replace the old rows."""
     latent, logps = scenario.priors(name)
     source, origin = scenario.sources[name], scenario.latents[name].origin
-    parameters = list(scenario.problem.layout.parameters.values())
-    latents = [resized.latent for resized in scenario.latents.values()]
     # A vector that grows, as a Gaussian process does, has one density for old and new values.
     within = len(source.shape) - support_ndim(source.rv)
     whole = origin.max() >= 0 and any(place >= within for place in scenario.axes_of(source))
@@ -94,7 +120,7 @@ def _priors(scenario: Scenario, name: str) -> tuple[Latent, list[Term], bool]:
     is_new, is_read = np.append((origin < 0) | whole, False), np.zeros(latent.size + 1, bool)
     terms = []
     for logp in logps:
-        term = rows_or_whole(Factor(name, "latent", logp), parameters, latents)
+        term = _lowered(scenario, Factor(name, "latent", logp))
         own = [np.asarray(slot.sites) for slot in term.slots if slot.latent.name == name]
         if own and (rows := np.flatnonzero(is_new[np.array(own)].any(0))).size:
             terms.append(term if len(rows) == term.n_rows else term.take(rows))

@@ -189,6 +189,18 @@ class Scenario:
                 f"the distribution of '{name}' does not fit ({cause})"
             ) from error
 
+    def likelihood(self, name: str) -> Variable:
+        """The log-probability of each new draw in `data`; zero for one that has a gap."""
+        source, values = self.sources[name], self.data[name]
+        assert source.data is not None
+        seen = ~np.isnan(values) & (origins(source.shape, self.axes_of(source)) < 0)
+        seen = seen.all(tuple(range(-support_ndim(source.rv), 0)), keepdims=True)
+        filled = constant(np.where(seen, values, source.data.flat[0]).astype(source.rv.dtype))
+        logp = self.freezer(
+            pm.logp(self.conditional(source), self._stand_in(filled), warn_rvs=False)
+        )
+        return self.freezer(pt.switch(constant(seen.reshape(logp.type.shape)), logp, 0.0))
+
     def _walk(self, rv: Variable, path: Variable) -> list[Variable]:
         """The start and the steps. PyMC's own graph of a walk holds the fitted length."""
         parts = []
