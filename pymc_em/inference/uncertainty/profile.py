@@ -235,6 +235,7 @@ class Region:
             grad = np.nan_to_num(self.axes @ q(u).gradient[0], posinf=0, neginf=0)
             return np.fmin(self.top - value, 1e6), -grad
 
+        ftol = 1e-6 if self.curvature.finite is None else 1e-9  # Gains towards infinity are slow.
         # First from the Wald interval's end; then by short stages, which follow a curved ridge.
         for start, stages in ((1, [1]), (0.125, [0.25, 0.5, 0.75, 1])):
             z = direction / se * abs(reach) * start
@@ -254,7 +255,7 @@ class Region:
                     bounds=[(-FARTHEST, FARTHEST)] * count,
                     constraints=[inside, *limits],
                     callback=_stop_within(self.noise, z) if self.noise else None,
-                    options={"ftol": 1e-6, "maxiter": 200},
+                    options={"ftol": ftol, "maxiter": 200},
                 )
                 z, room = found.x, level - drop(found.x.tobytes())[0]
             distance, slack = max(scalar(z)[0], 0), ON_CONTOUR + 2 * self.noise
