@@ -50,6 +50,20 @@ def test_a_rare_tight_cluster_among_many_rows(sigma):
     assert_textbook_step(y, point)
 
 
+@pytest.mark.parametrize("n", [300, 3_000])
+def test_one_tight_start_among_others(n):
+    y, w = np.random.default_rng(1).normal(size=n), np.array([0.9, 0.1])
+    analysis = normal_mixture(y, 2)._estimator.analysis
+    points = [{"w": w, "mu": np.r_[0, y[0]], "sigma": np.r_[1, s]} for s in (0.5, 1e-7, 2)]
+    x, at = np.stack(list(map(analysis.layout.pack, points))), np.array([2, 1])
+    found = analysis.marginal.evaluate(x)
+    joint = np.array(
+        [np.log(w) + stats.norm.logpdf(y[:, None], p["mu"], p["sigma"]) for p in points]
+    )
+    assert_allclose(found.log_likelihood, logsumexp(joint, 2).sum(1), rtol=1e-12)
+    assert_allclose(found.q.take(at)(x[at])[0], (softmax(joint, 2) * joint).sum((1, 2))[at], 1e-10)
+
+
 @pytest.mark.parametrize(("offset", "unit"), [(1e9, 1), (0, 1e-60), (0, 1e60)])
 def test_data_of_any_size(offset, unit):
     y = offset + unit * np.random.default_rng(2).normal(size=2000)

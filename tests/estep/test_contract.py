@@ -40,6 +40,12 @@ def repeated_rows():
     pm.Poisson("y", pm.HalfNormal("rate", shape=2)[label(4000)], observed=np.tile(COUNTS, 100))
 
 
+def many_columns():
+    cov = pm.HalfNormal("shared") + pm.HalfNormal("own") * np.eye(16)
+    y = np.random.default_rng(1).normal(size=(200, 16))
+    pm.MvNormal("y", pm.Normal("mu", shape=16), cov, observed=y)
+
+
 def chain():
     P = pm.Dirichlet("P", np.ones((2, 2)))
     z = pymc_em.MarkovChain("z", P=P, init=[0.5, 0.5], shape=40)
@@ -79,6 +85,7 @@ CASES = {
     "tuned": (mixture, {}, None),
     "fused": (lambda: mixture(np.random.default_rng(1).normal(size=30_000)), {}, None),
     "counted": (repeated_rows, {}, None),
+    "moments": (many_columns, {}, None),
     "chain": (chain, {}, None),
     "general chain": (chain, {}, lambda inner: ExactMarginal(inner.problem, tuned=False)),
     "gaussian": (linear_effects, {}, None),
