@@ -432,3 +432,33 @@ def test_a_mean_and_a_spread_for_each_group():
         weights = special.softmax(prior + sum(stats.norm.logpdf(v, b, np.exp(log_s)) for v in row))
         variance = np.sum(weights * (b**2 + np.exp(2 * log_s))) - np.sum(weights * b) ** 2
         np.testing.assert_allclose(found, np.sqrt(variance), 5e-3)
+
+
+def test_an_observed_parent_is_predicted_from_its_given_child():
+    x, first, second = np.random.default_rng(0).normal(size=(3, 30))
+    with pm.Model() as model:
+        u = pm.Normal("u", pm.Data("x", x), observed=first)
+        pm.Normal("y", 2 * u, pm.HalfFlat("s"), observed=second)
+    noise = estimate(idata := fit_at(model, s=1.0), "s") ** 2
+    found = pymc_em.predict(idata, {"x": [1.0, 0], "y": [5.0, 0]}, model=model)
+    assert_normal(found, "u", [(noise + 10) / (noise + 4), 0], np.sqrt(noise / (noise + 4)))
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_given_vector_counts_with_the_cells_that_it_has(mixed):
+    rng, cov = np.random.default_rng(0), np.array([[1, 0.5], [0.5, 2]])
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", logit_p=pm.Data("x", np.zeros(30)))
+        mean, observed = 2.0 * z[:, None] + np.zeros(2), rng.normal(size=(30, 2))
+        if mixed:
+            parts = [pm.MvNormal.dist(mean, scale * cov) for scale in (1, 4)]
+            pm.Mixture("v", [0.7, 0.3], parts, observed=observed)
+        else:
+            pm.MvNormal("v", mean, cov, observed=observed)
+        pm.Normal("y", 4 * z, pm.HalfFlat("s"), observed=rng.normal(size=30))
+    new = {"x": np.zeros(3), "v": [[3, np.nan], [np.nan, -1], [np.nan, np.nan]]}
+    found = pymc_em.predict(fit_at(model, s=1.0), new, var_names=["y"], model=model)
+    spreads = np.sqrt(np.outer(cov.diagonal(), [1, 4]))
+    odds = stats.norm.pdf(np.c_[[3, -1]], np.reshape([0, 2], (2, 1, 1)), spreads)
+    odds = odds @ ([0.7, 0.3] if mixed else [1, 0])
+    np.testing.assert_allclose(found["y_mean"], [*(4 * odds[1] / odds.sum(0)), 2])

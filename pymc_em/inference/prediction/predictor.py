@@ -26,6 +26,7 @@ from pymc_em.model.problem import Problem
 from pymc_em.model.reading.moments import is_angle
 from pymc_em.model.reading.named_axes import with_plain_tensors
 from pymc_em.model.reading.variables import read_sources
+from pymc_em.model.scenario.evidence import has_given_child
 from pymc_em.model.scenario.extension import extend, unobserved
 from pymc_em.model.scenario.graphs import MissingDataError, Scenario
 from pymc_em.model.types.term import Slot, Term
@@ -50,7 +51,10 @@ def predictive_of(scenario: Scenario, name: str, **options: Any) -> Predictive:
     """The distribution of an observed variable, or the value of any other."""
     layout, source = scenario.problem.layout, scenario.sources.get(name)
     latents = [resized.latent for resized in scenario.latents.values()]
-    if source is None or source.data is None or name in (v.name for v in scenario.problem.latents):
+    is_latent = name in (v.name for v in scenario.problem.latents) or has_given_child(
+        scenario, name
+    )
+    if source is None or source.data is None or is_latent:
         options["circular"] = source is not None and is_angle(source.rv)
         return Predictive(name, scenario.graph(name), layout, latents, scenario.freezer, **options)
     return distribution_of(scenario, source, **options)

@@ -9,14 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph import Variable
-from pytensor.graph.traversal import ancestors
 
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.model.drawn import rows_or_whole
 from pymc_em.model.problem import Problem
 from pymc_em.model.reading.flow import SERIES
 from pymc_em.model.reading.mixtures import support_ndim
+from pymc_em.model.scenario.evidence import evidence
 from pymc_em.model.scenario.graphs import Scenario
 from pymc_em.model.types.term import Factor, Slot, Term, TermGraph
 from pymc_em.model.types.units import find_units
@@ -49,7 +48,9 @@ def extend(scenario: Scenario, target: str, *rows: Term) -> tuple[Problem, bool]
 
     New values that were given for observed variables other than the `target` inform the latents.
     """
-    terms, latents, replaced = [*rows, *_evidence(scenario, target, rows)], {}, set()
+    read = {slot.latent.name for term in rows for slot in term.slots}
+    given = (_lowered(scenario, factor) for factor in evidence(scenario, target, read))
+    terms, latents, replaced = [*rows, *(term for term in given if term.slots)], {}, set()
     for term in terms:  # It grows: a new site's prior may read more new sites.
         for slot in term.slots:
             if (name := slot.latent.name) not in latents:
@@ -79,24 +80,6 @@ def extend(scenario: Scenario, target: str, *rows: Term) -> tuple[Problem, bool]
     kept = [term for term in scenario.problem.terms if informed and term.name not in replaced]
     terms = [*(moved(term, False) for term in kept), *(moved(term, True) for term in terms)]
     return with_terms(scenario.problem, terms), informed
-
-
-def _evidence(scenario: Scenario, target: str, rows: Sequence[Term]) -> list[Term]:
-    """The likelihood of the given variables that share some latent with the `rows`."""
-    sources = scenario.sources
-    handles = {sources[name].handle for name in scenario.latents if name in sources}
-
-    def latents_of(name: str) -> set[Variable]:
-        return handles.intersection([sources[name].handle, *ancestors([sources[name].rv])])
-
-    read = {slot.latent.name for term in rows for slot in term.slots} & sources.keys()
-    linked, terms = set().union(*map(latents_of, read)), []
-    left = [name for name in scenario.data if name in sources and name != target]
-    while name := next((name for name in left if latents_of(name) & linked), None):
-        left.remove(name)
-        linked |= latents_of(name)
-        terms.append(_lowered(scenario, Factor(name, "data", scenario.likelihood(name))))
-    return [term for term in terms if term.slots]
 
 
 def _lowered(scenario: Scenario, factor: Factor) -> Term:

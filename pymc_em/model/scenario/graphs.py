@@ -181,25 +181,13 @@ class Scenario:
             elif isinstance(rv.owner.op, RandomWalkRV):
                 parts = self._walk(rv, pt.moveaxis(value, -support_ndim(rv), 0))
             else:
-                parts = [pm.logp(rv, self._stand_in(value), warn_rvs=False)]
+                parts = [pm.logp(rv, self.stand_in(value), warn_rvs=False)]
             return latent, [piece for part in parts for piece in summands(self.freezer(part))]
         except (ValueError, IndexError) as error:
             cause = str(error).splitlines()[0].rstrip(".")
             raise ShapeMismatchError(
                 f"the distribution of '{name}' does not fit ({cause})"
             ) from error
-
-    def likelihood(self, name: str) -> Variable:
-        """The log-probability of each new draw in `data`; zero for one that has a gap."""
-        source, values = self.sources[name], self.data[name]
-        assert source.data is not None
-        seen = ~np.isnan(values) & (origins(source.shape, self.axes_of(source)) < 0)
-        seen = seen.all(tuple(range(-support_ndim(source.rv), 0)), keepdims=True)
-        filled = constant(np.where(seen, values, source.data.flat[0]).astype(source.rv.dtype))
-        logp = self.freezer(
-            pm.logp(self.conditional(source), self._stand_in(filled), warn_rvs=False)
-        )
-        return self.freezer(pt.switch(constant(seen.reshape(logp.type.shape)), logp, 0.0))
 
     def _walk(self, rv: Variable, path: Variable) -> list[Variable]:
         """The start and the steps. PyMC's own graph of a walk holds the fitted length."""
@@ -208,10 +196,10 @@ class Scenario:
             size = np.array(self.freezer.shape(step)[: step.ndim - support_ndim(dist)], int)
             swaps = self._swap(own, size) if (own := _size_of(dist)) is not None else {}
             dist = _unsized(dist, [swaps.get(v, v) for v in dist.owner.inputs])
-            parts.append(pm.logp(dist, self._stand_in(step), warn_rvs=False))
+            parts.append(pm.logp(dist, self.stand_in(step), warn_rvs=False))
         return parts
 
-    def _stand_in(self, value: Variable) -> Variable:
+    def stand_in(self, value: Variable) -> Variable:
         """One for `value` that can meet graphs whose types hold the fitted lengths."""
         stand_in = pt.tensor(dtype=value.dtype, shape=(None,) * value.ndim)
         self.freezer.frozen[stand_in] = self.freezer(value)
