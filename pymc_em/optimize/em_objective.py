@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from scipy.special import softmax
 
 from pymc_em.estep.contract import Responsibilities
 from pymc_em.model.properties.cholesky import find_cholesky_factors
@@ -34,7 +35,14 @@ class EMObjective(Objective):
         free, held = start_q(objective, typical, {})
         u = pooled_fit(choose(free, typical[0]), held, typical, objective.weight_scale)
         u = objective.off_boundary(u)
-        return _joined(objective, choose(start_q(objective, u, {})[0], u[0]), u[0], objective)
+        # Under even labels the links of ``a - d`` and ``a + d`` would cancel, and be missed.
+        uneven = {
+            v.name: np.broadcast_to(
+                softmax(np.linspace(0, 0.3, v.n_states)), (1, v.size, v.n_states)
+            )
+            for v in objective.problem.labels
+        }
+        return _joined(objective, choose(start_q(objective, u, uneven)[0], u[0]), u[0], objective)
 
     def extended_to(self, other: Objective) -> "EMObjective":
         """Another objective in the same space, with this one's M-step."""

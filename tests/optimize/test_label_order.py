@@ -120,12 +120,16 @@ def test_a_count_of_alleles_has_a_positive_effect():
     assert estimates(model, "d") == pytest.approx(4, abs=0.3)
 
 
-def test_classes_of_groups_follow_those_of_their_rows():
+@pytest.mark.parametrize("binary", [False, True])
+def test_classes_of_groups_follow_those_of_their_rows(binary):
     rng, group = np.random.default_rng(0), np.repeat(np.arange(30), 8)
     y = rng.normal(5 * (rng.random(240) < np.where(group < 10, 0.85, 0.15)))
     with pm.Model() as model:
         c = pm.Categorical("c", pm.Dirichlet("w", np.ones(2)), shape=30)
-        z = pm.Categorical("z", pm.Dirichlet("shares", np.ones((2, 2)))[c[group]])
+        if binary:
+            z = pm.Bernoulli("z", pm.Beta("shares", 1, 1, shape=(2, 1))[c[group], 0])
+        else:
+            z = pm.Categorical("z", pm.Dirichlet("shares", np.ones((2, 2)))[c[group]])
         pm.Normal("y", pm.Normal("mu", 0, 5, shape=2)[z], 1, observed=y)
     np.testing.assert_allclose(estimates(model, "shares")[:, 0], [0.15, 0.85], atol=0.1)
 
@@ -138,3 +142,36 @@ def test_two_labels_that_share_every_mean():
         b = pm.Categorical("b", pm.Dirichlet("wb", np.ones(2)), shape=300)
         pm.Normal("y", pm.Normal("mu", 0, 20, shape=(2, 2))[a[group], b], 1, observed=y)
     np.testing.assert_allclose(estimates(model, "mu"), [[12, 18], [6, 0]], atol=0.5)
+
+
+def either_side(z, truth, x, rng):
+    a, d = pm.Flat("a"), pm.Flat("d")
+    pm.Normal("y", a + d * (2 * z - 1), 1, observed=rng.normal(np.where(truth, 2, -2)))
+
+
+def opposite_slopes(z, truth, x, rng):
+    y = rng.normal(np.where(truth, 2, -2) * x, 0.3)
+    pm.Normal("y", pm.Flat("d") * (2 * z - 1) * x, 0.3, observed=y)
+
+
+def beside_a_zero_inflation(z, truth, x, rng):
+    y = rng.poisson(np.exp(1 + 2 * truth)) * (rng.random(200) < 0.7)
+    rate = pm.math.exp(pm.Flat("a") + pm.Flat("d") * z)
+    pm.ZeroInflatedPoisson("y", pm.Beta("psi", 1, 1), rate, observed=y)
+
+
+@pytest.mark.parametrize("observe", [either_side, opposite_slopes, beside_a_zero_inflation])
+def test_a_contrast_between_two_states_is_positive(observe):
+    rng = np.random.default_rng(0)
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", pm.Beta("p", 1, 1), shape=200)
+        observe(z, np.arange(200) < 60, rng.normal(size=200), rng)
+    assert estimates(model, "d") == pytest.approx(2, abs=0.2)
+
+
+def test_means_that_are_a_running_sum():
+    y = np.random.default_rng(0).normal(np.repeat([0, 6, 12], [100, 40, 60]))
+    with pm.Model() as model:
+        mu = pm.math.cumsum(pm.Flat("gaps", shape=3))
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(3)), mu, 1, observed=y)
+    np.testing.assert_allclose(estimates(model, "gaps"), [0, 6, 6], atol=0.4)

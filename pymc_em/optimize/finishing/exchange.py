@@ -17,6 +17,8 @@ from pymc_em.optimize.starts.initializer import InitialAssignment, Initializer
 from pymc_em.optimize.thresholds import ASCENT, CLOSE
 
 MOST_STATES = 8
+DISTINCT = 0.5
+"""In standard deviations. States whose means lie closer may differ more clearly in another."""
 
 
 class Exchange:
@@ -30,11 +32,16 @@ class Exchange:
         return self.initializer.responsibilities(self.initializer.objective.marginal.posterior(x))
 
     def ranks(self, component_set: ComponentSet) -> np.ndarray:
-        """Of the states, by the mean of the first observed value in which they differ."""
+        """Of the states, by the first moment of their data in which they clearly differ.
+
+        The means come first, and then the products with the first response: spreads and slopes.
+        """
         features = self.initializer.features[component_set]
         shares = self.responsibilities[component_set] * features.weights[:, None]
-        means = features.response.T @ shares / shares.sum(0)
-        return np.lexsort(means.round(2)[::-1]).argsort()
+        values = np.c_[features.response, features.response[:, :1] * features.with_covariates]
+        means = values.T @ shares / shares.sum(0)
+        gaps = np.ptp(means, axis=1) / (values.std(0) + 1e-300)
+        return means[np.argmax(gaps >= min(DISTINCT, gaps.max()))].argsort().argsort()
 
     def start(self, component_set: ComponentSet, order: np.ndarray) -> np.ndarray:
         """The point `u` at which state `i` has the sites of state `order[i]`."""
@@ -63,7 +70,7 @@ def in_data_order(multistart: MultiStart, best: Run) -> Run:
 
 
 def _nearer_order(multistart: MultiStart, best: Run, component_set: ComponentSet) -> Run | None:
-    """The same optimum with all of the states sorted, or else two of them."""
+    """The same optimum with the states sorted, or else reversed, or with two of them sorted."""
     context, states = multistart.context, np.arange(component_set.n_states)
     mapped = [set(s.states) for s in context.symmetries if s.component_set is component_set]
     pairs = [p for p in combinations(states, 2) if not any(own >= set(p) for own in mapped)]
@@ -76,10 +83,8 @@ def _nearer_order(multistart: MultiStart, best: Run, component_set: ComponentSet
         for a, b in pairs
         if ranks[a] > ranks[b]
     ]
-    if len(component_set.components) < 2:  # The states are numbers, as in a count of alleles.
-        orders = [states[::-1]] if ranks[0] > ranks[-1] else []
-    elif len(orders) > 1 and not mapped:
-        orders.insert(0, ranks.argsort())
+    if len(orders) > 1 and not mapped:  # States that are numbers, as of alleles, can only reverse.
+        orders = [ranks.argsort(), *[states[::-1]] * int(ranks[0] > ranks[-1]), *orders]
     if not orders:
         return None
     starts = np.stack([exchange.start(component_set, order) for order in (states, *orders)])

@@ -103,8 +103,11 @@ def _own_parameters(objective: EMObjective, label: Latent) -> np.ndarray:
 
 
 def _same_components(own: np.ndarray, other: np.ndarray) -> bool:
+    """One state in common is too little: a zero inflation owns all that its count reads."""
     shared = own.any(0) & other.any(0)
-    return bool(shared.any()) and np.array_equal(own[:, shared], other[:, shared])
+    if not (shared.any() and np.array_equal(own[:, shared], other[:, shared])):
+        return False
+    return bool(own[:, shared].any(1).sum() > 1) or np.array_equal(own, other)
 
 
 def _weight_parameters(objective: EMObjective, labels: tuple[Latent, ...]) -> np.ndarray:

@@ -57,7 +57,7 @@ def _in_turn(labelling: Labelling) -> Iterator[tuple[Symmetry, np.ndarray]]:
     space = labelling.objective.space
     moved = {own: np.zeros(space.size, int) for own in labelling.symmetries}
     for symmetry, flags in moved.items():
-        flags[symmetry.coordinates] = 1
+        flags[symmetry.coordinates] = flags[symmetry.with_first[0].mixed] = 1
     left = sum(moved.values(), np.zeros(space.size, int))
 
     def is_late(symmetry: Symmetry) -> bool:
