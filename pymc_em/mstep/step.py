@@ -20,6 +20,7 @@ LARGEST_SHAPE = np.log(1e6)
 LEVEL = 1e-2
 """Only a shape with less gradient than this, and so about as little left to gain, is stopped."""
 RESOLUTION = 1e-4
+"""In a logarithm or a logit, or as a share of a spread: a climb ends nearer than this."""
 SHORTER = (np.array([0.5, 0.2, 0.05]), 10.0 ** -np.arange(2, 15, 1.5))
 LEAST_KEPT_WIDTH = 6
 """A Hessian that takes so many gradients serves several accelerated iterations."""

@@ -165,9 +165,8 @@ class MomentMarginal(Wrapper):
     def __init__(self, inner: Marginal):
         super().__init__(inner)
         (term,), weights = self.problem.terms, self.problem.units.weights
-        share = at_sigma_points(
-            Rows(self.problem.layout, term.graph, term.columns), weights[None, None]
-        ).share
+        rows = Rows(self.problem.layout, term.graph, term.columns)
+        share = at_sigma_points(rows, weights[None, None]).share
         self.rows = replace(share.rows, arrays=tuple(array[0] for array in share.rows.arrays))
         self.masses = share.weights
 

@@ -35,9 +35,8 @@ def _even(sizes: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray]:
         return 1.5 * np.sinh(line)[..., None], np.log(np.cosh(line))
     if sizes[2] == 2:  # Unlike a grid, this lattice repeats no value of either coordinate.
         count, stride = FIBONACCI
-        box = (
-            6.4 * ((np.arange(count)[:, None] * [1, stride] + 0.5) / count % 1 - 0.5)[None, :, None]
-        )
+        lattice = (np.arange(count)[:, None] * [1, stride] + 0.5) / count % 1
+        box = 3.2 * (2 * lattice - 1)[None, :, None]
         return 1.5 * np.sinh(box), np.log(np.cosh(box)).sum(-1)
     levels = qmc.Sobol(sizes[2], rng=0).random(N_POINTS // 2)
     return student(stdtrit(DEGREES, np.r_[levels, 1 - levels])[None, :, None])

@@ -109,9 +109,10 @@ def _refitted(fitted: Fitted, order: Any, var_name: str | None) -> xr.DataTree |
     """For states whose trade is no map of the parameters: a climb from the traded labels."""
     context, idata = fitted.analysis.context, fitted.idata
     for own in _named(context.component_sets, var_name):
-        wanted = _order(fitted, own, [], order)
-        if wanted is None or (wanted == np.arange(own.n_states)).all():
+        if (wanted := _order(fitted, own, [], order)) is None or context.full.noisy:
             continue
+        if (wanted == np.arange(own.n_states)).all():
+            return idata.copy(deep=True)
         exchange = Exchange(context, fitted.x)
         x = context.objective.space.constrain(exchange.start(own, wanted))
         refit, _ = fitted.estimator.fit(

@@ -51,10 +51,8 @@ def predictive_of(scenario: Scenario, name: str, **options: Any) -> Predictive:
     """The distribution of an observed variable, or the value of any other."""
     layout, source = scenario.problem.layout, scenario.sources.get(name)
     latents = [resized.latent for resized in scenario.latents.values()]
-    is_latent = name in (v.name for v in scenario.problem.latents) or has_given_child(
-        scenario, name
-    )
-    if source is None or source.data is None or is_latent:
+    is_latent = name in (v.name for v in scenario.problem.latents)
+    if source is None or source.data is None or is_latent or has_given_child(scenario, name):
         options["circular"] = source is not None and is_angle(source.rv)
         return Predictive(name, scenario.graph(name), layout, latents, scenario.freezer, **options)
     return distribution_of(scenario, source, **options)
@@ -202,10 +200,8 @@ class Predictor:
         rows = [
             unobserved(f"{v.name} {UNSEEN}", [Slot(v, np.arange(v.size))], v.size) for v in latents
         ]
-        problem, x = (
-            self._extended(scenario, "", *rows),
-            self.x.repeat(-(-N_DRAWS // len(self.x)), 0),
-        )
+        problem = self._extended(scenario, "", *rows)
+        x = self.x.repeat(-(-N_DRAWS // len(self.x)), 0)
         drawn = draw_latents(
             problem, x, np.random.default_rng(self.seed), self.estimator.target.e_step
         )

@@ -93,9 +93,8 @@ def _nearer_order(multistart: MultiStart, best: Run, component_set: ComponentSet
         if not abs(logp - unmoved) < CLOSE:
             continue
         (run,) = multistart.enter(start[None], ["relabelled"])
-        if run in multistart.reached(best) and exchange.has_traded(
-            component_set, order, run.points[-1]
-        ):
+        is_level = run in multistart.reached(best)
+        if is_level and exchange.has_traded(component_set, order, run.points[-1]):
             certify(multistart.objective, run, multistart.options)
             shortfall = (best.objective - run.objective) / multistart.objective.weight_scale
             if run.status == best.status and shortfall < ASCENT:

@@ -103,9 +103,8 @@ def _sorted_order(
         tie = objective.m_step.resolution(objective.pooled)[at].max(1, keepdims=True)
         _sort_keys[symmetry] = at, tie * (direction == 0), direction[-1, 0] or 1
     at, tie, sign = _sort_keys[symmetry]
-    values = np.where(
-        space.unitless, np.sign(space.span) * u, space.constrain(u)[..., space.places]
-    )
+    x = space.constrain(u)[..., space.places]
+    values = np.where(space.unitless, np.sign(space.span) * u, x)
     keys = sign * np.where(space.probabilities, space.fractions(u), values)[..., at]
     order = keys.argsort(-1)
     rising = np.take_along_axis(keys, order, -1)
