@@ -98,3 +98,14 @@ def test_student_components_tend_to_normal_ones():
     idata = fit(model)
     assert scalar(idata, "success")
     assert scalar(idata) == pytest.approx(limit, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_long_move_does_not_land_where_log_gammas_have_no_digits():
+    hits = np.random.default_rng(14).binomial(90, np.random.default_rng(0).beta(8, 22, 18))
+    with pm.Model():
+        mean, size = pm.Uniform("mean"), pm.math.exp(pm.HalfFlat("log_size"))
+        pm.Binomial("y", 90, pm.Beta("p", mean * size, (1 - mean) * size, shape=18), observed=hits)
+        em = pymc_em.EM(objective="mle")
+    result = em.fit(n_starts=60, random_seed=0, progressbar=False).optimizer_result
+    assert result["success"] and result["start_objective"].max() < 0

@@ -23,6 +23,9 @@ ESCAPE_LEVELS = np.array([1e-2, 1e-4, 1e-6, 0])
 ROUNDING = 2e-15
 MOST_IDLE = 12
 """After this many iterations in a row that gain nothing, a run has stalled."""
+UNBELIEVABLE = 10.0
+"""An accelerated move that gains so many times its promise has left the region where its model
+holds, and may have landed in rounding error. A shorter one is tried."""
 HESSIAN_LIFE = 6
 """In iterations, unless a move fails first."""
 PATIENCE = 20
@@ -193,7 +196,9 @@ class AcceleratedEM:
         for start in starts.tolist():
             self.runs[start].n_passes += 1
         slack = np.where(self.tries[starts] > 0, 0, 1e-9 + 50 * ROUNDING * np.abs(before))
-        rose = np.isfinite(value) & (value >= before - slack)
+        believable = UNBELIEVABLE * (self.left[starts] + objective.weight_scale)
+        most = np.where(self.tries[starts] > 0, before + believable, np.inf)
+        rose = np.isfinite(value) & (value >= before - slack) & (value < most)
         if not rose.all():
             self._retreat(starts[~rose])
             if not (kept := rose.nonzero()[0]).size:
