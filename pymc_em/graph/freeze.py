@@ -99,6 +99,12 @@ class Freezer:
     def shape(self, variable: Variable) -> tuple[int, ...]:
         return self(variable).type.shape
 
+    def stand_in(self, value: Variable) -> Variable:
+        """One for `value` that can meet graphs whose types hold other lengths, until rebuilt."""
+        stand_in = pt.tensor(dtype=value.dtype, shape=(None,) * value.ndim)
+        self.frozen[stand_in] = self(value)
+        return stand_in
+
     def _leaf(self, variable: Variable) -> Variable:
         if variable not in self.frozen:
             frozen = variable

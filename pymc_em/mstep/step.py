@@ -81,10 +81,11 @@ class MStep:
         self.shapes = shapes[self.space.scale[shapes] == TransformKind.LOG]
         self.newton, (first, *later) = choose_updates(q, u, triangles)
         self.stages = [Stage(self.newton, first), *(Stage(None, forms) for forms in later)]
-        is_wide = self.newton and self.newton.n_points >= LEAST_KEPT_WIDTH
-        self.n_kept = self.newton.n_factored if self.newton and is_wide else 0
-        """How many numbers `propose_at_once` keeps for each start."""
-        self._afresh = [Stage(None, first), *self.stages[1:]] if is_wide else self.stages
+        self.n_kept, self._afresh = 0, self.stages
+        """How many numbers `propose_at_once` keeps for each start, and what it works out anew."""
+        if self.newton and self.newton.n_points >= LEAST_KEPT_WIDTH:
+            self.n_kept = self.newton.n_factored
+            self._afresh = [Stage(None, first), *self.stages[1:]]
 
     def describe(self) -> dict[str, str]:
         """The update of each parameter, in words."""

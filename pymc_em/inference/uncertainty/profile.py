@@ -158,7 +158,9 @@ class Region:
         free = np.flatnonzero(~space.references(centre))
         axes = measure_information(local := LocalObjective(objective, centre), free).basis
         for _ in range(12):  # The curvature there is slight, and grows fast on the way in.
-            axes[~(local.falls(axes)[1] < STEEP)] /= 2
+            if not (steep := ~(local.falls(axes)[1] < STEEP)).any():
+                break
+            axes[steep] /= 2
         return cls(objective, curvature, top, centre, axes)
 
     def intervals(self, of_x: Callable[[np.ndarray], np.ndarray], probability: float) -> np.ndarray:

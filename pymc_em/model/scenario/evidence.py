@@ -62,9 +62,7 @@ def _logp(scenario: Scenario, source: ModelVariable) -> Variable:
             "of a draw's elements, or none."
         )
     assert source.data is not None
-    value = scenario.stand_in(
-        constant(np.where(seen, values, source.data.flat[0]).astype(rv.dtype))
-    )
+    value = freezer.stand_in(constant(np.where(seen, values, source.data.flat[0]).astype(rv.dtype)))
     observation, joint = Observation(value, constant(seen) if is_partial else None), []
     for states in product(*map(range, component_counts(rv, freezer))):
         labels: list[Variable] = [constant(np.full(present.shape, state)) for state in states]

@@ -181,7 +181,7 @@ class Scenario:
             elif isinstance(rv.owner.op, RandomWalkRV):
                 parts = self._walk(rv, pt.moveaxis(value, -support_ndim(rv), 0))
             else:
-                parts = [pm.logp(rv, self.stand_in(value), warn_rvs=False)]
+                parts = [pm.logp(rv, self.freezer.stand_in(value), warn_rvs=False)]
             return latent, [piece for part in parts for piece in summands(self.freezer(part))]
         except (ValueError, IndexError) as error:
             cause = str(error).splitlines()[0].rstrip(".")
@@ -196,14 +196,8 @@ class Scenario:
             size = np.array(self.freezer.shape(step)[: step.ndim - support_ndim(dist)], int)
             swaps = self._swap(own, size) if (own := _size_of(dist)) is not None else {}
             dist = _unsized(dist, [swaps.get(v, v) for v in dist.owner.inputs])
-            parts.append(pm.logp(dist, self.stand_in(step), warn_rvs=False))
+            parts.append(pm.logp(dist, self.freezer.stand_in(step), warn_rvs=False))
         return parts
-
-    def stand_in(self, value: Variable) -> Variable:
-        """One for `value` that can meet graphs whose types hold the fitted lengths."""
-        stand_in = pt.tensor(dtype=value.dtype, shape=(None,) * value.ndim)
-        self.freezer.frozen[stand_in] = self.freezer(value)
-        return stand_in
 
     def _data_in(self, graphs: Sequence[Variable]) -> list[str]:
         """The `pm.Data` whose values the graphs read."""

@@ -327,9 +327,7 @@ class Predictive:
     def _observation(self, value: Variable) -> Observation:
         if self._seen is not None and self.data is not None:
             value = pt.switch(constant(self._seen), constant(self.data), value)
-        # The distribution's graph may be typed with other lengths, until the freezer rebuilds it.
-        stand_in = pt.tensor(dtype=value.dtype, shape=(None,) * value.ndim)
-        self.freezer.frozen[stand_in] = self.freezer(value)
+        stand_in = self.freezer.stand_in(value)
         seen = np.zeros(self.shape[-1:], bool) if self._seen is None else self._seen
         return Observation(stand_in, constant(seen) if self.shape != self.batch else None)
 
