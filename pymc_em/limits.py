@@ -13,6 +13,8 @@ class Limits:
     """A long term is lowered in parts of at least this many rows."""
     row_batch_entries: int = 2**18
     """The numbers in each array while a term's own graph runs."""
+    most_tape_steps: int = 2**15
+    """A longer tape leaves the cache, and NumPy's calls no longer count beside its arithmetic."""
     piece_steps: int = 2**15
     """The most steps in a piece, if it may be cut and threads share the pieces."""
     least_cut_steps: int = 2000

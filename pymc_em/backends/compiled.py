@@ -64,6 +64,9 @@ class CompiledFunction(Function):
     def __reduce__(self) -> tuple:
         return CompiledFunction, (self.inputs, self.outputs, self.options)
 
+    def tape(self, places: Sequence[np.ndarray], data: Sequence[np.ndarray] = ()) -> None:
+        return None
+
     @cached_property
     def _compiled(self) -> Callable[..., list[np.ndarray]]:
         options = {"on_unused_input": "ignore", "allow_input_downcast": True} | self.options

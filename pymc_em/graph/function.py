@@ -19,6 +19,7 @@ from pytensor.tensor.shape import Shape, SpecifyShape
 
 from pymc_em.graph.numpy_ops import READS, WRITES, RaggedError, absorbing, implement_node, looped
 from pymc_em.graph.options import is_handled
+from pymc_em.graph.tape import Tape, record
 
 IDLE = {ps.Add: (0, 2), ps.Mul: (1, 2), ps.Sub: (0, 1), ps.TrueDiv: (1, 1)}
 """The number that leaves the other input as it is, and on how many sides that input may stand."""
@@ -58,6 +59,11 @@ class Function:
             part._program.results = [self._program.results[i] for i in positions]
             self._parts[positions] = part
         return self._parts[positions]
+
+    def tape(self, places: Sequence[np.ndarray], data: Sequence[np.ndarray] = ()) -> Tape | None:
+        """The function of a flat vector that holds the first inputs at `places`, if it is small."""
+        moving, fixed = self.inputs[: len(places)], self.inputs[len(places) :]
+        return record(self.outputs, dict(zip(moving, places)), dict(zip(fixed, data)))
 
     def __reduce__(self) -> tuple:
         return Function, (self.inputs, self.outputs)

@@ -186,7 +186,8 @@ class _Certificate:
         aside = np.cos(np.arange(len(found.axes))) @ found.axes * 0.05 * found.kinked
         rest = run_at(objective, u + aside)
         limit = min(self.options.max_iter - run.n_iter, 200 + 30 * len(found.basis))
-        quasi_newton(objective, rest, found.basis, min(self.options.tol, CERTIFIED), limit)
+        tol = min(self.options.tol, CERTIFIED)
+        quasi_newton(objective, rest, found.basis, tol, limit, capped=objective.m_step.capped)
         restored = np.where(held, run.u, rest.u)
         run.extend(rest)
         if not np.array_equal(restored, rest.u):

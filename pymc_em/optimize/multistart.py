@@ -14,6 +14,7 @@ from pymc_em.optimize.solvers.em import NEVER, AcceleratedEM
 from pymc_em.optimize.solvers.run import Run, Status
 from pymc_em.optimize.solvers.support import relabelled_inside
 from pymc_em.optimize.thresholds import (
+    CERTIFIED,
     CLOSE,
     CONTENDER,
     CORESET_NOISE,
@@ -107,8 +108,12 @@ class MultiStart:
 
     @property
     def best(self) -> Run | None:
-        """The highest finished run that is proper."""
-        ranked = sorted((run for run in self.runs if run in self.finished), key=self.score)
+        """The highest finished run that is proper. One that has stalled must be clearly higher."""
+        margin = CERTIFIED * self.objective.weight_scale
+        ranked = sorted(
+            (run for run in self.runs if run in self.finished),
+            key=lambda run: self.score(run) - margin * (run.status == Status.STALLED),
+        )
         return next((run for run in reversed(ranked) if not self.diagnosis(run).fault), None)
 
     @property

@@ -15,17 +15,28 @@ def labelled(
     model: pm.Model, name: str, values: Any, dims: Dims, lead: Sequence[str] = ()
 ) -> xr.DataArray:
     """`values` with the axes `lead` and then `dims`; unnamed ones are named as ArviZ names them."""
+    variable, coords = _with_dims(model, name, values, dims, lead)
+    return xr.DataArray(variable, coords={dim: _index(model, dim, *own) for dim, own in coords})
+
+
+def _with_dims(
+    model: pm.Model, name: str, values: Any, dims: Dims, lead: Sequence[str]
+) -> tuple[xr.Variable, list[tuple[str, tuple[str | None, int]]]]:
+    """The array, and for each of its own dims the model's name for it and its length."""
     values = np.asarray(values)
     given = [*(dims or ())] + [None] * (values.ndim - len(lead))
-    names, coords = [*lead], {}
-    for axis, length in enumerate(values.shape[len(lead) :]):
-        dim = given[axis]
+    names, coords = [*lead], []
+    for axis, (dim, length) in enumerate(zip(given, values.shape[len(lead) :])):
         own = unused(f"{name}_dim_{axis}", model.coords) if dim is None or dim in names else dim
-        labels = model.coords.get(dim)
-        fits = labels is not None and len(labels) == length
-        coords[own] = coordinate(own, labels) if fits else pd.RangeIndex(length)
         names.append(own)
-    return xr.DataArray(values, dims=names, coords=coords)
+        coords.append((own, (dim, length)))
+    return xr.Variable(names, values), coords
+
+
+def _index(model: pm.Model, own: str, dim: str | None, length: int) -> Any:
+    labels = model.coords.get(dim)
+    fits = labels is not None and len(labels) == length
+    return coordinate(own, labels) if fits else pd.RangeIndex(length)
 
 
 def coordinate(dim: str, labels: Sequence[Any]) -> xr.Variable:
@@ -64,12 +75,19 @@ def by_model_dims(
 ) -> xr.Dataset:
     """A Dataset of the model's variables, in the order of `values`."""
     dims = model.named_vars_to_dims
-    arrays = {name: labelled(model, name, v, dims.get(name), lead) for name, v in values.items()}
-    return as_dataset(arrays, lead)
+    found = {n: _with_dims(model, n, v, dims.get(n), lead) for n, v in values.items()}
+    axes = {axis for _, coords in found.values() for axis in coords}
+    if len(dict(axes)) < len(axes) or not values.keys().isdisjoint([*dict(axes), *lead]):
+        arrays = {n: labelled(model, n, v, dims.get(n), lead) for n, v in values.items()}
+        return as_dataset(arrays, lead)
+    # Without clashes, the variables can share each index. Aligning their own takes far longer.
+    in_order = {dim: own for _, coords in found.values() for dim, own in coords}
+    indexes = {dim: _index(model, dim, *own) for dim, own in in_order.items()}
+    return xr.Dataset({name: variable for name, (variable, _) in found.items()}, indexes)
 
 
 def with_ours(dataset: xr.Dataset, ours: Mapping[str, Any]) -> xr.Dataset:
     """The Dataset with some more variables, to which the model's own names give way."""
     taken = {*dataset.variables, *dataset.dims}
     clashes = {name: unused(name, taken) for name in ours if name in taken}
-    return dataset.rename(clashes).assign(ours)
+    return (dataset.rename(clashes) if clashes else dataset).assign(ours)

@@ -16,6 +16,8 @@ from pymc_em.results.restricted import restriction
 from pymc_em.results.stored import store_target
 from pymc_em.settings import SearchOptions
 
+VERSION = version("pymc-em")
+
 
 def build_tree(
     analysis: Analysis,
@@ -40,7 +42,7 @@ def build_tree(
     if outcome.mcse is not None:
         groups["mcse"] = by_model_dims(analysis.model, analysis.layout.unpack(outcome.mcse))
         groups["optimizer_result"]["log_likelihood_mcse"] = outcome.log_likelihood_error
-    attrs = {"inference_library": "pymc_em", "inference_library_version": version("pymc-em")}
+    attrs = {"inference_library": "pymc_em", "inference_library_version": VERSION}
     kept = {n: g for n, g in groups.items() if g.data_vars or g.attrs or n == "latent_posterior"}
     return xr.DataTree.from_dict({name: group.assign_attrs(attrs) for name, group in kept.items()})
 

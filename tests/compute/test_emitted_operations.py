@@ -9,9 +9,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import special
 
-from pymc_em.compute.kernels import constants
-from pymc_em.compute.kernels.assembly import Assembler
-from pymc_em.compute.kernels.program import OPERATIONS, TRUTH_INPUTS
+from pymc_em.native import constants
+from pymc_em.native.assembly import Assembler
+from pymc_em.native.program import OPERATIONS, TRUTH_INPUTS
 
 RNG = np.random.default_rng(0)
 EDGES = [0, 1, -1, np.inf, -np.inf, np.nan, 2, -2, 0.5, 3]

@@ -13,7 +13,6 @@ from pytensor.graph.traversal import toposort
 from pytensor.graph.utils import MethodNotDefined
 from pytensor.scalar import ScalarLoop
 
-from pymc_em.compute.kernels.program import OPERATIONS
 from pymc_em.compute.terms.expansion import expand
 from pymc_em.compute.terms.fused import FusedPass
 from pymc_em.compute.terms.readings import read_by_loop
@@ -30,6 +29,7 @@ from pymc_em.model.lowering.values import IndexRequest, new_axes
 from pymc_em.model.types.space import Layout
 from pymc_em.model.types.term import Factor, Term, TermGraph
 from pymc_em.model.types.variables import Quantity
+from pymc_em.native.program import OPERATIONS
 from tests.graph.operations import ARRAYS, ELEMENTWISE, N_EDGES, N_ROWS, perform
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:SplineWrapper should")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_em.compute.kernels.assembly import LANES
 from pymc_em.limits import LIMITS
+from pymc_em.native.assembly import LANES
 
 LEAD_SHARE = 1 / 32
 """The steps on which a guess is made, as a share of a piece."""

@@ -12,7 +12,6 @@ import numpy as np
 
 from pymc_em.compute.chains.chunks import Cuts, cut
 from pymc_em.compute.chains.trellis import PolynomialSingles, Singles, Trellis
-from pymc_em.compute.kernels.assembly import LANES, scratch
 from pymc_em.compute.kernels.chain_backward import backward_loop
 from pymc_em.compute.kernels.chain_code import (
     BEGIN,
@@ -31,6 +30,7 @@ from pymc_em.compute.kernels.chain_forward import TRUSTED, forward_loop
 from pymc_em.compute.normalise import normalise
 from pymc_em.compute.threads import in_threads
 from pymc_em.limits import LIMITS
+from pymc_em.native.assembly import LANES, scratch
 
 AGREEMENT = 1e-12
 

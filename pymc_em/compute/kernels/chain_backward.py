@@ -7,7 +7,6 @@ from functools import cache, partial
 from itertools import product
 from typing import Any
 
-from pymc_em.compute.kernels.assembly import LANES, Memory, Operand, Value, Variable
 from pymc_em.compute.kernels.chain_code import (
     BEGIN,
     COUNTS,
@@ -21,6 +20,7 @@ from pymc_em.compute.kernels.chain_code import (
     transposed,
 )
 from pymc_em.compute.kernels.linear import TILE
+from pymc_em.native.assembly import LANES, Memory, Operand, Value, Variable
 
 
 @cache

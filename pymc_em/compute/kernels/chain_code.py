@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_em.compute.kernels.assembly import (
+from pymc_em.compute.kernels.softmax import TIE
+from pymc_em.native.assembly import (
     LANES,
     Assembler,
     Memory,
@@ -25,8 +26,7 @@ from pymc_em.compute.kernels.assembly import (
     Variable,
     pack,
 )
-from pymc_em.compute.kernels.elementary import exp_up_to_one
-from pymc_em.compute.kernels.softmax import TIE
+from pymc_em.native.elementary import exp_up_to_one
 
 MOST_UNROLLED = 36
 """Up to this many windows, loops over the pasts are written out."""

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from pymc_em.compute.kernels.assembly import LANES, Memory, Value, Variable
 from pymc_em.compute.kernels.chain_code import (
     BEGIN,
     END,
@@ -18,7 +17,8 @@ from pymc_em.compute.kernels.chain_code import (
     Vectors,
     transposed,
 )
-from pymc_em.compute.kernels.elementary import exp_up_to_one, log
+from pymc_em.native.assembly import LANES, Memory, Value, Variable
+from pymc_em.native.elementary import exp_up_to_one, log
 
 DRIFT = 1e-30
 """Scaled probabilities are brought back to a total of one only when it falls below this."""

@@ -8,8 +8,8 @@ from functools import reduce
 from itertools import product
 from operator import mul
 
-from pymc_em.compute.kernels.assembly import LANES, STRIP, Memory, Variable, pack
 from pymc_em.compute.kernels.scratch import ScratchBuffer
+from pymc_em.native.assembly import LANES, STRIP, Memory, Variable, pack
 
 TILE = 12
 """This many registers hold running sums, which leaves four for what is being added."""

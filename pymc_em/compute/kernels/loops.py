@@ -5,10 +5,10 @@ import operator
 from abc import ABC, abstractmethod
 from functools import cached_property
 
-from pymc_em.compute.kernels.assembly import LANES, STRIP, Assembler, Memory, Value, Variable, pack
-from pymc_em.compute.kernels.constants import DOUBLE
-from pymc_em.compute.kernels.program import OPERATIONS, TRUTH_INPUTS, Program, Step
 from pymc_em.compute.kernels.scratch import BLOCK, ScratchBuffer
+from pymc_em.native.assembly import LANES, STRIP, Assembler, Memory, Value, Variable, pack
+from pymc_em.native.constants import DOUBLE
+from pymc_em.native.program import OPERATIONS, TRUTH_INPUTS, Program, Step
 
 LONGEST_LOOP = 60
 

@@ -10,10 +10,10 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from pymc_em.compute.kernels import linear, softmax
-from pymc_em.compute.kernels.assembly import Assembler, Memory, Value, Variable
 from pymc_em.compute.kernels.loops import Loops
-from pymc_em.compute.kernels.program import Program
 from pymc_em.compute.kernels.scratch import BLOCK, ScratchBuffer
+from pymc_em.native.assembly import Assembler, Memory, Value, Variable
+from pymc_em.native.program import Program
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from itertools import islice
 
 import numpy as np
 
-from pymc_em.compute.kernels.assembly import scratch
-from pymc_em.compute.kernels.program import Program
 from pymc_em.compute.kernels.row_code import Arguments, Design, machine_code
 from pymc_em.compute.kernels.scratch import BLOCK, PITCH
 from pymc_em.compute.threads import in_threads, thread_count
+from pymc_em.native.assembly import scratch
+from pymc_em.native.program import Program
 
 MOST_CHUNKS = 64
 LEAST_CHUNK = 32 * BLOCK

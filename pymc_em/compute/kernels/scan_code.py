@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from pymc_em.compute.kernels.assembly import Assembler, Memory, Value
 from pymc_em.compute.kernels.loops import StepValues
-from pymc_em.compute.kernels.program import Program
+from pymc_em.native.assembly import Assembler, Memory, Value
+from pymc_em.native.program import Program
 
 
 class Tap(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from pymc_em.compute.kernels.assembly import STRIP, Assembler, Memory, Operand, Value
+from pymc_em.native.assembly import STRIP, Assembler, Memory, Operand, Value
 
 BLOCK = 128
 PITCH = BLOCK + 8

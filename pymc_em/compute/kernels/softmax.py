@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import reduce
 from operator import add
 
-from pymc_em.compute.kernels import elementary
-from pymc_em.compute.kernels.assembly import Memory, Value, Variable
 from pymc_em.compute.kernels.scratch import ScratchBuffer
+from pymc_em.native import elementary
+from pymc_em.native.assembly import Memory, Value, Variable
 
 TIE = 1e-13
 """Log-weights this close, for their size, differ by rounding alone. The first of them wins."""

@@ -13,7 +13,7 @@ from pymc_em.compute.terms.features import are_rough
 from pymc_em.compute.terms.fused import FusedPass
 from pymc_em.compute.terms.keys import Keyed, find_keys
 from pymc_em.compute.terms.readings import FeatureReading, Reading, choose_reading, read_by_features
-from pymc_em.compute.terms.rows import Rows, WeightedRows
+from pymc_em.compute.terms.rows import LastingRows, WeightedRows
 from pymc_em.compute.terms.sigma_points import at_sigma_points, suits_sigma_points
 from pymc_em.model.types.space import Layout
 from pymc_em.model.types.term import Term
@@ -31,7 +31,7 @@ class GeneralPass:
     description = "every row"
 
     def __init__(self, layout: Layout, term: Term):
-        self.rows = Rows(layout, term.graph, term.columns)
+        self.rows = LastingRows(layout, term.graph, term.columns)
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, Summarise]:
         """The table (start, node, row), and how to turn weights for it into Q."""
@@ -102,7 +102,7 @@ class KeyedPass(GeneralPass):
 
     def __init__(self, layout: Layout, term: Term, keyed: Keyed):
         super().__init__(layout, term)
-        self.keyed, self.stand_ins = keyed, Rows(layout, term.graph, keyed.stand_ins)
+        self.keyed, self.stand_ins = keyed, LastingRows(layout, term.graph, keyed.stand_ins)
         self.ends = np.cumsum([len(features) for _, features in keyed.common])
         self.n_rows = term.n_rows
         self.description = f"{self.ends[-1]:,} features for {len(self.ends):,} kinds of row"

@@ -1,13 +1,11 @@
 """Take a term's graph apart into scalar steps on one row, and the rest, which no row changes.
 
-Each tensor that depends on the row becomes an array of step numbers, with length one along the
-rows. Operations that only move elements then run on those numbers as they would on data.
+Each tensor that depends on the row becomes step numbers, with length one along the rows.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -17,34 +15,25 @@ from pytensor.compile import ViewOp
 from pytensor.gradient import disconnected_grad
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
-from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import (
     Alloc,
-    ExtractDiag,
     Join,
-    MakeVector,
-    ScalarFromTensor,
-    Split,
-    TensorFromScalar,
 )
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
-from pymc_em.compute.kernels.program import OPERATIONS, Program, Step
 from pymc_em.graph.function import Function, gradient
 from pymc_em.graph.numpy_ops import (
     READS,
-    WRITES,
-    failed_value,
-    implement_node,
     numpy_index,
-    reduction,
 )
 from pymc_em.graph.options import is_handled, stock_name
+from pymc_em.graph.scalarise import NoScalarFormError, Scalariser
 from pymc_em.graph.simplify import simplified
 from pymc_em.graph.stable import operands, single_value
 from pymc_em.model.types.term import TermGraph, for_each_graph
+from pymc_em.native.program import OPERATIONS, Program, Step
 
 MOST_STEPS = 6000
 """A longer program takes many seconds to compile, and no longer fits the instruction cache."""
@@ -63,17 +52,13 @@ class Expansion:
     """Takes the gradient in the coefficients last, and gives that in each parameter."""
 
 
-class _Unknown(Exception):
-    """The graph has an operation with no scalar form, or is too large."""
-
-
 @for_each_graph
 def expand(graph: TermGraph) -> Expansion | None:
     """The term's log-probability as a program, if all that it does to a row is known."""
     expander = _Expander()
     try:
         program = expander.program(graph)
-    except _Unknown:
+    except NoScalarFormError:
         return None
     parameters = [parameter.value for parameter in graph.parameters]
     flat = simplified(expander.coefficients(program))
@@ -92,7 +77,7 @@ def expand_step(
     expander = _StepExpander()
     try:
         program = expander.step(cells, outputs)
-    except _Unknown:
+    except NoScalarFormError:
         return None
     return program, Function(shared, [expander.coefficients(program)])
 
@@ -119,11 +104,11 @@ def before_jumps(logp: Variable) -> set[Variable]:
 def _one_row(variable: Variable) -> tuple[int, ...]:
     shape = variable.type.shape
     if shape.count(None) > 1 or math.prod(filter(None, shape)) > MOST_STEPS:
-        raise _Unknown
+        raise NoScalarFormError
     return tuple(1 if length is None else length for length in shape)
 
 
-class _Expander:
+class _Expander(Scalariser):
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self._hoisted: dict[Variable, int] = {}
@@ -147,10 +132,10 @@ class _Expander:
                 if isinstance(node.op, Shape | Shape_i):
                     self._lengths.update(node.outputs)
                 else:
-                    self._by_row[node.outputs[0]] = self._through(node)
+                    self._by_row[node.outputs[0]] = self.through(node)
             elif self._lengths.intersection(node.inputs):
                 if isinstance(node.op, Alloc) and node.inputs[0] not in self._lengths:
-                    self._by_row[node.outputs[0]] = self._through(node)
+                    self._by_row[node.outputs[0]] = self.through(node)
                 else:
                     self._lengths.update(node.outputs)
         steps, outputs = _pruned(self.steps, self._output(graph.logp).ravel().tolist())
@@ -187,8 +172,8 @@ class _Expander:
             elif branches and branches[0] not in self._by_row and _rules_out(branches[2], sign):
                 waiting += [(branches[1], sign), (pt.switch(branches[0], 0.0, branches[2]), sign)]
             else:
-                by_row.append(self._elements(variable if sign > 0 else self._scale(variable, -1.0)))
-        total = self._combine("Add", [*by_row, self._elements(shift)])
+                by_row.append(self.elements(variable if sign > 0 else self._scale(variable, -1.0)))
+        total = self.combine("Add", [*by_row, self.elements(shift)])
         return np.broadcast_to(total, _one_row(logp))
 
     def _scale(self, variable: Variable, factor: Variable | float) -> Variable:
@@ -199,7 +184,7 @@ class _Expander:
             factor = earlier * factor
         product = variable * factor
         self._scaled[product] = variable, factor
-        self._by_row[product] = self._apply("Mul", self._by_row[variable], self._elements(factor))
+        self._by_row[product] = self.apply("Mul", self._by_row[variable], self.elements(factor))
         return product
 
     def _step(self, name: str, *inputs: int, number: float = 0) -> int:
@@ -210,32 +195,31 @@ class _Expander:
             return self._step("Exp", self._step("Neg", *self.steps[inputs[0]].inputs))
         if step not in self._numbers:
             if len(self.steps) == MOST_STEPS:
-                raise _Unknown
+                raise NoScalarFormError
             self._numbers[step] = len(self.steps)
             self.steps.append(step)
         return self._numbers[step]
 
-    def _apply(self, name: str, *inputs: np.ndarray) -> np.ndarray:
+    def apply(self, name: str, *inputs: np.ndarray) -> np.ndarray:
         if name not in OPERATIONS and name != "lookup":
-            raise _Unknown
+            raise NoScalarFormError
         arrays = np.broadcast_arrays(*inputs)
         numbers = [self._step(name, *each) for each in zip(*(array.flat for array in arrays))]
-        return np.reshape(numbers, arrays[0].shape)
+        return np.array(numbers, int).reshape(arrays[0].shape)
 
-    def _combine(self, name: str, inputs: Sequence[np.ndarray]) -> np.ndarray:
-        """An associative operation on any number of inputs."""
+    def combine(self, name: str, inputs: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
         if len(inputs) == 1:
             return inputs[0]
         if name == "Add":
-            return self._apply(name, *inputs)
+            return self.apply(name, *inputs)
         half = len(inputs) // 2
-        return self._apply(name, *(self._combine(name, i) for i in (inputs[:half], inputs[half:])))
+        return self.apply(name, *(self.combine(name, i) for i in (inputs[:half], inputs[half:])))
 
     def _leaves(self, name: str, shape: tuple[int, ...], first: int) -> np.ndarray:
         numbers = range(first, first + math.prod(shape))
         return np.reshape([self._step(name, number=number) for number in numbers], shape)
 
-    def _constants(self, values: np.ndarray | float) -> np.ndarray:
+    def constants(self, values: Any) -> np.ndarray:
         numbers = [self._step("constant", number=float(value)) for value in np.ravel(values)]
         return np.reshape(numbers, np.shape(values))
 
@@ -243,84 +227,57 @@ class _Expander:
         if None in getattr(variable.type, "shape", [None]) or (
             self._lengths and self._lengths.intersection(ancestors([variable]))
         ):
-            raise _Unknown
+            raise NoScalarFormError
         if variable not in self._hoisted:
             self._hoisted[variable] = self._n_coefficients
             self._n_coefficients += math.prod(variable.type.shape)
         return self._hoisted[variable]
 
-    def _elements(self, variable: Variable) -> np.ndarray:
+    def elements(self, variable: Variable) -> np.ndarray:
         if variable in self._by_row:
             return self._by_row[variable]
         if isinstance(variable, Constant):
-            return self._constants(variable.data)
+            return self.constants(variable.data)
         first = self._hoist(variable)
         return self._leaves("coefficient", _one_row(variable), first)
 
-    def _through(self, node: Apply) -> np.ndarray:
+    def through(self, node: Apply) -> np.ndarray:
         op, first = getattr(node.op, "core_op", node.op), node.inputs[0]
         if len(node.outputs) > 1 or not is_handled(op):
-            raise _Unknown
+            raise NoScalarFormError
         shape = _one_row(node.outputs[0])
         match op:
-            case Elemwise():
-                return np.broadcast_to(self._elementwise(node), shape)
             case Dot() if None not in (first.type.shape[-1], node.inputs[1].type.shape[-2]):
-                a, b = map(self._elements, node.inputs)
-                products = self._apply("Mul", a[..., None], b[..., None, :, :])
-                return self._combine("Add", list(np.moveaxis(products, -2, 0)))
+                return super().through(node)
             case _ if op is not node.op:
-                raise _Unknown
+                raise NoScalarFormError
+            case Elemwise() | DimShuffle() | Join() | ViewOp():
+                return np.broadcast_to(super().through(node), shape)
             case CAReduce() if op.axis and all(first.type.shape[a] for a in op.axis):
-                moved = np.moveaxis(self._elements(first), op.axis, range(len(op.axis)))
-                return self._combine(reduction(node) or "", list(moved.reshape(-1, *shape)))
-            case DimShuffle() | Join():
-                return implement_node(node)(*map(self._elements, node.inputs))
-            case ViewOp() if type(op).__name__ in OPERATIONS:
-                return self._apply(type(op).__name__, self._elements(first))
+                return super().through(node)
             case Alloc() | SpecifyShape() if node.outputs[0].type.shape[-1] is None:
-                return np.broadcast_to(self._elements(first), shape)
+                return np.broadcast_to(self.elements(first), shape)
             case Reshape() if first.type.shape[-1] is node.outputs[0].type.shape[-1] is None:
-                return self._elements(first).reshape(shape)
+                return self.elements(first).reshape(shape)
             case _ if isinstance(op, READS) and first not in self._by_row:
                 return self._lookup(node)
-            case _ if isinstance(op, READS) and all(
-                isinstance(i, Constant) for i in node.inputs[1:]
-            ):
-                picked = self._elements(first)[numpy_index(op, [i.data for i in node.inputs[1:]])]
+            case _ if isinstance(op, READS):
+                picked = self.elements(first)[numpy_index(op, map(self.known, node.inputs[1:]))]
                 if picked.shape == shape:
                     return picked
-        raise _Unknown
+        raise NoScalarFormError
 
-    def _elementwise(self, node: Apply) -> np.ndarray:
+    def elementwise(self, node: Apply, exact: bool = True) -> np.ndarray:
         name, variables = stock_name(node.op.scalar_op), node.inputs
         truths, exact = node.outputs[0].dtype == "bool", node.outputs[0] in self._exact
         if name == "Second":
-            return self._elements(variables[1])
+            return self.elements(variables[1])
         if not (truths or exact) and (product := self._as_multiple(name, variables)) is not None:
             self._scaled[node.outputs[0]] = self._scaled[product]
             return self._by_row[product]
         if name == "Log" and (logarithm := self._log_of_exp(variables[0])) is not None:
             return logarithm
-        inputs = [self._elements(variable) for variable in variables]
-        match name:
-            case "Cast" if truths:
-                return self._apply("NEQ", *inputs, self._constants(0))
-            case "Cast" if "int" in node.outputs[0].dtype:
-                return self._apply("Trunc", *inputs)
-            case "Cast" | "Identity":
-                return inputs[0]
-            case "Clip":
-                x, low, high = inputs
-                capped = self._apply("Switch", self._apply("GT", x, high), high, x)
-                return self._apply("Switch", self._apply("LT", x, low), low, capped)
-            case "Mul" | "Pow" if exact and not truths:
-                return reduce(partial(self._apply, f"Rounded{name}"), inputs)
-            case "Add" | "Mul":
-                return self._combine({"Add": "OR", "Mul": "AND"}[name] if truths else name, inputs)
-            case "AND" | "OR" | "Invert" if not truths:
-                raise _Unknown
-        return self._apply(name, *inputs)
+        return super().elementwise(node, exact)
 
     def _as_multiple(self, name: str, variables: list[Variable]) -> Variable | None:
         """The result as a multiple of one tensor, if only one input depends on the row."""
@@ -332,15 +289,15 @@ class _Expander:
             case "TrueDiv", [True, False]:
                 return self._scale(variables[0], 1 / variables[1].astype("float64"))
             case "TrueDiv", [False, True]:
-                return self._scale(self._inverse(variables[1]), variables[0])
+                return self._scale(self._reciprocal(variables[1]), variables[0])
             case "Reciprocal", _ if variables[0] in self._scaled:
-                return self._inverse(variables[0])
+                return self._reciprocal(variables[0])
         return None
 
-    def _inverse(self, variable: Variable) -> Variable:
+    def _reciprocal(self, variable: Variable) -> Variable:
         core, factor = self._scaled.get(variable, (variable, None))
         inverse = pt.reciprocal(core)
-        self._by_row[inverse] = self._apply("Reciprocal", self._by_row[core])
+        self._by_row[inverse] = self.apply("Reciprocal", self._by_row[core])
         return inverse if factor is None else self._scale(inverse, 1 / factor)
 
     def _log_of_exp(self, variable: Variable) -> np.ndarray | None:
@@ -352,26 +309,26 @@ class _Expander:
         if any(step.name != "Exp" for step in steps):
             return None
         powers = np.reshape([step.inputs[0] for step in steps], self._by_row[core].shape)
-        return self._apply("Add", powers, self._elements(pt.log(factor)))
+        return self.apply("Add", powers, self.elements(pt.log(factor)))
 
     def _lookup(self, node: Apply) -> np.ndarray:
         """A table of coefficients, read at places that the row decides."""
         table, index = node.inputs[0], numpy_index(node.op, node.inputs[1:])
         if len(index) < table.ndim or any(getattr(i, "dtype", "bool") == "bool" for i in index):
-            raise _Unknown
+            raise NoScalarFormError
         self._tables.add(table)
         fixed, moving, stride = np.array(self._hoist(table)), [], 1
         for entry, length in reversed(list(zip(index, table.type.shape))):
             if isinstance(entry, Constant):
                 fixed = fixed + entry.data.astype(int) % length * stride
             else:
-                place, zero = self._elements(entry), self._constants(0)
-                wrapped = self._apply("Add", place, self._constants(length))
-                place = self._apply("Switch", self._apply("LT", place, zero), wrapped, place)
-                moving.append(self._apply("Mul", place, self._constants(stride)))
+                place, zero = self.elements(entry), self.constants(0)
+                wrapped = self.apply("Add", place, self.constants(length))
+                place = self.apply("Switch", self.apply("LT", place, zero), wrapped, place)
+                moving.append(self.apply("Mul", place, self.constants(stride)))
             stride *= length
-        place = self._apply("Add", self._combine("Add", moving), self._constants(fixed))
-        return self._apply("lookup", place)
+        place = self.apply("Add", self.combine("Add", moving), self.constants(fixed))
+        return self.apply("lookup", place)
 
 
 class _StepExpander(_Expander):
@@ -384,60 +341,27 @@ class _StepExpander(_Expander):
             n_cells += self._by_row[cell].size
         for node in toposort(outputs):
             if any(None in getattr(output.type, "shape", [None]) for output in node.outputs):
-                raise _Unknown
+                raise NoScalarFormError
             if any(variable in self._by_row for variable in node.inputs):
                 self._exact.update(node.outputs)  # A recursion can magnify the last digit.
-                found = self._through(node)
+                found = self.through(node)
                 self._by_row.update(zip(node.outputs, found if node.nout > 1 else [found]))
-        numbers = [int(n) for output in outputs for n in self._elements(output).flat]
+        numbers = [int(n) for output in outputs for n in self.elements(output).flat]
         return Program(*_pruned(self.steps, numbers), n_cells, self._n_coefficients)
 
-    def _through(self, node: Apply) -> Any:
-        op, (first, *rest) = node.op, node.inputs
-        if not is_handled(op):
-            raise _Unknown
-        if isinstance(op, ScalarFromTensor | TensorFromScalar):
-            return self._elements(first)
-        if isinstance(op, MakeVector):
-            return np.stack(list(map(self._elements, node.inputs)))
-        if isinstance(op, CheckAndRaise) and first.dtype == "float64":
-            passed = self._combine("AND", list(map(self._elements, rest)))
-            failed = self._constants(failed_value(op))
-            return self._apply("Switch", passed, self._elements(first), failed)
-        if isinstance(op, CAReduce) and op.axis is None and all(first.type.shape):
-            return self._combine(reduction(node) or "", list(self._elements(first).reshape(-1)))
-        moves = (Alloc, ExtractDiag, Reshape, Split, *READS)
-        if isinstance(op, moves) and all(isinstance(v, Constant) for v in rest):
-            return implement_node(node)(self._elements(first), *(v.data for v in rest))
-        if isinstance(op, WRITES) and all(isinstance(v, Constant) for v in rest[1:]):
-            return self._written(node)
-        return super()._through(node)
-
-    def _elementwise(self, node: Apply) -> np.ndarray:
-        name, whole = stock_name(node.op.scalar_op), node.outputs[0].dtype == "int64"
-        if not (name in ("IntDiv", "Mod") and whole and single_value(node.inputs[1])):
-            return super()._elementwise(node)
-        a, b = map(self._elements, node.inputs)
-        times = self._apply("Floor", self._apply("TrueDiv", a, b))
-        return times if name == "IntDiv" else self._apply("Sub", a, self._apply("Mul", times, b))
-
-    def _written(self, node: Apply) -> np.ndarray:
-        base, update, *indices = node.inputs
-        result = self._elements(base).copy()
-        places = np.arange(result.size).reshape(result.shape)
-        places = places[numpy_index(node.op, [index.data for index in indices])]
-        for place, new in np.broadcast(places, self._elements(update)):
-            replaces = node.op.set_instead_of_inc
-            result.flat[place] = new if replaces else self._step("Add", result.flat[place], new)
-        return result
+    def through(self, node: Apply) -> Any:
+        if isinstance(node.op, READS) and node.inputs[0] not in self._by_row:
+            return self._lookup(node)
+        found = Scalariser.through(self, node)
+        return found if node.nout > 1 else np.broadcast_to(found, node.outputs[0].type.shape)
 
     def _lookup(self, node: Apply) -> np.ndarray:
         """NaN for an index out of range."""
         found, index = super()._lookup(node), numpy_index(node.op, node.inputs[1:])
-        for place, length in zip(map(self._elements, index), node.inputs[0].type.shape):
-            low = self._apply("GE", place, self._constants(-length))
-            inside = self._apply("AND", low, self._apply("LT", place, self._constants(length)))
-            found = self._apply("Switch", inside, found, self._constants(math.nan))
+        for place, length in zip(map(self.elements, index), node.inputs[0].type.shape):
+            low = self.apply("GE", place, self.constants(-length))
+            inside = self.apply("AND", low, self.apply("LT", place, self.constants(length)))
+            found = self.apply("Switch", inside, found, self.constants(math.nan))
         return found
 
 
@@ -448,7 +372,7 @@ def _pruned(steps: list[Step], outputs: list[int]) -> tuple[tuple[Step, ...], tu
 
     def visit(number: int, depth: int) -> int:
         if depth > DEEPEST:
-            raise _Unknown
+            raise NoScalarFormError
         if number not in renumbered:
             inputs = tuple(visit(source, depth + 1) for source in steps[number].inputs)
             renumbered[number] = len(kept)

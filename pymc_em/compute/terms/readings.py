@@ -10,7 +10,7 @@ from pymc_em.compute.terms.codes import Codes, find_codes
 from pymc_em.compute.terms.expansion import Expansion, expand
 from pymc_em.compute.terms.features import Features, find_features
 from pymc_em.compute.terms.keys import Keyed, find_keys
-from pymc_em.compute.terms.rows import Rows, WeightedRows, has_nan
+from pymc_em.compute.terms.rows import LastingRows, WeightedRows, has_nan
 from pymc_em.compute.terms.sigma_points import suits_sigma_points
 from pymc_em.model.types.space import Layout
 from pymc_em.model.types.term import Term
@@ -25,7 +25,7 @@ class ConstantReading:
     part = Part()
 
     def __init__(self, layout: Layout, term: Term):
-        self.term, self.rows = term, Rows(layout, term.graph, ())
+        self.term, self.rows = term, LastingRows(layout, term.graph, ())
 
     def coefficients(self, x: np.ndarray) -> np.ndarray:
         """The coefficients as (start, 1 + feature or code, node), with the constant first."""
@@ -40,7 +40,7 @@ class FeatureReading(ConstantReading):
     """A polynomial in the row's cells."""
 
     def __init__(self, layout: Layout, term: Term, features: Features):
-        self.term, self.rows = term, Rows(layout, term.graph, features.anchors)
+        self.term, self.rows = term, LastingRows(layout, term.graph, features.anchors)
         self.features, self.description = features, f"{len(features):,} features"
         self.part = Part(features.columns, features.varying, features.scaling, features.pairs)
 
@@ -55,7 +55,8 @@ class CodeReading(ConstantReading):
     """A sum of entries in short tables."""
 
     def __init__(self, layout: Layout, term: Term, codes: Codes):
-        self.term, self.rows, self.codes = term, Rows(layout, codes.graph, codes.levels), codes
+        self.term, self.codes = term, codes
+        self.rows = LastingRows(layout, codes.graph, codes.levels)
         self.description = f"{codes.n_levels:,} distinct values"
         self.part = Part(codes=codes.of_rows, n_codes=codes.members.shape[0])
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from pymc_em.compute.q import QTerm
 from pymc_em.compute.threads import in_threads
+from pymc_em.graph.tape import Tape
 from pymc_em.limits import LIMITS
 from pymc_em.model.types.space import Layout
 from pymc_em.model.types.term import TermGraph
@@ -32,6 +33,14 @@ class Rows:
     layout: Layout
     graph: TermGraph
     arrays: tuple[np.ndarray, ...]
+
+    @property
+    def tape(self) -> Tape | None:
+        return None
+
+    def on(self, arrays: Iterable[np.ndarray]) -> "Rows":
+        """The same graph on other arrays."""
+        return Rows(self.layout, self.graph, tuple(arrays))
 
     @cached_property
     def _extent(self) -> tuple[int, int]:
@@ -64,6 +73,8 @@ class Rows:
 
     def table(self, x: np.ndarray) -> np.ndarray:
         """The log-probabilities as (..., node, row); -inf where they are not defined."""
+        if tape := self.tape:
+            return np.fmax(tape(x), -np.inf)
         blocks = [self.graph.forward(*values)[0] for _, values in self._blocks(x)]
         table = np.fmax(blocks[0] if len(blocks) == 1 else np.concatenate(blocks, -1), -np.inf)
         if table.shape[:-2] == x.shape[:-1]:
@@ -76,6 +87,18 @@ class Rows:
             if constant and weights.shape[axis] > 1:
                 weights = weights.sum(axis, keepdims=True)
         return WeightedRows(self, weights)
+
+
+@dataclass(frozen=True)
+class LastingRows(Rows):
+    """Rows that serve a whole search. If they are few, that repays recording a tape."""
+
+    @cached_property
+    def tape(self) -> Tape | None:
+        if math.prod(self._extent) > LIMITS.most_tape_steps // 4:
+            return None
+        places = self.layout.unpack(np.arange(self.layout.size))
+        return self.graph.forward.tape([places[p.name] for p in self.graph.parameters], self.arrays)
 
 
 @dataclass(frozen=True)
@@ -94,6 +117,8 @@ class WeightedRows(QTerm):
 
     def add_to(self, value: np.ndarray, grad: np.ndarray, x: np.ndarray) -> None:
         """Add the weighted log-probability to `value` and its gradient to `grad`."""
+        if tape := self.rows.tape:
+            return tape.add_to(value, grad, x, self.weights)
         graph = self.rows.graph
         for rows, values in self.rows._blocks(x):
             weights = self.weights[..., rows]
@@ -113,6 +138,8 @@ class WeightedRows(QTerm):
         wanted = {i: p for i, p in enumerate(graph.parameters, 1) if p.name in names}
         if not wanted:
             return
+        if tape := self.rows.tape:
+            return tape.add_to(np.zeros(x.shape[:-1]), grad, x, self.weights)
         backward = graph.backward.only(tuple(wanted))
 
         def add(batch: slice) -> None:
@@ -137,8 +164,7 @@ class OwnRows(QTerm):
         return self.share.work / len(self.share.weights)
 
     def take(self, starts: np.ndarray) -> "OwnRows":
-        rows = self.share.rows
-        rows = replace(rows, arrays=tuple(array[starts] for array in rows.arrays))
+        rows = self.share.rows.on(array[starts] for array in self.share.rows.arrays)
         return OwnRows(replace(self.share.take(starts), rows=rows))
 
     def add_to(self, value: np.ndarray, grad: np.ndarray, x: np.ndarray) -> None:
@@ -163,5 +189,5 @@ def merged(
     for group in alike.values():
         rows, weights = group[0].rows, [share.weights for share in group]
         arrays = tuple(np.concatenate(same, -1) for same in zip(*(s.rows.arrays for s in group)))
-        kept.append(replace(rows, arrays=arrays).weighted(np.concatenate(weights, -1)))
+        kept.append(rows.on(arrays).weighted(np.concatenate(weights, -1)))
     return kept

@@ -6,7 +6,6 @@ match. Features would take d * d / 2 anchors.
 
 import math
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -58,7 +57,7 @@ def at_sigma_points(rows: Rows, weights: np.ndarray) -> OwnRows:
     )
     count = cells.shape[1] + 1
     masses = (weights.sum(-1, keepdims=True) / count * np.eye(weights.shape[1])).repeat(count, -1)
-    return OwnRows(WeightedRows(replace(rows, arrays=arrays), masses))
+    return OwnRows(WeightedRows(rows.on(arrays), masses))
 
 
 def _points(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from pymc_em.compute.kernels.row_kernel import Part, RowKernel
 from pymc_em.compute.q import QTerm
 from pymc_em.compute.terms.codes import find_codes
 from pymc_em.compute.terms.features import are_rough, find_features
-from pymc_em.compute.terms.rows import OwnRows, Rows
+from pymc_em.compute.terms.rows import LastingRows, OwnRows, Rows
 from pymc_em.model.types.space import Layout
 from pymc_em.model.types.term import Term
 
@@ -24,7 +24,8 @@ class StackedTerm:
     """`columns` have the data sets on a first axis, of length one if they all have the same."""
 
     def __init__(self, layout: Layout, term: Term, columns: tuple[np.ndarray, ...]):
-        self.term, self.columns, self.rows = term, columns, Rows(layout, term.graph, ())
+        self.term, self.columns = term, columns
+        self.rows = LastingRows(layout, term.graph, tuple(column[0] for column in columns))
         self.matrix: np.ndarray | None = None
         """(data set, feature, row)"""
         self.features = self.codes = None
@@ -35,13 +36,13 @@ class StackedTerm:
         whole = replace(term, columns=joined, rows=np.arange(count * n_rows))
         if features := find_features(whole, min(MOST_FEATURES, n_rows)):
             self.features, matrix = features, features.of_rows()
-            self.stand_ins = Rows(layout, term.graph, features.anchors)
+            self.stand_ins = LastingRows(layout, term.graph, features.anchors)
         elif (codes := find_codes(whole, MOST_FEATURES)) and codes.members.shape[
             1
         ] <= MOST_FEATURES:
             levels = codes.members.toarray().T
             self.codes, matrix = codes, levels[:, codes.of_rows].sum(-1)
-            self.stand_ins = Rows(layout, codes.graph, codes.levels)
+            self.stand_ins = LastingRows(layout, codes.graph, codes.levels)
         else:
             return
         self.matrix = np.ascontiguousarray(matrix.reshape(-1, count, n_rows).swapaxes(0, 1))
@@ -97,7 +98,9 @@ class StackedTerm:
         return OwnRows(share) if self.columns and len(self.columns[0]) > 1 else share
 
     def _rows(self, which: np.ndarray) -> Rows:
-        return replace(self.rows, arrays=tuple(_of(column, which) for column in self.columns))
+        if not self.columns or len(self.columns[0]) == 1:
+            return self.rows
+        return self.rows.on(column[which] for column in self.columns)
 
 
 def _of(array: np.ndarray, which: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 from pymc_em.compute.q import Q, QTerm
 from pymc_em.compute.terms.deferred import deferred
 from pymc_em.compute.terms.evaluators import GeneralPass, choose_pass
+from pymc_em.compute.terms.rows import LastingRows, Rows
 from pymc_em.estep.contract import Evaluation, Marginal, Posterior, Responsibilities, TermFit
 from pymc_em.estep.exact.draws import States, draw_states, label_values
 from pymc_em.estep.exact.elimination import Summed, VariableElimination
@@ -39,6 +40,11 @@ class ExactMarginal(Marginal):
     def evaluators(self) -> list[GeneralPass]:
         make = choose_pass if self.tuned else GeneralPass
         return [make(self.problem.layout, term) for term in self.problem.terms if not term.effects]
+
+    @cached_property
+    def _every_row(self) -> list[Rows]:
+        terms = (term for term in self.problem.terms if not term.effects)
+        return [LastingRows(self.problem.layout, term.graph, term.columns) for term in terms]
 
     @cached_property
     def tabulators(self) -> Sequence[Tabulate]:
@@ -104,7 +110,7 @@ class ExactMarginal(Marginal):
         """Given the tables that come before those of the terms without effects."""
         problem, ones = self.tabled, np.broadcast_to(1.0, len(self.problem.units))
         plain = dict(enumerate(problem.terms[len(tables) :], len(tables)))
-        tables = tables + [GeneralPass(problem.layout, term)(x[None])[0] for term in plain.values()]
+        tables = tables + [rows.table(x[None]) for rows in self._every_row]
         summed = self.elimination(tables, ones, pooled=self.pooled)
         by_unit = _by_unit(summed, 1, len(ones))[0]
         paths = self.elimination.paths(tables, summed, self.pooled)

@@ -167,7 +167,7 @@ class MomentMarginal(Wrapper):
         (term,), weights = self.problem.terms, self.problem.units.weights
         rows = Rows(self.problem.layout, term.graph, term.columns)
         share = at_sigma_points(rows, weights[None, None]).share
-        self.rows = replace(share.rows, arrays=tuple(array[0] for array in share.rows.arrays))
+        self.rows = share.rows.on(array[0] for array in share.rows.arrays)
         self.masses = share.weights
 
     @property

@@ -12,6 +12,7 @@ from pytensor.tensor import TensorConstant
 
 from pymc_em.graph.freeze import Freezer, constant
 from pymc_em.graph.function import Function, gradient
+from pymc_em.graph.tape import Tape
 from pymc_em.model.types.space import Layout
 from pymc_em.model.types.term import Factor
 
@@ -25,6 +26,14 @@ class Prior:
 
     layout: Layout
     factors: tuple[Factor, ...]
+
+    @cached_property
+    def _tape(self) -> Tape | None:
+        if not self.factors:
+            return None
+        places = self.layout.unpack(np.arange(self.layout.size))
+        logps = [factor.logp for factor in self.factors]
+        return Function(self.layout.inputs, logps).tape(list(places.values()))
 
     @cached_property
     def _groups(self) -> list["_BatchedFactors"]:
@@ -43,6 +52,9 @@ class Prior:
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The value and its gradient, for `x` with any batch axes."""
         value, grad = np.zeros(x.shape[:-1]), np.zeros(x.shape)
+        if self._tape:
+            self._tape.add_to(value, grad, x, 1.0)
+            return value, grad
         with np.errstate(invalid="ignore", over="ignore"):
             for group in self._groups:
                 group.add_to(value, grad, x)

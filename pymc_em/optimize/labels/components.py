@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_em.compute.terms.rows import Rows
+from pymc_em.compute.terms.rows import LastingRows
 from pymc_em.model.types.space import TransformKind
 from pymc_em.model.types.term import Term
 from pymc_em.model.types.units import components
@@ -78,7 +78,7 @@ def read_by(objective: EMObjective, term: Term, nodes: np.ndarray) -> np.ndarray
     draws = [np.full((len(term.effects), term.n_nodes, term.n_rows), 0.5)] if term.effects else []
     weights = nodes[:, :, None] * np.random.default_rng(0).uniform(1, 2, term.n_rows)
     grad = np.zeros(x.shape)
-    rows = Rows(objective.space.layout, term.graph, (*term.columns, *draws))
+    rows = LastingRows(objective.space.layout, term.graph, (*term.columns, *draws))
     rows.weighted(weights).add_to(np.zeros(len(x)), grad, x)
     return grad != 0
 

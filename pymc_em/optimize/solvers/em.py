@@ -130,7 +130,7 @@ class AcceleratedEM:
     def _by_quasi_newton(self, start: int) -> None:
         """Go on without Q, and measure the information again every so often."""
         run, objective, size = self.runs[start], self.objective_at(np.r_[start]), self.u.shape[1]
-        tol = self.tol[start] / objective.weight_scale
+        tol, capped = self.tol[start] / objective.weight_scale, objective.m_step.capped
         max_iter = int(min(self.limit[start], self.pause[start] - self.n_failed[start]))
         if run.n_iter <= self.patience and run.axes is None and self.leader:
             run.axes = borrowed_axes(self.leader, run, objective.weight_scale)
@@ -139,7 +139,7 @@ class AcceleratedEM:
                 run.axes = whitening_axes(objective, run.u)
                 run.n_passes += size
             limit = min(max_iter, run.n_iter + PATIENCE + 2 * size)
-            run.axes = quasi_newton(objective, run, run.axes, tol, limit, self.observe)
+            run.axes = quasi_newton(objective, run, run.axes, tol, limit, self.observe, capped)
             if run.n_iter == limit < max_iter or (run.status == Status.STALLED and not fresh):
                 run.axes = None
         self.u[start], self.grad[start], self.value[start] = run.u, run.grad, run.objective

@@ -18,6 +18,9 @@ SUFFICIENT_RISE, CURVATURE_CONDITION = 1e-4, 0.9
 MOST_TRIALS = 25
 OVERSHOOT = 3.0
 
+type Capped = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+"""As `MStep.capped`."""
+
 
 def quasi_newton(
     objective: Objective,
@@ -26,6 +29,7 @@ def quasi_newton(
     tol: float,
     max_iter: int,
     observe: Callable[[Run], None] = lambda run: None,
+    capped: Capped = lambda u, step, grad: step,
 ) -> np.ndarray:
     """Take `run` along `axes` (axis, coordinate), until less than `tol` nats are left.
 
@@ -40,7 +44,8 @@ def quasi_newton(
         if max(left := direction @ grad / 2, gain) < floor:
             run.status = Status.CONVERGED
             break
-        if not (length := _line_search(objective, run, direction @ axes, floor * scale / 10)):
+        move = direction @ axes
+        if not (length := _line_search(objective, run, move, floor * scale / 10, capped)):
             run.status = Status.CONVERGED if left < max(floor, 1e-4) else Status.STALLED
             break
         observe(run)
@@ -58,13 +63,15 @@ def borrowed_axes(leader: Run, run: Run, scale: float) -> np.ndarray | None:
     return axes if promised < OVERSHOOT * (leader.objective - run.objective) / scale else None
 
 
-def _line_search(objective: Objective, run: Run, move: np.ndarray, least: float) -> float:
+def _line_search(
+    objective: Objective, run: Run, move: np.ndarray, least: float, capped: Capped
+) -> float:
     """Record the point that it finds, and return its multiple of `move`; 0 if none."""
     space, slope = objective.space, move @ run.grad
     longest = LONGEST_STEP / np.abs(move[space.unitless]).max(initial=1e-300)
     low, high, length, best = 0.0, np.inf, min(longest, 1.0), None
     for _ in range(MOST_TRIALS):
-        u = space.bounded(run.u + length * move)
+        u = space.bounded(run.u + capped(run.u[None], length * move[None], run.grad[None])[0])
         q, (value,), (log_likelihood,) = objective.evaluate((x := space.constrain(u))[None])
         run.n_passes += 1
         if run.objective + SUFFICIENT_RISE * length * slope < value < np.inf:

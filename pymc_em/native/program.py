@@ -11,9 +11,9 @@ from llvmlite import ir
 from scipy import LowLevelCallable
 from scipy.special import cython_special
 
-from pymc_em.compute.kernels import elementary
-from pymc_em.compute.kernels.assembly import INDEX, Value, pack
-from pymc_em.compute.kernels.constants import DOUBLE
+from pymc_em.native import elementary
+from pymc_em.native.assembly import INDEX, Value, pack
+from pymc_em.native.constants import DOUBLE
 
 
 @dataclass(frozen=True)

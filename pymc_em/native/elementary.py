@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
-from pymc_em.compute.kernels.constants import DOUBLE, Builder
+from pymc_em.native.constants import DOUBLE, Builder
 
 LN2_HIGH, LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
 UNDERFLOW, OVERFLOW = -708.0, 709.4

@@ -9,7 +9,7 @@ Python's own loops unroll. ``for i in assembler.range(n)`` runs its body once, t
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 from llvmlite import binding, ir
 
-from pymc_em.compute.kernels.constants import DOUBLE, Builder
-from pymc_em.compute.kernels.elementary import call, like
+from pymc_em.native.constants import DOUBLE, Builder
+from pymc_em.native.elementary import call, like
 
 _FEATURES = binding.get_host_cpu_features()
 LANES = 8 if _FEATURES.get("avx512f") else 4
@@ -275,6 +275,17 @@ class Assembler:
         b.position_at_end(body)
         yield index
         b.branch(test)
+        b.position_at_end(after)
+
+    def cases[K](self, number: Value, numbers: Mapping[K, int]) -> Iterator[K]:
+        """Write the body of the caller's loop for each key, to run if `number` is that key's."""
+        b = self.builder
+        switch = b.switch(number.raw, after := b.append_basic_block())
+        for key, own in numbers.items():
+            switch.add_case(INDEX(own), body := b.append_basic_block())
+            b.position_at_end(body)
+            yield key
+            b.branch(after)
         b.position_at_end(after)
 
     def each(self, start: int, stop: int, unrolled: int = 8) -> Iterable[Operand]:

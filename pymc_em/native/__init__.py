@@ -1,0 +1,1 @@
+"""Write machine code through LLVM, with no knowledge of graphs or models."""
