@@ -19,7 +19,7 @@ from pytensor.tensor.shape import Shape, SpecifyShape
 
 from pymc_em.graph.numpy_ops import READS, WRITES, RaggedError, absorbing, implement_node, looped
 from pymc_em.graph.options import is_handled
-from pymc_em.graph.tape import Tape, record
+from pymc_em.graph.tape import Recorder, Tape, record
 
 IDLE = {ps.Add: (0, 2), ps.Mul: (1, 2), ps.Sub: (0, 1), ps.TrueDiv: (1, 1)}
 """The number that leaves the other input as it is, and on how many sides that input may stand."""
@@ -62,8 +62,15 @@ class Function:
 
     def tape(self, places: Sequence[np.ndarray], data: Sequence[np.ndarray] = ()) -> Tape | None:
         """The function of a flat vector that holds the first inputs at `places`, if it is small."""
-        moving, fixed = self.inputs[: len(places)], self.inputs[len(places) :]
-        return record(self.outputs, dict(zip(moving, places)), dict(zip(fixed, data)))
+        size = max((own.max(initial=-1) for own in places), default=-1) + 1
+        return record(size, lambda recorder: self.recorded(recorder, places, data))
+
+    def recorded(
+        self, recorder: Recorder, steps: Sequence[np.ndarray], data: Sequence[np.ndarray] = ()
+    ) -> np.ndarray:
+        """The steps of the outputs, from those of the first inputs and the values of the rest."""
+        moving, fixed = self.inputs[: len(steps)], self.inputs[len(steps) :]
+        return recorder.graph(self.outputs, dict(zip(moving, steps)), dict(zip(fixed, data)))
 
     def __reduce__(self) -> tuple:
         return Function, (self.inputs, self.outputs)

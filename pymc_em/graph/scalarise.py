@@ -4,7 +4,6 @@ A tensor becomes an array of step numbers. Operations that only move elements th
 numbers as they would on data.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -158,15 +157,17 @@ class Scalariser(ABC):
         rest = (matrix if op.lower else matrix.mT).copy()
         factor = np.full(matrix.shape, self.constants(0))
         for j in range(size := matrix.shape[-1]):
-            positive = self.apply("GT", pivot := rest[..., j, j], self.constants(0))
-            pivot = self.apply("Switch", positive, pivot, self.constants(math.nan))
-            factor[..., j, j] = root = self.apply("Sqrt", pivot)
+            factor[..., j, j] = root = self.apply("Sqrt", rest[..., j, j])
             factor[..., j + 1 :, j] = self.apply("TrueDiv", rest[..., j + 1 :, j], root[..., None])
             rows, columns = np.add(np.tril_indices(size - j - 1), j + 1)
             rest[..., rows, columns] = self._less(
                 rest[..., rows, columns], factor[..., rows, j], factor[..., columns, j]
             )
-        return factor if op.lower else factor.mT
+        # A pivot that is not positive spoils all that follow.
+        valid = self.apply("GT", factor[..., -1:, -1:], self.constants(0))
+        return self.apply(
+            "Switch", valid, factor if op.lower else factor.mT, self.constants(np.nan)
+        )
 
     def _substituted(self, lower: np.ndarray, right: np.ndarray, unit: bool = False) -> np.ndarray:
         """The solution for a lower triangle, and a matrix on the right."""

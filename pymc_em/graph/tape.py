@@ -38,20 +38,18 @@ class Tape:
         self._run(x, _address(result), 0, 0, 0)
         return result
 
-    def add_to(self, value: np.ndarray, grad: np.ndarray, x: np.ndarray, weights: Any) -> None:
-        """Add the weighted sum of the result to `value`, and its gradient to `grad`.
+    def weighted(self, x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The weighted sum of the result, and its gradient.
 
         `weights` may have the last of the points' axes before those of the result.
         """
-        weights = np.asarray(weights, float)
         lead = x.shape[max(x.ndim - 1 + len(self.shape) - weights.ndim, 0) : -1]
         if weights.shape != (shape := lead + self.shape):
-            weights = np.broadcast_to(weights, shape)
-        weights = np.ascontiguousarray(weights)
-        own_value, own_grad = np.zeros(x.shape[:-1]), np.zeros(x.shape)
-        self._run(x, _address(own_value), _address(weights), math.prod(lead), _address(own_grad))
-        value += own_value
-        grad += own_grad
+            weights = np.full(shape, weights)
+        weights = np.ascontiguousarray(weights, float)
+        value, grad = np.zeros(x.shape[:-1]), np.zeros(x.shape)
+        self._run(x, _address(value), _address(weights), math.prod(lead), _address(grad))
+        return value, grad
 
     def _run(self, x: np.ndarray, *rest: int) -> None:
         code, own, count = self._bound
@@ -74,37 +72,45 @@ def _address(array: np.ndarray) -> int:
     return array.ctypes.data
 
 
-def record(
-    outputs: Sequence[Variable], places: Mapping[Variable, np.ndarray], data: Mapping[Variable, Any]
-) -> Tape | None:
-    """The tape of one output, or of several end to end. None if they have no short scalar form.
+def record(size: int, write: Callable[["Recorder"], np.ndarray]) -> Tape | None:
+    """The tape of the steps that `write` returns; None if they have no short scalar form.
 
-    `places` are the positions of some inputs in `x`, and `data` the values of the others.
+    The steps numbered below `size` are the elements of `x`.
     """
-    recorder = _Recorder(places, data)
+    recorder = Recorder(size)
     try:
         with np.errstate(all="ignore"):
-            for node in toposort(outputs):
-                recorder.visit(node)
-        found = [recorder.elements(output) for output in outputs]
+            return recorder.tape(write(recorder))
     except NoScalarFormError:
         return None
-    return recorder.tape(found[0] if len(found) == 1 else np.concatenate(found, axis=None))
 
 
-class _Recorder(Scalariser):
+class Recorder(Scalariser):
     """Numbers the registers as it meets them. A run is one operation on whole arrays."""
 
-    def __init__(self, places: Mapping[Variable, np.ndarray], data: Mapping[Variable, Any]):
-        self._data, self._steps = dict(data), dict(places)
-        self._n_places = max((own.max(initial=-1) for own in places.values()), default=-1) + 1
-        self._count = self._n_places
+    def __init__(self, size: int):
+        self._data: dict[Variable, Any] = {}
+        self._steps: dict[Variable, np.ndarray] = {}
+        self._n_places = self._count = size
         self._made: dict[tuple, np.ndarray] = {}
         self._constants: list[tuple[np.ndarray, np.ndarray]] = []
         self._runs: list[tuple[str, int, np.ndarray]] = []
         """An operation, its first register, and those that it reads as (input, step)."""
 
-    def visit(self, node: Apply) -> None:
+    def graph(
+        self,
+        outputs: Sequence[Variable],
+        steps: Mapping[Variable, Any],
+        data: Mapping[Variable, Any],
+    ) -> np.ndarray:
+        """The steps of one output, or of several end to end, from the inputs' steps or values."""
+        self._steps, self._data = dict(steps), dict(data)
+        for node in toposort(outputs):
+            self._visit(node)
+        found = [self.elements(output) for output in outputs]
+        return found[0] if len(found) == 1 else np.concatenate(found, axis=None)
+
+    def _visit(self, node: Apply) -> None:
         if isinstance(node.op, Shape | Shape_i) and node.inputs[0] in self._steps:
             found, kept = implement_node(node)(self._steps[node.inputs[0]]), self._data
         elif any(variable in self._steps for variable in node.inputs):

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytensor.tensor as pt
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph import Constant, graph_replace
 from pytensor.graph.traversal import toposort
@@ -19,7 +19,8 @@ from pymc_em.compute.terms.readings import read_by_loop
 from pymc_em.graph import numpy_ops
 from pymc_em.graph.freeze import Freezer, constant
 from pymc_em.graph.function import Function, gradient
-from pymc_em.graph.options import OPTIONS, handled_class, is_handled
+from pymc_em.graph.options import OPTIONS, handled_class, is_handled, stock_name
+from pymc_em.graph.scalarise import MATRIX_RULES
 from pymc_em.graph.simplify import simplified
 from pymc_em.graph.spelled_out import spelled_out
 from pymc_em.model.lowering.lowerer import Lowerer
@@ -29,6 +30,7 @@ from pymc_em.model.lowering.values import IndexRequest, new_axes
 from pymc_em.model.types.space import Layout
 from pymc_em.model.types.term import Factor, Term, TermGraph
 from pymc_em.model.types.variables import Quantity
+from pymc_em.native.interpreter import CODES
 from pymc_em.native.program import OPERATIONS
 from tests.graph.operations import ARRAYS, ELEMENTWISE, N_EDGES, N_ROWS, perform
 
@@ -179,6 +181,48 @@ def test_numpy_with_each_rewrite(name):
         if not isinstance(output, Constant):
             by_element = lowered(graph_replace(output, data, strict=False))
             agree(Function([], [by_element])()[0], wanted[1], name)
+
+
+def tape_of(name, n_moving=None):
+    """The case on a flat vector, which holds its real inputs or else the first few of those."""
+    case, moving = CASES[name], reals(CASES[name])[:n_moving]
+    order = moving + [i for i in range(len(case.inputs)) if i not in moving]
+    ends = np.cumsum([0, *(case.usual[i].size for i in moving)])
+    places = [
+        np.arange(a, b).reshape(case.usual[i].shape) for i, a, b in zip(moving, ends, ends[1:])
+    ]
+    function = Function([case.inputs[i] for i in order], [simplified(frozen(name))])
+
+    def at(values):
+        x = np.concatenate([[], *(values[i] for i in moving)], axis=None)
+        return function.tape(places, [values[i] for i in order[len(moving) :]]), x
+
+    return at, places
+
+
+@pytest.mark.parametrize("n_moving", [pytest.param(1, marks=pytest.mark.slow), None])
+@np.errstate(all="ignore")
+def test_tapes(n_moving):
+    wrong, codes, taped = [], set(), set()
+    for name in (name for name in CASES if expected(name) and reals(CASES[name])):
+        (at, places), case = tape_of(name, n_moving), CASES[name]
+        if not at(case.usual)[0]:
+            continue
+        taped.update(stock_name(getattr(n.op, "core_op", n.op)) for n in toposort([frozen(name)]))
+        with listing(wrong):
+            for values, right in zip((case.odd, case.usual), expected(name)[::-1]):
+                tape, x = at(values)
+                found = tape(np.tile(x, (11, 1)))
+                assert_array_equal(found, np.broadcast_to(found[0], found.shape), name)
+                agree(found[0], right if right.dtype.kind == "f" else 1.0 * right, name)
+            codes.update(tape.runs[:, 0].tolist())
+            if known := expected_grads(name):
+                grad = tape.weighted(x, known[0])[1]
+                finite = np.isfinite(sum(case.usual)) if name in ELEMENTWISE else True
+                wanted = [np.where(finite, own, np.nan) for own in known[1][:n_moving]]
+                grads_agree([grad[own] for own in places], wanted, name)
+    assert not wrong, "\n".join(wrong)
+    assert codes == set(CODES.values()) and taped >= MATRIX_RULES.keys()
 
 
 def as_term(names):

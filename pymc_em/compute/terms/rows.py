@@ -113,12 +113,15 @@ class WeightedRows(QTerm):
         return math.prod(self.rows._extent)
 
     def take(self, starts: np.ndarray) -> "WeightedRows":
-        return replace(self, weights=self.weights[starts])
+        return WeightedRows(self.rows, self.weights[starts])
 
     def add_to(self, value: np.ndarray, grad: np.ndarray, x: np.ndarray) -> None:
         """Add the weighted log-probability to `value` and its gradient to `grad`."""
         if tape := self.rows.tape:
-            return tape.add_to(value, grad, x, self.weights)
+            own = tape.weighted(x, self.weights)
+            value += own[0]
+            grad += own[1]
+            return
         graph = self.rows.graph
         for rows, values in self.rows._blocks(x):
             weights = self.weights[..., rows]
@@ -139,7 +142,8 @@ class WeightedRows(QTerm):
         if not wanted:
             return
         if tape := self.rows.tape:
-            return tape.add_to(np.zeros(x.shape[:-1]), grad, x, self.weights)
+            grad += tape.weighted(x, self.weights)[1]
+            return
         backward = graph.backward.only(tuple(wanted))
 
         def add(batch: slice) -> None:

@@ -51,10 +51,9 @@ class Prior:
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The value and its gradient, for `x` with any batch axes."""
-        value, grad = np.zeros(x.shape[:-1]), np.zeros(x.shape)
         if self._tape:
-            self._tape.add_to(value, grad, x, 1.0)
-            return value, grad
+            return self._tape.weighted(x, np.ones(self._tape.shape))
+        value, grad = np.zeros(x.shape[:-1]), np.zeros(x.shape)
         with np.errstate(invalid="ignore", over="ignore"):
             for group in self._groups:
                 group.add_to(value, grad, x)

@@ -14,7 +14,7 @@ from pymc.logprob.transforms import (
 from pytensor.graph import Variable
 
 from pymc_em.graph.freeze import Freezer
-from pymc_em.graph.function import Function, gradient
+from pymc_em.graph.function import Function
 from pymc_em.model.reading.domains import constant_limits
 from pymc_em.model.types.space import Layout, Support, Transformed, TransformKind
 from pymc_em.model.types.variables import Quantity
@@ -65,7 +65,7 @@ def _through_graph(
     parameter: Quantity, rv: Variable, transform: Transform, layout: Layout, freezer: Freezer
 ) -> Transformed:
     others = layout.inputs
-    x, grad = parameter.value.type(), parameter.value.type()
+    x = parameter.value.type()
     forward = freezer(transform.forward(x, *rv.owner.inputs))
     u = pt.tensor(dtype="float64", shape=forward.type.shape)
     backward = freezer(transform.backward(u, *rv.owner.inputs))
@@ -73,7 +73,6 @@ def _through_graph(
         u.type.shape,
         Function([x, *others], [forward]),
         Function([u, *others], [backward]),
-        Function([u, grad, *others], gradient(backward, grad, [u, *others])),
     )
 
 

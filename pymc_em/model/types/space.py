@@ -10,7 +10,8 @@ import numpy as np
 from pytensor.graph import Variable
 from scipy.special import expit
 
-from pymc_em.graph.function import Function
+from pymc_em.graph.function import Function, gradient
+from pymc_em.graph.tape import Recorder, Tape, record
 from pymc_em.model.types.variables import Quantity
 
 Point = dict[str, np.ndarray]
@@ -74,8 +75,12 @@ class Transformed:
     shape: tuple[int, ...]
     forward: Function
     backward: Function
-    pull_back: Function
-    """From `u` and the gradient in `x`, to the gradient in `u` and in each parameter."""
+
+    @cached_property
+    def pull_back(self) -> Function:
+        """From `u` and the gradient in `x`, to the gradient in `u` and in each parameter."""
+        (u, *others), (x,) = self.backward.inputs, self.backward.outputs
+        return Function([u, grad := x.type(), *others], gradient(x, grad, [u, *others]))
 
 
 @dataclass(frozen=True)
@@ -248,6 +253,8 @@ class ParameterSpace:
 
     def constrain(self, u: np.ndarray) -> np.ndarray:
         """`x` for each `u`."""
+        if tape := self._tape:
+            return tape(u)
         if self._is_standard:
             return self.fractions(u)
         x = np.empty((*u.shape[:-1], self.layout.size))
@@ -257,6 +264,30 @@ class ParameterSpace:
             value = u[..., block].reshape(u.shape[:-1] + transformed.shape)
             (result,) = transformed.backward(value, *self.layout.unpack(x).values())
             x[..., self.layout.slices[name]] = result.reshape(*u.shape[:-1], -1)
+        return x
+
+    @cached_property
+    def _tape(self) -> Tape | None:
+        """Of `constrain`, if PyMC's transforms take part: NumPy runs those in many calls."""
+        return record(self.size, self._recorded) if self._transformed else None
+
+    def _recorded(self, recorder: Recorder) -> np.ndarray:
+        apply, constants, u = recorder.apply, recorder.constants, np.arange(self.size)
+        values = u.copy()
+        for name, at in (("Exp", self._log), ("Sigmoid", self._logit)):
+            if at is not None:
+                values[at] = apply(name, u[at])
+        for at in np.split(self.where[TransformKind.SIMPLEX], self._starts)[1:]:
+            top = apply("DisconnectedGrad", recorder.combine("Maximum", at))
+            weights = apply("Exp", apply("Sub", at, top))
+            values[at] = apply("TrueDiv", weights, recorder.combine("Add", weights))
+        x = constants(self.fixed).copy()
+        x[self.places] = apply(
+            "Add", constants(self.origin), apply("Mul", constants(self.span), values)
+        )
+        for name, block, transformed in self._transformed:
+            given = [u[block].reshape(transformed.shape), *self.layout.unpack(x).values()]
+            x[self.layout.slices[name]] = transformed.backward.recorded(recorder, given).ravel()
         return x
 
     def unconstrain(self, x: np.ndarray) -> np.ndarray:
@@ -276,6 +307,8 @@ class ParameterSpace:
 
     def gradient(self, u: np.ndarray, x: np.ndarray, grad: np.ndarray) -> np.ndarray:
         """The gradient in `u` of a function whose gradient in `x` is `grad`."""
+        if tape := self._tape:
+            return tape.weighted(u, grad)[1]
         result, grad = np.empty(u.shape), grad.copy() if self._transformed else grad
         for name, block, transformed in reversed(self._transformed):
             value = u[..., block].reshape(u.shape[:-1] + transformed.shape)
