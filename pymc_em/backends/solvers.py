@@ -11,12 +11,9 @@ from pymc_em.backends.snapshot import Snapshot, restore, snapshot
 from pymc_em.compute.executor import Executor, on_worker
 from pymc_em.optimize.context import SearchContext
 from pymc_em.optimize.em_objective import EMObjective
-from pymc_em.optimize.solvers.em import NEVER, AcceleratedEM
+from pymc_em.optimize.solvers.em import AcceleratedEM, Until
 from pymc_em.optimize.solvers.run import Run
 from pymc_em.settings import SearchOptions
-
-type Until = tuple[float, int, int]
-"""The arguments of `advance` that say where to stop."""
 
 
 class WorkerPool:
@@ -49,7 +46,7 @@ def _advanced(
     starts = np.arange(len(saved["u"]))
     solver = AcceleratedEM(objective, saved["u"], [Run("") for _ in starts], options)
     restore(solver, starts, saved)
-    solver.advance(starts, *until)
+    solver.advance(starts, until)
     return snapshot(solver, starts)
 
 
@@ -57,11 +54,11 @@ class _ManagedSolver(AcceleratedEM):
     checkpoint: Checkpoint | None = None
     pool: WorkerPool | None = None
 
-    def advance(self, starts: np.ndarray, tol: float, max_iter: int, pause: int = NEVER) -> None:
+    def advance(self, starts: np.ndarray, until: Until) -> None:
         if self.pool and len(starts):
-            self.pool.advance(self, starts, (tol, max_iter, pause))
+            self.pool.advance(self, starts, until)
         else:
-            super().advance(starts, tol, max_iter, pause)
+            super().advance(starts, until)
         if self.checkpoint:
             self.checkpoint.write_if_due()
 

@@ -50,7 +50,7 @@ class Q(QTerm):
         return sum(term.work for term in self.terms)
 
     def take(self, starts: np.ndarray) -> "Q":
-        return replace(self, terms=[term.take(starts) for term in self.terms])
+        return type(self)([term.take(starts) for term in self.terms])
 
     def add_to(self, value: np.ndarray, grad: np.ndarray, x: np.ndarray) -> None:
         for term in self.terms:

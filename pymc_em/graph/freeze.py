@@ -62,7 +62,17 @@ def constant(value: Any) -> TensorConstant:
     array = np.asarray(value)
     if array.dtype != wide_dtype(array.dtype):
         array = np.broadcast_to(compact(array).astype(wide_dtype(array.dtype)), array.shape)
+    if array.size <= 4 and array.dtype.kind in "bif":
+        return _small_constant(array.dtype, array.shape, array.tobytes())
     return TensorConstant(_tensor_type(array.dtype, array.shape), array)
+
+
+@lru_cache(1024)
+def _small_constant(dtype: np.dtype, shape: tuple[int, ...], data: bytes) -> TensorConstant:
+    """Most constants are a few common numbers and lengths, and PyTensor is slow to make one."""
+    return TensorConstant(
+        _tensor_type(dtype, shape), np.frombuffer(data, dtype).reshape(shape).copy()
+    )
 
 
 def is_random(node: Apply) -> bool:

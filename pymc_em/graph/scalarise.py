@@ -144,7 +144,7 @@ class Scalariser(ABC):
         return result
 
     def _less(self, total: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return self.apply("Sub", total, self.apply("Mul", a, b))
+        return self.apply("MulAdd", self.apply("Neg", a), b, total)
 
     def product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """Of two stacks of matrices."""
@@ -160,9 +160,9 @@ class Scalariser(ABC):
             factor[..., j, j] = root = self.apply("Sqrt", rest[..., j, j])
             factor[..., j + 1 :, j] = self.apply("TrueDiv", rest[..., j + 1 :, j], root[..., None])
             rows, columns = np.add(np.tril_indices(size - j - 1), j + 1)
-            rest[..., rows, columns] = self._less(
-                rest[..., rows, columns], factor[..., rows, j], factor[..., columns, j]
-            )
+            column = factor[..., j]
+            terms = self.apply("Neg", column)[..., rows], column[..., columns]
+            rest[..., rows, columns] = self.apply("MulAdd", *terms, rest[..., rows, columns])
         # A pivot that is not positive spoils all that follow.
         valid = self.apply("GT", factor[..., -1:, -1:], self.constants(0))
         return self.apply(

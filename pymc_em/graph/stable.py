@@ -1,11 +1,14 @@
 """Build elementwise nodes in forms that keep their digits, in place of PyTensor's rewrites."""
 
+from functools import lru_cache
+
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
-from pytensor.graph import Constant, Op, Variable
+from pytensor.graph import Apply, Constant, Op, Variable
 from pytensor.scalar.math import PolyGamma, Sigmoid
+from pytensor.tensor import TensorType
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pymc_em.graph.differenced import REPLACEMENTS
@@ -105,9 +108,22 @@ def _shortcut(op: Op, inputs: list[Variable]) -> Variable | None:
     return None
 
 
+@lru_cache(4096)
+def _result_type(op: Op, *types: TensorType) -> TensorType:
+    return op(*(kind() for kind in types)).type
+
+
+def _applied(op: Op, inputs: list[Variable]) -> Variable:
+    """``op(*inputs)``, in a quarter of the time: the same few types come up again and again."""
+    types = [variable.type for variable in inputs]
+    if all(type(kind) is TensorType and kind.ndim == types[0].ndim for kind in types):
+        return Apply(op, inputs, [_result_type(op, *types)()]).outputs[0]
+    return op(*inputs)
+
+
 def elemwise(op: Op, inputs: list[Variable]) -> Variable:
     """Apply an elementwise `op`. The result may lack axes that only a dropped input had."""
-    plain = op(*inputs)
+    plain = _applied(op, inputs)
     if plain.dtype in ("float16", "float32") and not isinstance(op.scalar_op, ps.Cast):
         # PyTensor's choice for functions of flags, and for ratios of integers under `floatX`.
         orders = int(isinstance(op.scalar_op, PolyGamma))

@@ -6,8 +6,8 @@ than a whole search takes to use it. A tape needs neither.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property, partial, reduce
+from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,9 @@ from pymc_em.graph.numpy_ops import implement_node
 from pymc_em.graph.scalarise import NoScalarFormError, Scalariser
 from pymc_em.limits import LIMITS
 from pymc_em.native.interpreter import CODES, N_COMMON, N_INPUTS, interpreter, registers
+
+SHORT_SUM = 16
+"""A longer product is added up in pairs, which takes more steps but fewer runs."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,11 @@ class Tape:
     outputs: np.ndarray
     constants: np.ndarray
     places: np.ndarray
+    has_rare: bool
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         result = np.empty(x.shape[:-1] + self.shape)
-        self._run(x, _address(result), 0, 0, 0)
+        self._run(x, id(result), 0, 0, 0)
         return result
 
     def weighted(self, x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -48,28 +52,18 @@ class Tape:
             weights = np.full(shape, weights)
         weights = np.ascontiguousarray(weights, float)
         value, grad = np.zeros(x.shape[:-1]), np.zeros(x.shape)
-        self._run(x, _address(value), _address(weights), math.prod(lead), _address(grad))
+        self._run(x, id(value), id(weights), math.prod(lead), id(grad))
         return value, grad
 
     def _run(self, x: np.ndarray, *rest: int) -> None:
-        code, own, count = self._bound
-        x, n_points = np.ascontiguousarray(x, float), math.prod(x.shape[:-1])
-        code(*own, registers(count), _address(x), x.shape[-1], n_points, *rest)
-
-    @cached_property
-    def _bound(self) -> tuple[Callable[..., None], list[int], int]:
-        """The machine code, the arguments that never change, and the number of registers."""
         count = len(self.places) + len(self.constants) + len(self.inputs)
-        arrays = self.runs, self.inputs, self.outputs, self.constants, self.places
-        own = [number for array in arrays for number in (_address(array), len(array))]
-        return interpreter(bool((self.runs[:, 0] >= N_COMMON).any())), own, count
-
-    def __reduce__(self) -> tuple:
-        return Tape, tuple(getattr(self, field.name) for field in fields(self))
-
-
-def _address(array: np.ndarray) -> int:
-    return array.ctypes.data
+        x, room = np.ascontiguousarray(x, float), registers(count)
+        interpreter(self.has_rare)(
+            *(id(self.runs), len(self.runs), id(self.inputs), len(self.inputs)),
+            *(id(self.outputs), len(self.outputs), id(self.constants), len(self.constants)),
+            *(id(self.places), len(self.places), id(room)),
+            *(id(x), x.shape[-1], math.prod(x.shape[:-1]), *rest),
+        )
 
 
 def record(size: int, write: Callable[["Recorder"], np.ndarray]) -> Tape | None:
@@ -164,6 +158,14 @@ class Recorder(Scalariser):
             inputs = np.concatenate([paired, inputs[2 * half :]])
         return inputs[0]
 
+    def product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if not 0 < a.shape[-1] <= SHORT_SUM:
+            return super().product(a, b)
+        total = self.apply("Mul", a[..., :1], b[..., :1, :])
+        for j in range(1, a.shape[-1]):
+            total = self.apply("MulAdd", a[..., j, None], b[..., j, None, :], total)
+        return total
+
     def tape(self, outputs: np.ndarray) -> Tape:
         """Only the registers that the outputs need, in the interpreter's order."""
         needed, runs = np.zeros(self._count, bool), []
@@ -191,4 +193,5 @@ class Recorder(Scalariser):
             renumbered[outputs.ravel()],
             values,
             places.astype(np.int32),
+            any(code >= N_COMMON for code, *_ in runs),
         )

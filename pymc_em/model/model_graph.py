@@ -190,8 +190,11 @@ def _typical(
     with np.errstate(all="ignore"):
         centre = space.constrain(np.zeros(space.size))
     x = centre.copy()
+    needed = {*layout.inputs}
+    for name, rv in reversed(rvs.items()):
+        needed.update(ancestors([rv]) if values[name] in needed else ())
     for name, rv in rvs.items():
-        if values[name].owner or isinstance(values[name], Constant):
+        if values[name].owner or isinstance(values[name], Constant) or values[name] not in needed:
             continue
         value = typical_value(rv, known)
         if name in layout.parameters:

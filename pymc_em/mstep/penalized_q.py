@@ -1,7 +1,7 @@
 """Q plus the log-prior, as a function of the unconstrained parameters."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -64,4 +64,4 @@ class PenalizedQ:
 
     def take(self, starts: np.ndarray) -> "PenalizedQ":
         held = None if self.held is None else self.held[starts]
-        return replace(self, q=self.q.take(starts), held=held)
+        return PenalizedQ(self.space, self.q.take(starts), self.prior, held)

@@ -81,11 +81,16 @@ class MStep:
         self.shapes = shapes[self.space.scale[shapes] == TransformKind.LOG]
         self.newton, (first, *later) = choose_updates(q, u, triangles)
         self.stages = [Stage(self.newton, first), *(Stage(None, forms) for forms in later)]
-        self.n_kept, self._afresh = 0, self.stages
-        """How many numbers `propose_at_once` keeps for each start, and what it works out anew."""
-        if self.newton and self.newton.n_points >= LEAST_KEPT_WIDTH:
-            self.n_kept = self.newton.n_factored
-            self._afresh = [Stage(None, first), *self.stages[1:]]
+        self.n_kept, newton = 0, self.newton
+        """How many numbers `propose_at_once` keeps for each start."""
+        if newton and newton.n_points >= LEAST_KEPT_WIDTH:
+            self.n_kept = newton.n_factored
+        # Made at once, two updates of one coordinate would go twice as far as either.
+        moved = newton.coordinates if newton else ()
+        forms = [[f for f in s.forms if f.coordinates[0] not in moved] for s in self.stages]
+        self._afresh = [Stage(None if self.n_kept else newton, forms[0])]
+        """What `propose_at_once` works out anew."""
+        self._afresh += [Stage(None, own) for own in forms[1:] if own]
 
     def describe(self) -> dict[str, str]:
         """The update of each parameter, in words."""

@@ -247,6 +247,13 @@ class Assembler:
         pointer = self.builder.inttoptr(address.raw, _element(np.dtype(dtype)).as_pointer())
         return Memory(self.builder, pointer, np.dtype(dtype))
 
+    def array(self, identity: Value, dtype: Any = float) -> Memory:
+        """The numbers of the NumPy array with this `id`, found as NumPy's C interface does.
+
+        Python takes longer to give an array's address than a short kernel takes to run.
+        """
+        return self.memory(self.memory(identity + object.__basicsize__, np.int64)[0], dtype)
+
     def when(self, condition: Value) -> AbstractContextManager:
         return self.builder.if_then(condition.raw)
 

@@ -18,7 +18,7 @@ from pymc_em.native.program import OPERATIONS, TRUTH_INPUTS
 COMMON = {
     1: "Neg Reciprocal Sqr Sqrt Abs Exp Log Log1p GammaLn DisconnectedGrad Sign IsInf Invert",
     2: "Add Sub Mul RoundedMul TrueDiv Maximum LT LE GT GE EQ NEQ AND OR",
-    3: "Switch",
+    3: "Switch MulAdd",
 }
 """Operations, by the number of their inputs."""
 RARE = {
@@ -33,7 +33,7 @@ _thread = threading.local()
 
 
 class Arguments(NamedTuple):
-    """Counts and addresses. The registers are those of `x`, the constants, and then the steps."""
+    """Counts, and the `id` of each array. The registers hold `x`, the constants, and the steps."""
 
     runs: Any
     """(run, 3): a code, its first step, and the step after its last."""
@@ -62,12 +62,11 @@ class Arguments(NamedTuple):
     """As `x`. The gradient of the weighted sum is added to it."""
 
 
-def registers(count: int) -> int:
-    """The address of this thread's room for so many registers and their adjoints."""
-    if getattr(_thread, "count", 0) < count:
-        _thread.room = scratch(2 * STRIP * count)
-        _thread.count, _thread.address = count, _thread.room.ctypes.data
-    return _thread.address
+def registers(count: int) -> np.ndarray:
+    """Room for so many registers and their adjoints, which each thread keeps."""
+    if len(getattr(_thread, "room", ())) < (size := 2 * STRIP * max(count, 1)):
+        _thread.room = scratch(size)
+    return _thread.room
 
 
 @cache
@@ -83,16 +82,16 @@ class _Writer:
         self.codes = codes
         self.assembler = assembler = Assembler(len(Arguments._fields))
         self.given = given = Arguments(*assembler.arguments)
-        self.values = assembler.memory(given.registers)
+        self.values = assembler.array(given.registers)
         self.first_step = given.n_places + given.n_constants
         self.n_registers = self.first_step + given.n_steps
         self.adjoints = self.values + self.n_registers * STRIP
         self.runs, self.inputs, self.outputs, self.places = (
-            assembler.memory(address, np.int32)
+            assembler.array(address, np.int32)
             for address in (given.runs, given.inputs, given.outputs, given.places)
         )
         for number in assembler.range(0, given.n_constants):
-            constant = assembler.memory(given.constants)[number]
+            constant = assembler.array(given.constants)[number]
             self.values[(given.n_places + number) * STRIP] = constant.spread(STRIP)
         for first in assembler.range(0, given.n_points, STRIP):
             self._read(first)
@@ -113,14 +112,14 @@ class _Writer:
         """Spare lanes repeat the last point, since stray numbers may be slow ones."""
         assembler, given = self.assembler, self.given
         for lane in assembler.range(0, STRIP):
-            x = assembler.memory(given.x) + (first + lane).at_most(given.n_points - 1) * given.size
+            x = assembler.array(given.x) + (first + lane).at_most(given.n_points - 1) * given.size
             for number in assembler.range(0, given.n_places):
                 self.values[number * STRIP + lane] = x[self.places[number]]
 
     def _write(self, first: Value) -> None:
         assembler, given = self.assembler, self.given
         for lane, point in self._points(first):
-            result = assembler.memory(given.result) + point * given.n_outputs
+            result = assembler.array(given.result) + point * given.n_outputs
             for number in assembler.range(0, given.n_outputs):
                 result[number] = self.values[self.outputs[number] * STRIP + lane]
 
@@ -130,18 +129,18 @@ class _Writer:
             self.adjoints[register * STRIP] = assembler.number(0)
         for lane, point in self._points(first):
             turn = point - point // given.n_weights * given.n_weights
-            weights = assembler.memory(given.weights) + turn * given.n_outputs
+            weights = assembler.array(given.weights) + turn * given.n_outputs
             total = Variable(assembler.number(0, 1))
             for number in assembler.range(0, given.n_outputs):
                 place, weight = self.outputs[number] * STRIP + lane, weights[number]
                 total.value += weight.differs(0).choose(weight * self.values[place], 0)
                 self.adjoints.add(place, weight)
-            assembler.memory(given.result).add(point, total.value)
+            assembler.array(given.result).add(point, total.value)
 
     def _add_gradient(self, first: Value) -> None:
         assembler, given = self.assembler, self.given
         for lane, point in self._points(first):
-            grad = assembler.memory(given.grad) + point * given.size
+            grad = assembler.array(given.grad) + point * given.size
             for number in assembler.range(0, given.n_places):
                 grad.add(self.places[number], self.adjoints[number * STRIP + lane])
 

@@ -138,6 +138,7 @@ OPERATIONS = {
     "Sub": Operation(operator.sub, lambda i, *_: -1 if i else 1),
     "Neg": Operation(operator.neg, lambda *_: -1),
     "Mul": Operation(operator.mul, lambda i, y, a, b: a if i else b),
+    "MulAdd": Operation(lambda a, b, c: a * b + c, lambda i, y, a, b, c: (b, a, 1)[i]),
     "TrueDiv": Operation(operator.truediv, lambda i, y, a, b: (-y if i else 1) / b, True),
     "Reciprocal": Operation(lambda x: 1 / x, lambda i, y, x: -y * y, True),
     "Sqr": Operation(lambda x: x * x, lambda i, y, x: x + x),

@@ -172,6 +172,7 @@ class _Certificate:
         objective, run = self.objective, self.run
         if not len(points):
             return False
+        points = run.u + objective.m_step.capped(run.u[None], points - run.u, run.grad[None])
         gains = (objective.logps(points) - run.objective) / objective.weight_scale
         gains[~np.isfinite(gains)] = -np.inf
         if gains.max() < max(ASCENT, self.tolerance):

@@ -26,6 +26,8 @@ from pymc_em.optimize.thresholds import (
 ROUND_WORK = 1_500_000
 """Starts share a pass, so a round takes as many as keep it near this size."""
 ROUND_SIZES = (5, 40)
+SLOWEST = 4
+"""A round need not wait for one in so many of its starts."""
 UNLABELLED_WORK = 16_000
 """The same without labels, where further starts seldom find anything."""
 
@@ -66,7 +68,7 @@ def climb_to_dense_clusters(
     initializer, lead = Initializer(context, context.base_point, rng), full_runs.best or lead
     while True:
         moves = moves_from(initializer, lead)
-        if starts := [start for own in moves for start in own.to_dense_clusters()]:
+        if starts := [start for own in moves for start in own.to_dense_clusters(-np.inf)]:
             full_runs.enter(initializer.points(starts), [start.origin for start in starts])
         if not (best := full_runs.best) or lead in full_runs.reached(best):
             return
@@ -123,19 +125,21 @@ class Explorer:
         if n_starts is None and self._hopeless():
             return
         size = min(self.first_size, (n_starts or MOST_STARTS) - len(multistart.runs))
-        while size > 0:
+        while size > 0 or multistart.unfinished:
             n_before = len(multistart.runs)
-            self._round(size, first)
+            self._round(size, first, waits=first or bool(n_starts))
             if not (self.is_rugged or n_starts):
                 multistart.certify(every=True)
             lead, first = multistart.lead, False
             if not n_starts and self._is_spent(lead):
-                return
+                size = 0
+                continue
             if lead and self.lead not in multistart.reached(lead):
                 self.lead, self.n_before, self.moves = lead, n_before, []
             wanted = n_starts - len(multistart.runs) if n_starts else self._wanted()
             # A round cannot build on its own gains, so it is small while those are frequent.
-            size = min(wanted, self.round_size, max(2 * FIRST_ROUND, self._n_fruitless))
+            room = self.round_size - len(multistart.unfinished)
+            size = min(wanted, room, max(2 * FIRST_ROUND, self._n_fruitless))
 
     @property
     def _n_fruitless(self) -> int:
@@ -186,10 +190,25 @@ class Explorer:
             self.moves = moves_from(self.initializer, self.lead, diagnosis)
             logp = self.lead.objective
             self.planned = [
-                s for own in self.moves for s in own.to_dense_clusters() + own.to_bumps(logp)
+                s for own in self.moves for s in own.to_dense_clusters(logp) + own.to_bumps(logp)
             ]
 
-    def _round(self, size: int, first: bool) -> None:
+    def _round(self, size: int, first: bool, waits: bool = True) -> None:
+        """Unless it `waits` for them, its slowest runs go on as starts of the next one.
+
+        A pass for a few starts takes nearly as long as one for many.
+        """
+        slow = self.multistart.unfinished
+        u, origins = self._starts(size, first) if size else ([], [])
+        is_hurried = not (waits or self.objective.is_costly) and self.multistart.best
+        self.multistart.enter(
+            np.array([*u, *(run.u for run in slow)]),
+            [*origins, *(run.origin for run in slow)],
+            [*[None] * len(u), *slow],
+            size // SLOWEST if is_hurried else 0,
+        )
+
+    def _starts(self, size: int, first: bool) -> tuple[np.ndarray, list[str]]:
         own_start = self.objective.model_graph.own_start
         special = [("initvals", self.given), ("initval", own_start)] if first else []
         special = [(name, x) for name, x in special if not np.isnan(x).all()][:size]
@@ -203,7 +222,7 @@ class Explorer:
         if first and not np.isnan(self.given).all():
             for start in range(1, size - len(special), 2):
                 u[start], origins[start] = self._completed(self.given, u[start]), "initvals"
-        self.multistart.enter(u, origins)
+        return u, origins
 
     def _completed(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
         space = self.objective.space

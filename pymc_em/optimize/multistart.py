@@ -10,7 +10,7 @@ from pymc_em.optimize.certificate import certify
 from pymc_em.optimize.context import SearchContext
 from pymc_em.optimize.degeneracy.diagnosis import Diagnosis, diagnose
 from pymc_em.optimize.em_objective import EMObjective
-from pymc_em.optimize.solvers.em import NEVER, AcceleratedEM
+from pymc_em.optimize.solvers.em import NEVER, SHORT_TOL, AcceleratedEM, Until
 from pymc_em.optimize.solvers.run import Run, Status
 from pymc_em.optimize.solvers.support import relabelled_inside
 from pymc_em.optimize.thresholds import (
@@ -25,7 +25,6 @@ from pymc_em.optimize.thresholds import (
 )
 from pymc_em.settings import SearchOptions
 
-SHORT_TOL = 2e-3
 LEADING_RUN, SHORT_RUN = 60, 150
 PAUSES = (6, 15, 23, 33, 45, 60, 80, 110, 150, 220, 400, 1000, 2500, NEVER)
 """After so many moves, the runs that collapse or lag hopelessly are dropped."""
@@ -50,6 +49,7 @@ class MultiStart:
         self.observe, self.make_solver = observe, make_solver or context.make_solver
         self.runs: list[Run] = []
         self.finished: set[Run] = set()
+        self.unfinished: list[Run] = []
         self._diagnoses: dict[Run, tuple[int, Diagnosis]] = {}
         self._certified: dict[Run, tuple[float, int]] = {}
         """Each certified run's objective before that, and its iterations after."""
@@ -138,7 +138,8 @@ class MultiStart:
         """
         if not (best := self.best):
             return 1.0
-        scores = np.sort([self.score(run) for run in self.runs if run.points])
+        ended = (run for run in self.runs if run.points and run not in self.unfinished)
+        scores = np.sort([self.score(run) for run in ended])
         apart = np.diff(scores, prepend=-np.inf, append=np.inf) > self._margin(best)
         gaps = (self.score(best) - scores[apart[1:] & apart[:-1]]) / self.objective.weight_scale
         if within < np.inf:
@@ -189,11 +190,23 @@ class MultiStart:
         return [run for run in self.runs if abs(self.score(run) - score) <= margin]
 
     def enter(
-        self, u: np.ndarray, origins: Sequence[str], parents: Sequence[Run] | None = None
+        self,
+        u: np.ndarray,
+        origins: Sequence[str],
+        parents: Sequence[Run | None] | None = None,
+        n_left: int = 0,
     ) -> list[Run]:
-        """Climb from each start for as long as it might win."""
+        """Climb from each start for as long as it might win, or until only `n_left` are climbing.
+
+        Those are then `unfinished`.
+        """
         runs = [Run(o, parent=parents[i] if parents else None) for i, o in enumerate(origins)]
+        for run in runs:
+            if run.parent in self.unfinished:
+                self.runs.remove(run.parent)
+                run.n_passes = run.parent.n_passes
         self.runs += runs
+        self.unfinished = []
         options = self.options
         if self.objective.prior.support.factors:
             swaps = [swap for symmetry in self.context.symmetries for swap in symmetry.swaps]
@@ -212,8 +225,10 @@ class MultiStart:
             if runs[0].status == Status.CONVERGED and not self.diagnosis(runs[0]).fault:
                 self.finished.add(runs[0])
                 solver.leader, starts = runs[0], starts[1:]
-        short = max(SHORT_TOL, options.tol), min(SHORT_RUN, options.max_iter)
-        self._advance(solver, starts, *short, drops=True)
+        # Where passes are cheap, contenders finish beside the others, and need none of their own.
+        tol = max(SHORT_TOL * self.objective.is_costly, options.tol)
+        left = self._advance(solver, starts, tol, min(SHORT_RUN, options.max_iter), True, n_left)
+        self.unfinished = [runs[start] for start in left]
         self._finish(solver)
         return runs
 
@@ -242,20 +257,26 @@ class MultiStart:
         tol: float,
         max_iter: int,
         drops: bool = False,
-    ) -> None:
-        """Climb, but give up on a run that heads for a collapse or a pole, and would creep on."""
+        n_left: int = 0,
+    ) -> np.ndarray:
+        """Climb, but give up on a run that heads for a collapse or a pole, and would creep on.
+
+        Returns the starts that are still climbing, of which there are at most `n_left`.
+        """
         runs = solver.runs
         done = min((runs[start].n_iter for start in starts), default=0)
         for pause in (pause for pause in PAUSES if pause > done) if tol else [NEVER]:
-            solver.advance(starts, tol, max_iter, pause)
+            bar = self._bar() - CONTENDER * self.objective.weight_scale if drops else -np.inf
+            solver.advance(starts, Until(tol, max_iter, pause, bar))
             if tol and pause > PAUSES[0]:
                 solver.abandon([start for start in starts if self._diverging(runs[start])])
             going = [runs[s].status == Status.RUNNING and runs[s].n_iter < max_iter for s in starts]
             starts = starts[np.array(going, bool)]
             if drops and starts.size:
                 starts = self._hopeful(solver, starts)
-            if not starts.size:
-                return
+            if len(starts) <= n_left * (pause > PAUSES[1]):
+                break
+        return starts
 
     def _diverging(self, run: Run) -> bool:
         if run.status != Status.RUNNING:
@@ -305,6 +326,7 @@ class MultiStart:
             done = self.finished.union(
                 run for run in known if best and run.objective <= best.objective
             )
+            done.update(self.unfinished)
             waiting = [i for i, run in enumerate(solver.runs) if run not in done]
             bar = best.objective if best else -np.inf
             hopes = np.array([self._hope(solver.runs[start]) for start in waiting])

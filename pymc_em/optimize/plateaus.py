@@ -127,12 +127,12 @@ def _follow(
 ) -> tuple[float, float, bool, float]:
     """How far along `move` it is highest, that logp, whether it fell, and how far it was level."""
     best, together = 0.0, 1 if objective.is_costly else STRIDES_PER_PASS
-    plateau = 0.0
+    plateau, was_level = 0.0, False
     last, level, rounding = logp, False, ASCENT * objective.weight_scale
     for distances in np.arange(1.0, LONGEST_SCAN + 1).reshape(-1, together):
         for distance, found in zip(distances, objective.logps(u + distances[:, None] * move)):
             change = abs(found - last)
-            if level and rounding < change < np.inf:
+            if (was_level := was_level or level) and rounding < change < np.inf:
                 noise = _noise(objective, u + distance * move, move)
                 if noise > FALL / 10 * objective.weight_scale and noise > change / 10:
                     return best, logp, False, plateau

@@ -62,6 +62,8 @@ their spread.
 """
 JITTER = 8 * 2.0**-52
 """A density that changes when the parameters move by this share has run into rounding."""
+NOISY = 0.1
+"""In nats. An objective that the last digits of a shape move by more is rounding error."""
 SUNK, VANISHING, VANISHED = 7.0, 14.0, 36.0
 """A scale that shrank by these logarithms is a thousandth of what it was, a millionth, or lost in
 rounding. The further it has shrunk, the less other evidence of a collapse is needed."""

@@ -41,11 +41,11 @@ def _index(model: pm.Model, own: str, dim: str | None, length: int) -> Any:
 
 def coordinate(dim: str, labels: Sequence[Any]) -> xr.Variable:
     """The labels with their own types. Those that netCDF has no type for are saved as text."""
+    if all(isinstance(label, str) for label in labels):
+        return xr.Variable(dim, np.array(labels, str))
     index = pd.Index(list(labels), tupleize_cols=False)
     if isinstance(index.dtype, np.dtype) and index.dtype != object:
         return xr.Variable(dim, index.to_numpy())
-    if all(isinstance(label, str) for label in labels):
-        return xr.Variable(dim, np.array(labels, str))
     # NumPy's fixed-width text would take a tuple for a row of values.
     text = "T" if any(isinstance(label, tuple) for label in labels) else "U"
     objects = pd.Index(list(labels), object, tupleize_cols=False)

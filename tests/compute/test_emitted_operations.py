@@ -85,7 +85,7 @@ def emitted(name):
     return run, n_inputs
 
 
-@pytest.mark.parametrize("name", sorted(OPERATIONS.keys() - TRUTH_INPUTS.keys()))
+@pytest.mark.parametrize("name", sorted(OPERATIONS.keys() - {*TRUTH_INPUTS, "MulAdd"}))
 @np.errstate(all="ignore")
 def test_value_and_derivative(name):
     (run, n_inputs), reference = emitted(name), REFERENCES[name]

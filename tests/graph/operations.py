@@ -124,6 +124,7 @@ REWRITTEN = {
     "square of a flag": (lambda x: x**2 + x, "b"),
     "known branch": (lambda x, y: pt.switch(np.True_, x, y) + x, "bf"),
     "known flags": (lambda x: (x | np.True_) & (x & np.True_) & ~(x & np.False_), "b"),
+    "opposite flag": (lambda x: ~(x > 0), "f"),
     "idle numbers": (lambda x: (x + 0.0) * 1.0 / 1.0 - 0.0, "f"),
     "reciprocal twice": (lambda x: 2 / pt.reciprocal(3 * x), "f"),
     "log of a rate": (lambda x: pt.log(3 * pt.exp(x)), "f"),

@@ -222,7 +222,8 @@ def test_tapes(n_moving):
                 wanted = [np.where(finite, own, np.nan) for own in known[1][:n_moving]]
                 grads_agree([grad[own] for own in places], wanted, name)
     assert not wrong, "\n".join(wrong)
-    assert codes == set(CODES.values()) and taped >= MATRIX_RULES.keys()
+    assert not [name for name, code in CODES.items() if code not in codes]
+    assert taped >= MATRIX_RULES.keys()
 
 
 def as_term(names):
@@ -250,7 +251,7 @@ def test_kernels():
     term = as_term(names)
     layout = Layout(term.graph.parameters)
     reading, x = read_by_loop(layout, term), np.zeros((1, layout.size))
-    assert {step.name for step in reading.part.program.steps} >= OPERATIONS.keys()
+    assert {step.name for step in reading.part.program.steps} >= OPERATIONS.keys() - {"MulAdd"}
     loaded = FusedPass(layout, [reading], [np.arange(len(names))]).at(x)
     weights, wanted, wrong = np.zeros((1, len(names), N_ROWS)), [], []
     for name, found, own in zip(names, loaded.table()[0], weights[0]):

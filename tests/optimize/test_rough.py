@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import optimize, stats
 
 import pymc_em
 from tests.plain import estimate, fit, scalar
@@ -98,6 +98,7 @@ def test_student_components_tend_to_normal_ones():
     idata = fit(model)
     assert scalar(idata, "success")
     assert scalar(idata) == pytest.approx(limit, abs=1e-3)
+    assert "nu[0]" in scalar(idata, "message") and "nu[1]" in scalar(idata, "message")
 
 
 @pytest.mark.slow
@@ -108,4 +109,7 @@ def test_a_long_move_does_not_land_where_log_gammas_have_no_digits():
         pm.Binomial("y", 90, pm.Beta("p", mean * size, (1 - mean) * size, shape=18), observed=hits)
         em = pymc_em.EM(objective="mle")
     result = em.fit(n_starts=60, random_seed=0, progressbar=False).optimizer_result
-    assert result["success"] and result["start_objective"].max() < 0
+    best = optimize.minimize(lambda u: -stats.betabinom.logpmf(hits, 90, *np.exp(u)).sum(), [1, 2])
+    assert result["success"] and result["log_likelihood"] == pytest.approx(-best.fun, abs=1e-3)
+    with pytest.raises(pymc_em.DegenerateFitError, match="'log_size' has gone so far"):
+        em.fit(initvals={"mean": 0.3, "log_size": 36.0}, progressbar=False)

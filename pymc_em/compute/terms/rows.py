@@ -3,17 +3,18 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from pymc_em.compute.q import QTerm
 from pymc_em.compute.threads import in_threads
+from pymc_em.graph.function import Function
 from pymc_em.graph.tape import Tape
 from pymc_em.limits import LIMITS
 from pymc_em.model.types.space import Layout
-from pymc_em.model.types.term import TermGraph
+from pymc_em.model.types.term import TermGraph, for_each_graph
 
 BLOCK_ELEMENTS = 2**16
 """The size of one temporary array, chosen so that a few of them fit the cache."""
@@ -97,8 +98,22 @@ class LastingRows(Rows):
     def tape(self) -> Tape | None:
         if math.prod(self._extent) > LIMITS.most_tape_steps // 4:
             return None
-        places = self.layout.unpack(np.arange(self.layout.size))
-        return self.graph.forward.tape([places[p.name] for p in self.graph.parameters], self.arrays)
+        contents = tuple((array.dtype, array.shape, array.tobytes()) for array in self.arrays)
+        return _tapes(self.graph)(self.graph.forward, self.layout, contents)
+
+
+@for_each_graph
+def _tapes(graph: TermGraph) -> Callable[[Function, Layout, tuple], Tape | None]:
+    """The latest few, since the passes, the probes and the posterior mostly have the same rows."""
+    names = [parameter.name for parameter in graph.parameters]
+
+    @lru_cache(4)
+    def recorded(forward: Function, layout: Layout, contents: tuple) -> Tape | None:
+        places = layout.unpack(np.arange(layout.size))
+        arrays = [np.frombuffer(data, dtype).reshape(shape) for dtype, shape, data in contents]
+        return forward.tape([places[name] for name in names], arrays)
+
+    return recorded
 
 
 @dataclass(frozen=True)

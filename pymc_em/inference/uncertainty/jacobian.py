@@ -14,7 +14,7 @@ from pymc_em.model.parameters.lkj import is_lkj, lkj_log_jacobian
 from pymc_em.model.types.space import ParameterSpace, TransformKind
 from pymc_em.model.types.term import Factor
 from pymc_em.optimize.em_objective import EMObjective
-from pymc_em.optimize.solvers.em import AcceleratedEM
+from pymc_em.optimize.solvers.em import AcceleratedEM, Until
 from pymc_em.optimize.solvers.run import Run
 from pymc_em.settings import SearchOptions
 
@@ -35,7 +35,7 @@ def find_modes(
     u = np.nan_to_num(objective.space.unconstrain(x), neginf=-10, posinf=10)
     runs = [Run("draw") for _ in u]
     solver = AcceleratedEM(objective, objective.off_boundary(u), runs, options)
-    solver.advance(np.arange(len(u)), options.tol, options.max_iter)
+    solver.advance(np.arange(len(u)), Until(options.tol, options.max_iter))
     return runs
 
 

@@ -54,8 +54,8 @@ class Prior:
         if self._tape:
             return self._tape.weighted(x, np.ones(self._tape.shape))
         value, grad = np.zeros(x.shape[:-1]), np.zeros(x.shape)
-        with np.errstate(invalid="ignore", over="ignore"):
-            for group in self._groups:
+        for group in self._groups:
+            with np.errstate(invalid="ignore", over="ignore"):
                 group.add_to(value, grad, x)
         return value, grad
 

@@ -8,10 +8,12 @@ from pymc.distributions.distribution import support_point
 from pymc.distributions.multivariate import ZeroSumNormalRV
 from pymc.logprob import transforms as kinds
 from pytensor.graph import Variable
+from pytensor.tensor.random.op import RandomVariable
 from scipy.special import expit
 
 from pymc_em.graph.freeze import Freezer
 from pymc_em.graph.uncompiled import uncompiled
+from pymc_em.model.reading.mixtures import with_inputs
 from pymc_em.model.types.contrasts import Contrasts
 from pymc_em.model.types.variables import Domain
 
@@ -88,6 +90,15 @@ def typical_value(rv: Variable, known: dict[Variable, Variable]) -> np.ndarray |
     try:
         # Warning filters belong to the process too, so they need the same turns.
         with uncompiled(), warnings.catch_warnings(action="ignore"):
-            return Freezer(known).value(support_point(rv))
+            freezer = Freezer(known)
+            return freezer.value(support_point(_with_known_size(rv, freezer)))
     except NotImplementedError:
         return None
+
+
+def _with_known_size(rv: Variable, freezer: Freezer) -> Variable:
+    """PyTensor would rewrite a graph of the size for each array that is filled to it."""
+    if not isinstance(rv.owner.op, RandomVariable):
+        return rv
+    rng, size, *parameters = rv.owner.inputs
+    return with_inputs(rv, [rng, freezer(size), *parameters])

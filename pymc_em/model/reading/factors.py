@@ -42,6 +42,7 @@ class FactorReader:
         self.potentials: dict[str, PotentialRole] = {}
         self.freezer = Freezer(checks=model.check_bounds)
         self._values = {source.handle: roles.values[source.name] for source in roles.sources}
+        self._conditionals: dict[Variable, Variable] = {}
 
     def in_values(self, variables: list[Variable]) -> list[Variable]:
         """The graphs with each random variable of the model replaced by its value."""
@@ -49,7 +50,9 @@ class FactorReader:
 
     def conditional(self, source: ModelVariable) -> Variable:
         """The source's distribution given the values of its parents."""
-        return with_inputs(source.rv, self.in_values(source.rv.owner.inputs))
+        if (rv := source.rv) not in self._conditionals:
+            self._conditionals[rv] = with_inputs(rv, self.in_values(rv.owner.inputs))
+        return self._conditionals[rv]
 
     def factors(self, priors: bool) -> list[Factor]:
         factors = []

@@ -1,5 +1,6 @@
 """The parameters as flat vectors: `x` on their own scale, and `u`, free and unconstrained."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -30,6 +31,9 @@ class TransformKind(IntEnum):
     LOGIT = 2
     SIMPLEX = 3
     OTHER = 4
+
+
+_MAPPED = TransformKind.LOG, TransformKind.LOGIT, TransformKind.SIMPLEX
 
 
 class Layout:
@@ -104,6 +108,13 @@ def shortest_turn(gap: np.ndarray) -> np.ndarray:
     return (gap + np.pi) % (2 * np.pi) - np.pi
 
 
+def _nearest(shape: tuple[int, ...], other: tuple[int, ...]) -> np.ndarray:
+    """For each element of an array, the one of another that it has most to do with."""
+    if len(shape) != len(other) or not shape:
+        return np.arange(size := math.prod(shape)) * (size == math.prod(other))
+    return np.ravel_multi_index(tuple(np.indices(shape)), other, "clip").ravel()
+
+
 def _index(positions: np.ndarray) -> np.ndarray | slice | None:
     """The quickest index for these rising positions; None if there are none."""
     if not positions.size:
@@ -125,8 +136,8 @@ class ParameterSpace:
         for name, at in layout.slices.items():
             free = at.start + np.flatnonzero(np.isnan(fixed[at]))
             transformed = supports[name].transformed
-            if transformed and free.size and transformed.shape != layout.parameters[name].shape:
-                free = np.full(int(np.prod(transformed.shape)), at.start)
+            if transformed and free.size:
+                free = at.start + _nearest(transformed.shape, layout.parameters[name].shape)
             width = (layout.parameters[name].shape or (1,))[-1]
             places.append(free)
             groups.append(free - (free - at.start) % width)
@@ -151,8 +162,7 @@ class ParameterSpace:
                 self.span[block] = left[self.places[block] - layout.slices[name].start]
         self._direct = np.flatnonzero(self.scale != TransformKind.OTHER)
         self._plain = self.scale == TransformKind.IDENTITY
-        kinds = TransformKind.LOG, TransformKind.LOGIT, TransformKind.SIMPLEX
-        self._log, self._logit, self._simplex = (_index(self.where[kind]) for kind in kinds)
+        self._log, self._logit, self._simplex = (_index(self.where[kind]) for kind in _MAPPED)
         self._is_standard = len(self._direct) == self.size == layout.size and not (
             self.origin.any() or (self.span != 1).any()
         )
@@ -268,23 +278,27 @@ class ParameterSpace:
 
     @cached_property
     def _tape(self) -> Tape | None:
-        """Of `constrain`, if PyMC's transforms take part: NumPy runs those in many calls."""
-        return record(self.size, self._recorded) if self._transformed else None
+        return record(self.size, self._recorded)
 
     def _recorded(self, recorder: Recorder) -> np.ndarray:
-        apply, constants, u = recorder.apply, recorder.constants, np.arange(self.size)
-        values = u.copy()
-        for name, at in (("Exp", self._log), ("Sigmoid", self._logit)):
-            if at is not None:
-                values[at] = apply(name, u[at])
-        for at in np.split(self.where[TransformKind.SIMPLEX], self._starts)[1:]:
+        """The steps of `constrain`."""
+        apply, constants, values = recorder.apply, recorder.constants, np.arange(self.size)
+        logs, logits, simplex = (self.where[kind] for kind in _MAPPED)
+        values[logs] = apply("Exp", logs)
+        values[logits] = apply(
+            "Reciprocal", apply("Add", constants(1), apply("Exp", apply("Neg", logits)))
+        )
+        widths = np.bincount(self._groups)[self._groups]
+        for width in set(widths.tolist()):
+            at = simplex[widths == width].reshape(-1, width).T
             top = apply("DisconnectedGrad", recorder.combine("Maximum", at))
             weights = apply("Exp", apply("Sub", at, top))
             values[at] = apply("TrueDiv", weights, recorder.combine("Add", weights))
-        x = constants(self.fixed).copy()
-        x[self.places] = apply(
-            "Add", constants(self.origin), apply("Mul", constants(self.span), values)
-        )
+        x = values
+        if not self._is_standard:
+            x, spanned = constants(self.fixed).copy(), apply("Mul", constants(self.span), values)
+            x[self.places] = apply("Add", constants(self.origin), spanned)
+        u = np.arange(self.size)
         for name, block, transformed in self._transformed:
             given = [u[block].reshape(transformed.shape), *self.layout.unpack(x).values()]
             x[self.layout.slices[name]] = transformed.backward.recorded(recorder, given).ravel()

@@ -20,7 +20,7 @@ from pymc_em.optimize.labels.components import ComponentSet
 from pymc_em.optimize.labels.relabelling import Symmetry
 from pymc_em.optimize.objective import Objective
 from pymc_em.optimize.pooling import start_q
-from pymc_em.optimize.solvers.em import AcceleratedEM
+from pymc_em.optimize.solvers.em import AcceleratedEM, Until
 from pymc_em.optimize.solvers.run import Run
 from pymc_em.settings import SearchOptions
 
@@ -60,7 +60,7 @@ class Batch:
         full, options, every = self.context.full, self.options, np.arange(len(self.stack))
         solver, runs = StackedEM(full, self.stack, 1, options), [Run("initvals") for _ in every]
         solver.begin(slice(None), np.tile(full.space.unconstrain(x), (len(runs), 1)), runs)
-        solver.advance(every, options.tol, min(options.max_iter, FIRST_CLIMB))
+        solver.advance(every, Until(options.tol, min(options.max_iter, FIRST_CLIMB)))
         good = [number for number, run in enumerate(runs) if has_converged(run)]
         for test in (self.are_proper, self.are_certified):
             passed = test(good, [runs[number] for number in good]) if good else []

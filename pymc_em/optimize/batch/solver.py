@@ -9,7 +9,7 @@ import numpy as np
 from pymc_em.estep.contract import Stack
 from pymc_em.optimize.batch.lockstep import PENDING, Lockstep
 from pymc_em.optimize.em_objective import EMObjective
-from pymc_em.optimize.solvers.em import NEVER, AcceleratedEM
+from pymc_em.optimize.solvers.em import AcceleratedEM, Until
 from pymc_em.optimize.solvers.run import Run
 from pymc_em.settings import SearchOptions
 
@@ -47,8 +47,8 @@ class SharedEM(AcceleratedEM):
         whole.begin(slice(first, first + len(u)), u, runs)
         self.n_iter = whole.n_iter[first : first + len(u)]
 
-    def advance(self, starts: np.ndarray, tol: float, max_iter: int, pause: int = NEVER) -> None:
-        if (due := self.whole.aim_for(self.first + starts, tol, max_iter, pause)).size:
+    def advance(self, starts: np.ndarray, until: Until) -> None:
+        if (due := self.whole.aim_for(self.first + starts, until)).size:
             self.whole.climbing[self.number, due - self.first] = True
             self.lockstep.ask(self.number, self.whole.serve, None)
 

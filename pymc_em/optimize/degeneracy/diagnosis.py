@@ -7,13 +7,14 @@ import numpy as np
 
 from pymc_em.estep.contract import Posterior
 from pymc_em.model.properties.coordinates import find_log_scales
+from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.types.space import TransformKind
 from pymc_em.optimize.degeneracy.collapse import Collapse, find_collapse
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.labels.components import ComponentSet, nodes_in_state
 from pymc_em.optimize.solvers import boundary
 from pymc_em.optimize.solvers.run import Run, Status
-from pymc_em.optimize.thresholds import DUPLICATE, EMPTY, JITTER, SUNK, VANISHED, VANISHING
+from pymc_em.optimize.thresholds import DUPLICATE, EMPTY, JITTER, NOISY, SUNK, VANISHED, VANISHING
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Diagnosis:
     """What is wrong with an end point, if anything."""
 
     fault: str | None = None
-    """"collapsed", "empty", "duplicated", "prior pole" or "impossible"."""
+    """"collapsed", "empty", "duplicated", "prior pole", "rounding error" or "impossible"."""
     collapse: Collapse | None = None
     component_set: ComponentSet | None = None
     states: tuple[int, ...] = ()
@@ -87,6 +88,8 @@ def diagnose(objective: EMObjective, component_sets: Sequence[ComponentSet], run
         return Diagnosis("collapsed", position=position)
     if (position := _vanished_scale(objective, run, shaken)) is not None:
         return Diagnosis("collapsed", position=position)
+    if (position := _lost_shape(objective, run)) is not None:
+        return Diagnosis("rounding error", position=position)
     if n_emptied:
         vanished |= sticks & (boundary.distance(space, run.u) < boundary.NEAR / objective.work)
     return Diagnosis(
@@ -148,6 +151,18 @@ def _poles(objective: EMObjective, run: Run, shaken: np.ndarray) -> np.ndarray:
         deeper = space.constrain(u := space.bounded(run.u - 100 * loose))
         sinking |= loose & (space.gradient(u, deeper, prior(deeper)[1]) < -1e-3)
     return outward & (at_bound | sinking | (scale & rounded))
+
+
+def _lost_shape(objective: EMObjective, run: Run) -> int | None:
+    """Where in `x` lies the largest shape, if log-gammas have left the objective no digits."""
+    space = objective.space
+    if objective.noisy or not (at := coordinates_of(space, objective.smoothness.shapes)).size:
+        return None
+    points = np.tile(run.u, (3, 1))
+    points[:, at] *= 1 + 1e-12 * np.arange(3)[:, None]
+    noise = np.ptp(objective.logps(points))
+    lost = noise > NOISY * objective.weight_scale + 1e-7 * abs(run.objective)
+    return int(space.places[at[np.abs(run.u - objective.pooled)[at].argmax()]]) if lost else None
 
 
 def _sunk_scale(objective: EMObjective, run: Run) -> int | None:

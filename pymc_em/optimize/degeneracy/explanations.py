@@ -21,7 +21,7 @@ def explain(
     counts = Counter(diagnosis.fault for diagnosis in diagnoses)
     tally = ", ".join(f"{fault}: {count}" for fault, count in counts.most_common())
     causes = [fault_in_data(objective, component_sets)] if set(counts) != {"prior pole"} else []
-    for fault in ("collapsed", "prior pole", "duplicated", "empty", "impossible"):
+    for fault in ("collapsed", "prior pole", "duplicated", "empty", "rounding error", "impossible"):
         if counts[fault] >= 0.1 * len(diagnoses):
             described = Counter(describe(objective, v) for v in diagnoses if v.fault == fault)
             causes.append(described.most_common(1)[0][0])
@@ -46,6 +46,12 @@ def describe(objective: EMObjective, diagnosis: Diagnosis) -> str:
             f"'{objective.space.layout.label(diagnosis.position)}'. Look for repeated rows or "
             f"collinear columns, use fewer latents or components, hold that scale with `fixed=`, "
             f"or {BOUND}."
+        )
+    if diagnosis.fault == "rounding error":
+        return (
+            f"'{objective.space.layout.label(diagnosis.position)}' has gone so far that the "
+            "log-probability is mostly rounding error. Use the distribution that it tends to, "
+            'or give it a prior that holds it back, with objective="map".'
         )
     if diagnosis.fault == "prior pole":
         name = objective.space.layout.label(diagnosis.position)

@@ -117,17 +117,14 @@ class Symmetry:
 
 def find_symmetries(objective: EMObjective, component_set: ComponentSet) -> list[Symmetry]:
     """The sets of two or more interchangeable states."""
-    states, places, found = component_set.components.tolist(), objective.space.places, []
-    if len(left := states) < 2:
+    states, places = component_set.components.tolist(), objective.space.places
+    if len(states) < 2:
         return []
-    probe = _Probe(objective, component_set, np.empty(0, int))
-    if len(states) > FEW_STATES and (every := probe.all_swaps(states)):
-        return [Symmetry(component_set, tuple(states), every)]
-    while len(left) > 1:
-        swaps = {state: swap for state in left if (swap := probe.swap(left[0], state))}
-        if len(swaps) > 1:
-            found.append(Symmetry(component_set, tuple(swaps), tuple(swaps.values())))
-        left = [state for state in left if state not in swaps]
+    found = _Probe(objective, component_set, np.empty(0, int)).symmetries(states)
+    if all(len(s.states) < len(states) for s in found):
+        # Equal values hide some parameters, as equal axes hide the turn of an ellipse.
+        others = _Probe(objective, component_set, np.empty(0, int), uneven=True).symmetries(states)
+        found = max(found, others, key=lambda own: sum(len(s.states) - 1 for s in own))
     mixed = np.flatnonzero((component_set.weights & ~component_set.own.any(0))[places])
     if all(len(s.states) < len(states) for s in found) and 0 < len(mixed) < MOST_MIXED:
         probe, linear = _Probe(objective, component_set, mixed), []
@@ -142,11 +139,21 @@ def find_symmetries(objective: EMObjective, component_set: ComponentSet) -> list
 class _Probe:
     """Takes Q's gradient under random responsibilities, at a point that no trade moves."""
 
-    def __init__(self, objective: EMObjective, component_set: ComponentSet, mixed: np.ndarray):
+    def __init__(
+        self,
+        objective: EMObjective,
+        component_set: ComponentSet,
+        mixed: np.ndarray,
+        uneven: bool = False,
+    ):
         self.objective, self.component_set, self.mixed = objective, component_set, mixed
         space, pooled, rng = objective.space, objective.pooled, np.random.default_rng(0)
         self.still = np.full((3 + len(mixed), space.size), 0.3)
         self.still[:, mixed] = 0
+        if uneven:  # Each state's own coordinates take the same values in turn.
+            own = component_set.own[:, space.places]
+            own = np.vstack([own, ~(own.any(0) | component_set.weights[space.places])])
+            self.still += 0.1 * np.sin((own.cumsum(1) * own).sum(0))
         self.responsibilities = {
             v.name: rng.standard_gamma(0.5, (len(self.still), v.size, v.n_states), np.float32)
             for v in objective.problem.labels
@@ -159,6 +166,18 @@ class _Probe:
         self.u = pooled + rng.uniform(0.01, 0.1, space.size) * size
         """A point that every trade moves."""
         self.log_likelihood = self._log_likelihood(self.u)
+
+    def symmetries(self, states: list[int]) -> list[Symmetry]:
+        """The sets among these states whose trades only reorder the coordinates."""
+        if len(states) > FEW_STATES and (every := self.all_swaps(states)):
+            return [Symmetry(self.component_set, tuple(states), every)]
+        found = []
+        while len(states) > 1:
+            swaps = {state: swap for state in states if (swap := self.swap(states[0], state))}
+            if len(swaps) > 1:
+                found.append(Symmetry(self.component_set, tuple(swaps), tuple(swaps.values())))
+            states = [state for state in states if state not in swaps]
+        return found
 
     def all_swaps(self, states: list[int]) -> tuple[Relabelling, ...] | None:
         """Each state's trade with the first, from one trade and a rotation of all the others."""

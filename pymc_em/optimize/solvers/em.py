@@ -1,6 +1,7 @@
 """Climb from several starts in step, so that they share each pass over the data."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,19 @@ HESSIAN_LIFE = 6
 PATIENCE = 20
 MOST_COORDINATES = 300
 NEVER = 2**62
+SHORT_TOL = 2e-3
+"""For a run that cannot win."""
+
+
+class Until(NamedTuple):
+    """Where a climb stops: with less than `tol` nats left, or after `max_iter` iterations."""
+
+    tol: float
+    max_iter: int
+    pause: int = NEVER
+    """Or after so many moves, with those that failed, so all starts reach it in the same pass."""
+    bar: float = -np.inf
+    """Below this objective, `SHORT_TOL` is enough."""
 
 
 class AcceleratedEM:
@@ -55,9 +69,9 @@ class AcceleratedEM:
         self.tries, self.escapes, self.n_iter, self.idle = np.zeros((4, len(u)), int)
         """`tries` counts the accelerated moves still to try; at zero the move is EM's own."""
         self.ended, self.plain_until = np.zeros(len(u), bool), np.zeros(len(u), int)
-        self.tol = np.zeros(len(u))
+        self.tol, self.bar = np.zeros((2, len(u)))
         self.limit, self.pause, self.n_failed = np.zeros((3, len(u)), int)
-        """A start climbs until `tol` nats are left, for `limit` iterations, or `pause` moves."""
+        """With `tol` and `bar`, each start's `Until`."""
         self.hessians = np.zeros((len(u), objective.m_step.n_kept))
         self.stale_at = np.zeros(len(u), int)
         """The iteration at which each start's Hessians are to be measured again."""
@@ -88,15 +102,16 @@ class AcceleratedEM:
         """The objective for a point from each of these starts, or for any from a lone one."""
         return self.objective
 
-    def aim_for(self, starts: np.ndarray, tol: float, max_iter: int, pause: int) -> np.ndarray:
+    def aim_for(self, starts: np.ndarray, until: Until) -> np.ndarray:
         """Set where the starts are to stop, and return those that may have a way to go."""
-        tol, runs, due = tol * self.objective.weight_scale, self.runs, []
+        tol, max_iter, due = until.tol * self.objective.weight_scale, until.max_iter, []
         for start in starts[~self.ended[starts]].tolist():
-            run = runs[start]
+            run = self.runs[start]
             if self.tol[start] != tol or (run.status == Status.RUNNING and run.n_iter < max_iter):
                 run.status = Status.RUNNING
                 due.append(start)
-        self.tol[starts], self.limit[starts], self.pause[starts] = tol, max_iter, pause
+        self.tol[starts], self.limit[starts], self.pause[starts] = tol, max_iter, until.pause
+        self.bar[starts] = until.bar
         return np.array(due, int)
 
     def iterate(self, starts: np.ndarray) -> np.ndarray:
@@ -113,15 +128,11 @@ class AcceleratedEM:
             self._try_moves(batch)
         return starts
 
-    def advance(self, starts: np.ndarray, tol: float, max_iter: int, pause: int = NEVER) -> None:
-        """Iterate until less than `tol` nats are left, or each start has `max_iter` iterations.
-
-        A `pause` counts the moves that failed too, so all starts reach it in the same pass.
-        """
-        given, starts = starts[~self.ended[starts]], self.aim_for(starts, tol, max_iter, pause)
+    def advance(self, starts: np.ndarray, until: Until) -> None:
+        given, starts = starts[~self.ended[starts]], self.aim_for(starts, until)
         while starts.size:
             starts = self.iterate(starts)
-        if self.objective.prior.support.factors and tol > 0 and not self.options.hard:
+        if self.objective.prior.support.factors and until.tol > 0 and not self.options.hard:
             going = (self.value[given] > -np.inf) & (self.n_iter[given] < self.options.max_iter)
             for batch in self.objective.batches(given[going]):
                 for start in batch[support.is_blocked(self.objective, self.u[batch])]:
@@ -166,11 +177,14 @@ class AcceleratedEM:
         unvisited, ended = value == -np.inf, self.ended[starts]
         left = np.maximum(np.maximum(self.gain, self.left), self.left_before)[starts]
         may_end = (tol > 0) & ~(unvisited | ended)
+        short = SHORT_TOL * self.objective.weight_scale * (value < self.bar[starts])
+        tol = np.maximum(tol, short)
         arrived = may_end & (left < np.maximum(tol, ROUNDING * np.abs(value)))
         idle = may_end & (self.idle[starts] >= MOST_IDLE)
         if (arrived | idle).any():
             if self.accelerate and arrived.any():
                 arrived[arrived] = ~self._escape(starts[arrived])
+            self.tol[starts[arrived]] = tol[arrived]
             for start in starts[arrived].tolist():
                 self.runs[start].status = Status.CONVERGED
             for start in starts[idle & ~arrived]:
@@ -341,6 +355,6 @@ def climb_from(objective: EMObjective, u: np.ndarray, earlier: Run, options: Sea
     """A whole climb from one point, which takes over from an earlier run."""
     run = Run(earlier.origin, n_passes=earlier.n_passes)
     AcceleratedEM(objective, u[None], [run], options).advance(
-        np.arange(1), options.tol, options.max_iter
+        np.arange(1), Until(options.tol, options.max_iter)
     )
     return run

@@ -33,7 +33,7 @@ class Run:
     """The E-steps used up to each iteration."""
     n_passes: int = 0
     parent: "Run | None" = None
-    """The run on a coreset that this one continues."""
+    """The run that this one continues: on a coreset, or of an earlier round."""
     secants: tuple[np.ndarray, ...] = ()
     """What the climb learnt of the curvature, which holds on the whole data too."""
     axes: np.ndarray | None = None

@@ -33,8 +33,13 @@ def may_have_dense_clusters(problem: Problem) -> bool:
     )
 
 
-def dense_clusters(features: ClusteringFeatures, neg_logp: np.ndarray) -> list[np.ndarray]:
-    """The sites of each cluster that a fit with this `neg_logp` overlooks, the likeliest first."""
+def dense_clusters(
+    features: ClusteringFeatures, neg_logp: np.ndarray
+) -> list[tuple[float, np.ndarray]]:
+    """The gain and the sites of each cluster that a fit with this `neg_logp` overlooks.
+
+    The likeliest come first. One that fills the largest neighbourhood may gain any amount.
+    """
     n_sites, n_features = features.response.shape
     large = SIZES[2 * min(n_features, MOST_DIMENSIONS) + 2 < SIZES]
     sizes, candidates = np.unique(np.minimum(large, n_sites // 2)), []
@@ -46,11 +51,13 @@ def dense_clusters(features: ClusteringFeatures, neg_logp: np.ndarray) -> list[n
         gains = np.where(excess > np.log(DENSER), (sizes - 2) * (excess + np.expm1(-excess)), 0)
         for row in np.flatnonzero(gains.max(1) > np.log(n_sites) + 2):
             candidates.append((gains[row].max(), *sites_of(int(row), int(gains[row].argmax()))))
-    found: list[np.ndarray] = []
+    found: list[tuple[float, np.ndarray]] = []
     taken = np.zeros(n_sites, bool)
-    for _, nearest, sites in sorted(candidates, key=lambda found: -found[0]):
+    for gain, nearest, sites in sorted(candidates, key=lambda found: -found[0]):
         if len(found) < MOST_CLUSTERS and not taken[nearest].any():
-            found.append(sites)
+            found.append(
+                (gain * features.weights[sites].mean() if len(sites) < sizes[-1] else np.inf, sites)
+            )
             taken[sites] = True
     return found
 

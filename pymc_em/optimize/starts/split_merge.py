@@ -83,14 +83,22 @@ class SplitMerge:
         logps = self.initializer.objective.logps(self.initializer.points(merged))
         return states[logps.argmax()], logps.max()
 
-    def to_dense_clusters(self) -> list[InitialAssignment]:
-        """Give that state to each cluster. Softening would widen it."""
+    def to_dense_clusters(self, logp: float) -> list[InitialAssignment]:
+        """Give that state to each cluster that may take the objective above `logp`.
+
+        Softening would widen it.
+        """
         if not may_have_dense_clusters(self.initializer.objective.problem):
             return []
-        sites = np.arange(len(self.r))
         return [
-            self._given(np.isin(sites, c)) for c in dense_clusters(self.features, self.neg_logp)
+            self._given(np.isin(np.arange(len(self.r)), sites))
+            for gain, sites in dense_clusters(self.features, self.neg_logp)
+            if self._may_repay(gain, logp)
         ]
+
+    def _may_repay(self, gain: float, logp: float) -> bool:
+        """Whether a gain with the others held may outweigh the loss of that state, if all move."""
+        return 3 * gain > logp - self.cheapest[1] - self.initializer.objective.weight_scale
 
     def to_bumps(self, logp: float) -> list[InitialAssignment]:
         """Give it to each new bump that may take the objective above `logp`."""
@@ -103,13 +111,13 @@ class SplitMerge:
         if not may_have_dense_clusters(objective.problem):
             return []
         freed, without = self.cheapest
-        if (loss := logp - without) > (SPARE + 2 * (n_columns - 1)) * objective.weight_scale:
+        if logp - without > (SPARE + 2 * (n_columns - 1)) * objective.weight_scale:
             return []
         r, starts = self._without(freed), list[InitialAssignment]()
         for gain, own in bands(self.rng, features, r) if is_regression else bumps(features, r):
             unit = own / (np.linalg.norm(own) + 1e-300)
             is_new = not is_regression or all(unit @ other < ALIKE for other in self.tried)
-            if 3 * gain > loss - objective.weight_scale and is_new and len(starts) < MOST_BUMPS:
+            if self._may_repay(gain, logp) and is_new and len(starts) < MOST_BUMPS:
                 starts.append(self._given(own))
                 self.tried.append(unit)
         return starts
