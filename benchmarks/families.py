@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 import pymc as pm
-from measuring import duration, options, print_setting, table, timed
+from measuring import duration, in_turns, options, print_setting, table
 from sklearn.mixture import GaussianMixture
 
 import pymc_em
@@ -44,8 +44,8 @@ def main() -> int:
     warnings.simplefilter("ignore")
     print_setting("scikit-learn")
     row = table("Package", "Models", "CPU time", "Ratio", "Best by BIC")
-    peer = timed(lambda: theirs(sizes), 1 if quick else 3)
-    seconds, fits = timed(lambda: ours(families, sizes), 1)
+    sides = [lambda: theirs(sizes), lambda: ours(families, sizes)]
+    peer, (seconds, fits) = in_turns(sides, 1 if quick else 3)
     both = {"scikit-learn, ten starts": peer, "pymc_em": (seconds, fits["bic"])}
     for name, (seconds, bic) in both.items():
         best = pd.Series(bic).idxmin()
