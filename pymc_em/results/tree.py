@@ -44,7 +44,9 @@ def build_tree(
         groups["optimizer_result"]["log_likelihood_mcse"] = outcome.log_likelihood_error
     attrs = {"inference_library": "pymc_em", "inference_library_version": VERSION}
     kept = {n: g for n, g in groups.items() if g.data_vars or g.attrs or n == "latent_posterior"}
-    return xr.DataTree.from_dict({name: group.assign_attrs(attrs) for name, group in kept.items()})
+    tree = xr.DataTree()  # Its constructors would copy each group twice more.
+    tree.children = {name: xr.DataTree(group.assign_attrs(attrs)) for name, group in kept.items()}
+    return tree
 
 
 def optimizer_values(outcome: SearchResult, totals: Totals, unknown: list[str]) -> dict[str, Any]:

@@ -8,8 +8,10 @@ import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters, logpow
 from pymc.distributions.multivariate import quaddist_chol
 from pytensor.graph import Variable
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.type_other import NoneConst
 
-from pymc_em.model.reading.mixtures import Observation, opened
+from pymc_em.model.reading.mixtures import Observation, opened, with_inputs
 
 
 class PartlyObserved(Protocol):
@@ -110,4 +112,7 @@ def density(rv: Variable, observation: Observation) -> Variable:
     """The log-probability of each draw: PyMC's own, unless some of its cells are unseen."""
     if observation.seen is not None and (marginal := marginal_of(opened(rv))):
         return marginal(opened(rv), observation.value, observation.seen).logp()
+    if isinstance(rv.owner.op, RandomVariable) and not observation.censoring:
+        # The value has every axis, and PyMC would rewrite a graph of the size to broadcast to it.
+        rv = with_inputs(rv, [rv.owner.inputs[0], NoneConst, *rv.owner.inputs[2:]])
     return pm.logp(observation.censored(rv), observation.value, warn_rvs=False)

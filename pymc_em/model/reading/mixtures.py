@@ -146,7 +146,7 @@ def unmix(
     own = pt.minimum(label, freezer.shape(weights)[-1] - 1)
     log_weight = check_parameters(
         pt.switch(pt.eq(label, own), pt.log(pick(freezer(weights), own, -1)), -np.inf),
-        pt.isclose(weights.sum(-1), 1),
+        abs(weights.sum(-1) - 1) <= 1e-5 + 1e-8,  # PyMC's `isclose`, in far fewer steps.
         msg="the weights sum to 1",
     )
     *choices, chosen = (pick(freezer(table), own, label.ndim) for table in tables)
