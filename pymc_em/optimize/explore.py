@@ -190,7 +190,9 @@ class Explorer:
             self.moves = moves_from(self.initializer, self.lead, diagnosis)
             logp = self.lead.objective
             self.planned = [
-                s for own in self.moves for s in own.to_dense_clusters(logp) + own.to_bumps(logp)
+                s
+                for own in self.moves
+                for s in own.to_dense_clusters(logp) + own.to_bumps(logp) + own.to_lone_sites(logp)
             ]
 
     def _round(self, size: int, first: bool, waits: bool = True) -> None:

@@ -16,6 +16,8 @@ from pymc_em.optimize.thresholds import SPARE
 
 SPLIT = "split and merge"
 KINDS = (SPLIT, "re-seed", SPLIT, "slab", "swap", "re-seed")
+MOST_LONE_SITES, FEW_SITES = 8, 10
+"""So many sites are tried alone; or every one, if a state has at most this many on average."""
 ALIKE = 0.9
 """Two components' shares of the sites are taken for the same if they have this cosine."""
 
@@ -122,6 +124,24 @@ class SplitMerge:
                 self.tried.append(unit)
         return starts
 
+    def to_lone_sites(self, logp: float) -> list[InitialAssignment]:
+        """Give it, if it is spare, to each of the sites that fit worst: an outlier, or a group."""
+        objective, component_set = self.initializer.objective, self.component_set
+        n_rows = max(term.n_rows for term in objective.problem.terms)
+        collapses = self.initializer.has_own_scale(component_set) and n_rows < 3 * len(self.r)
+        if collapses or component_set.sparse or objective.problem.effects:
+            return []
+        if logp - self.cheapest[1] > SPARE * objective.weight_scale:
+            return []
+        sites = np.unique(-self.neg_logp, return_index=True)[1]
+        sites = sites if self._has_few_sites else sites[:MOST_LONE_SITES]
+        return [self._given(np.arange(len(self.r)) == site, origin="re-seed") for site in sites]
+
+    @property
+    def _has_few_sites(self) -> bool:
+        """Whether one site can hold its state's parameters near enough to keep itself there."""
+        return len(self.r) <= FEW_SITES * len(self.states)
+
     def to_halves(self) -> list[InitialAssignment]:
         """Give it half of each other state in turn, where random picks favour the heavy ones."""
         starts, freed = [], self.cheapest[0]
@@ -154,6 +174,8 @@ class SplitMerge:
         if kind == "swap" and not self.initializer.labelling.interchangeable(self.component_set):
             r, pair = self.r.copy(), self.rng.choice(len(self.states), 2, replace=False)
             r[:, pair] = r[:, pair[::-1]]
+        elif kind in ("slab", "swap") and self._has_few_sites:
+            kind, r = "reassign", self._reassigned()
         else:
             r = self._without(freed := self._to_free(True))
             if kind == "slab" and features.has_covariates:
@@ -188,6 +210,15 @@ class SplitMerge:
         heirs[:, freed] = 0
         return heirs / np.maximum(heirs.sum(1, keepdims=True), 1e-300)
 
+    def _reassigned(self) -> np.ndarray:
+        """The responsibilities with a few sites in their second best states, the closest first."""
+        r, (second, _) = self.r.copy(), np.argsort(self.r)[:, -2:].T
+        doubt = r[np.arange(len(r)), second]
+        for _ in range(self.rng.integers(1, 4)):
+            site = self._pick(doubt)
+            r[site], doubt[site] = self.states[second[site]], -np.inf
+        return r
+
     def _points(self) -> np.ndarray:
         return self.features.response if self.rng.random() < 0.7 else self.features.with_covariates
 
@@ -196,6 +227,8 @@ class SplitMerge:
         mass = weighted.sum(0)
         scores = self.neg_logp @ weighted / mass if self.rng.random() < 0.6 else mass
         state = self._pick(np.where(mass > 1e-6, scores, -np.inf), self.n_splits)
+        if self.rng.random() < 0.2:  # Two states that overlap may divide their sites in other ways.
+            state = int(self.overlap[freed].argmax())
         self.n_splits[state] += 1
         roll = self.rng.random()
         points = self.neg_logp[:, None] if roll < 0.25 else self._points()
