@@ -4,6 +4,7 @@ import numpy as np
 
 from pymc_em.optimize.context import SearchContext
 from pymc_em.optimize.jumps import scan_periodic
+from pymc_em.optimize.labels.components import ComponentSet
 from pymc_em.optimize.labels.ordering import favoured
 from pymc_em.optimize.multistart import MultiStart
 from pymc_em.optimize.solvers.run import Run
@@ -17,6 +18,7 @@ from pymc_em.optimize.thresholds import (
     FIRST_ROUND,
     FRUITLESS_STARTS,
     HALVES_AFTER,
+    MOST_MOVES_BY_WIDTH,
     MOST_STARTS,
     RIVALS_AFTER,
     STARTS_PER_MOVE,
@@ -87,6 +89,12 @@ def _climb_relabelled(multistart: MultiStart) -> None:
         if after <= before + 1e-6:
             return
         multistart.enter(u[None], ["relabelled"])
+
+
+def _count_moves(component_set: ComponentSet) -> int:
+    """Any component may take over from any other, and a few wide ones have as many places to go."""
+    count, width = len(component_set.components), component_set.own.sum(1).max()
+    return max(count * (count - 1), min(int(width), MOST_MOVES_BY_WIDTH) * (count > 1))
 
 
 class Explorer:
@@ -175,8 +183,8 @@ class Explorer:
         n_components = self._n_components
         needed = FRUITLESS_STARTS * n_components**0.5 * multistart.chance_of_better()
         if multistart.best and self.is_rugged and not multistart.ranked_by_bic:
-            n_pairs = sum(len(s.components) * (len(s.components) - 1) for s in self.component_sets)
-            needed = max(needed, STARTS_PER_MOVE * n_pairs * multistart.chance_of_better(CLOSE))
+            n_moves = sum(map(_count_moves, self.component_sets))
+            needed = max(needed, STARTS_PER_MOVE * n_moves * multistart.chance_of_better(CLOSE))
         is_costly = self.first_size == 2 or not self.objective.marginal.traits.has_q
         if is_costly and self.objective.problem.effects and not self.is_rugged:
             needed = 10 * multistart.chance_of_better()  # Two starts that agree are then enough.
@@ -187,6 +195,8 @@ class Explorer:
     def _prepare_moves(self) -> None:
         if self.lead and self.component_sets and not self.moves:
             diagnosis = self.multistart.diagnosis(self.lead)
+            if diagnosis.states:
+                diagnosis = self.multistart.own_diagnosis(self.lead)
             self.moves = moves_from(self.initializer, self.lead, diagnosis)
             logp = self.lead.objective
             self.planned = [

@@ -55,7 +55,7 @@ class MultiStart:
         """Each certified run's objective before that, and its iterations after."""
 
     def diagnosis(self, run: Run) -> Diagnosis:
-        """The diagnosis on a run, which it shares with any that converged at the same logp."""
+        """The diagnosis on a run, or on one at the same optimum, whose labels may differ."""
         if self._diagnoses.get(run, (None,))[0] != run.n_iter:
             twins = (
                 diagnosis
@@ -65,11 +65,11 @@ class MultiStart:
                 and not diagnosis.vanished.size
                 and abs(other.objective - run.objective) < 1e-5 * self.objective.weight_scale
             )
-            found = next(twins, None) or self._diagnose(run)
+            found = next(twins, None) or self.own_diagnosis(run)
             self._diagnoses[run] = run.n_iter, found
         return self._diagnoses[run][1]
 
-    def _diagnose(self, run: Run) -> Diagnosis:
+    def own_diagnosis(self, run: Run) -> Diagnosis:
         """What is proper on a coreset is proper; a fault there needs a look at every row."""
         if self.context.is_plainly_proper(run):
             return Diagnosis()

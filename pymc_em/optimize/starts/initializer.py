@@ -108,7 +108,9 @@ class Initializer:
     def has_own_scale(self, component_set: ComponentSet) -> bool:
         """Whether a state may have a spread of its own, with which it would collapse on one row."""
         space = self.objective.space
-        return bool(component_set.own[:, space.places[space.scale == TransformKind.LOG]].any())
+        data = (term for term in self.objective.problem.terms if term.kind == "data")
+        scales = component_set.own[:, space.places[space.scale == TransformKind.LOG]]
+        return bool(scales.any()) and any(term.continuous or term.response is None for term in data)
 
     def softened(self, responsibilities: np.ndarray) -> np.ndarray:
         """Give each state a fraction of one more row, spread over all: none starts collapsed."""

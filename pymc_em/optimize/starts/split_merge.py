@@ -133,7 +133,8 @@ class SplitMerge:
             return []
         if logp - self.cheapest[1] > SPARE * objective.weight_scale:
             return []
-        sites = np.unique(-self.neg_logp, return_index=True)[1]
+        usual = self.r @ (self.neg_logp * self.features.weights @ self.r / self.mass)
+        sites = np.unique(usual - self.neg_logp, return_index=True)[1]
         sites = sites if self._has_few_sites else sites[:MOST_LONE_SITES]
         return [self._given(np.arange(len(self.r)) == site, origin="re-seed") for site in sites]
 
