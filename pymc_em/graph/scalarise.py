@@ -133,9 +133,10 @@ class Scalariser(ABC):
     def _written(self, node: Apply) -> np.ndarray:
         base, update, *indices = node.inputs
         result = self.elements(base).copy()
-        places = np.arange(result.size).reshape(result.shape)
-        places = np.asarray(places[numpy_index(node.op, map(self.known, indices))])
-        places, new = places.ravel(), np.broadcast_to(self.elements(update), places.shape).ravel()
+        every = np.arange(result.size).reshape(result.shape)
+        written = every[numpy_index(node.op, map(self.known, indices))]
+        new = np.broadcast_to(self.elements(update), np.shape(written)).ravel()
+        places = np.ravel(written)
         while places.size and not node.op.set_instead_of_inc:
             own, first = np.unique(places, return_index=True)
             result.flat[own] = self.apply("Add", result.flat[own], new[first])

@@ -188,8 +188,14 @@ class Explorer:
         is_costly = self.first_size == 2 or not self.objective.marginal.traits.has_q
         if is_costly and self.objective.problem.effects and not self.is_rugged:
             needed = 10 * multistart.chance_of_better()  # Two starts that agree are then enough.
-        missing = round(needed) - self._n_fruitless
         self._prepare_moves()
+        if self.lead and self.is_rugged and not (is_costly or multistart.ranked_by_bic):
+            # Fresh starts may all agree on where a spare component goes, though it has many places.
+            if needed < 2 * FIRST_ROUND and any(
+                m.has_spare(self.lead.objective) for m in self.moves
+            ):
+                needed = 2 * FIRST_ROUND
+        missing = round(needed) - self._n_fruitless
         return max(missing, self.first_size) if missing > 0 else len(self.planned)
 
     def _prepare_moves(self) -> None:
@@ -211,7 +217,7 @@ class Explorer:
         A pass for a few starts takes nearly as long as one for many.
         """
         slow = self.multistart.unfinished
-        u, origins = self._starts(size, first) if size else ([], [])
+        u, origins = self._starts(size, first) if size else (np.empty(0), list[str]())
         is_hurried = not (waits or self.objective.is_costly) and self.multistart.best
         self.multistart.enter(
             np.array([*u, *(run.u for run in slow)]),

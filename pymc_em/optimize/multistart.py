@@ -13,6 +13,7 @@ from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.solvers.em import NEVER, SHORT_TOL, AcceleratedEM, Until
 from pymc_em.optimize.solvers.run import Run, Status
 from pymc_em.optimize.solvers.support import relabelled_inside
+from pymc_em.optimize.starts.split_merge import REDRAW
 from pymc_em.optimize.thresholds import (
     CERTIFIED,
     CLOSE,
@@ -148,7 +149,8 @@ class MultiStart:
             n_probabilities = self.objective.space.probabilities.sum()
             labelled = bool(self.context.component_sets)
             unseen = len(gaps) + labelled * UNSEEN_PER_PROBABILITY * n_probabilities
-        return unseen / (unseen + len(self.reached(best)))
+        # A redraw begins beside the best, so its return is no evidence.
+        return unseen / (unseen + max(sum(r.origin != REDRAW for r in self.reached(best)), 1))
 
     def rivals(self, lead: Run) -> list[Run]:
         """A run at each of the other proper optima that are close to the lead's, highest first."""

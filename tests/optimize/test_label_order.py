@@ -175,3 +175,14 @@ def test_means_that_are_a_running_sum():
         mu = pm.math.cumsum(pm.Flat("gaps", shape=3))
         pm.NormalMixture("y", pm.Dirichlet("w", np.ones(3)), mu, 1, observed=y)
     np.testing.assert_allclose(estimates(model, "gaps"), [0, 6, 6], atol=0.4)
+
+
+@pytest.mark.parametrize("family", ["EVI", "EEV"])
+def test_components_with_their_own_zero_sum_shape_or_turn_can_be_reordered(family):
+    x = np.random.default_rng(0).normal(np.repeat([[0, 0], [8, 0], [16, 9]], 40, 0), [1, 2])
+    model = pymc_em.gaussian_mixture(x, 3, family)
+    idata = pymc_em.fit(model, objective="mle", random_seed=0, progressbar=False)
+    moved = pymc_em.reorder(idata, [2, 0, 1], model=model)
+    for name in ("mu", "cov"):
+        found, wanted = moved.posterior[name][0, 0], idata.posterior[name][0, 0, [2, 0, 1]]
+        np.testing.assert_allclose(found, wanted, rtol=1e-12, atol=1e-12)

@@ -1,5 +1,8 @@
 """The search makes as many starts as the evidence calls for, and ends at one answer."""
 
+from importlib import import_module
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -144,3 +147,22 @@ def test_starts_vary_the_scale_of_a_latent():
         idata = pymc_em.fit(random_seed=1, progressbar=False)
     expected = min(peaks, key=lambda peak: peak.fun).x[0]
     assert estimate(idata)["centre"] == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("drawn", "seeds", "best"),
+    [
+        pytest.param((23, 36), (1, 3), -6634.33, id="a spare rate goes to one count"),
+        pytest.param((41, 7), (0, 2, 3), -394.46, id="a spare line goes to one group"),
+        pytest.param((31, 40), (2, 3), -529.38, id="two groups change class together"),
+        pytest.param((41, 13), (2,), -4469.57, id="two components divide their rows anew"),
+        pytest.param((41, 70), (0,), -7043.57, id="the first starts all have duplicates"),
+        pytest.param((41, 98), (4,), -1625.41, id="the first starts agree on a spare class"),
+    ],
+)
+def test_optima_that_few_fresh_starts_lead_to(monkeypatch, drawn, seeds, best):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    em = pymc_em.EM(import_module("random_mixtures").simulate(*drawn)[2].model, objective="mle")
+    for seed in seeds:
+        assert scalar(em.fit(random_seed=seed, progressbar=False)) == pytest.approx(best, abs=0.01)

@@ -14,8 +14,8 @@ from pymc_em.optimize.starts.features import neg_logp
 from pymc_em.optimize.starts.initializer import InitialAssignment, Initializer
 from pymc_em.optimize.thresholds import SPARE
 
-SPLIT = "split and merge"
-KINDS = (SPLIT, "re-seed", SPLIT, "slab", "swap", "re-seed")
+SPLIT, REDRAW = "split and merge", "redraw"
+KINDS = (SPLIT, "re-seed", SPLIT, "slab", "swap", "re-seed", REDRAW)
 MOST_LONE_SITES, FEW_SITES = 8, 10
 """So many sites are tried alone; or every one, if a state has at most this many on average."""
 ALIKE = 0.9
@@ -85,6 +85,10 @@ class SplitMerge:
         logps = self.initializer.objective.logps(self.initializer.points(merged))
         return states[logps.argmax()], logps.max()
 
+    def has_spare(self, logp: float, more: float = 0) -> bool:
+        """Whether the fit at `logp` loses less than `SPARE` nats without it, and so many `more`."""
+        return logp - self.cheapest[1] < (SPARE + more) * self.initializer.objective.weight_scale
+
     def to_dense_clusters(self, logp: float) -> list[InitialAssignment]:
         """Give that state to each cluster that may take the objective above `logp`.
 
@@ -112,9 +116,9 @@ class SplitMerge:
             return []
         if not may_have_dense_clusters(objective.problem):
             return []
-        freed, without = self.cheapest
-        if logp - without > (SPARE + 2 * (n_columns - 1)) * objective.weight_scale:
+        if not self.has_spare(logp, 2 * (n_columns - 1)):
             return []
+        freed = self.cheapest[0]
         r, starts = self._without(freed), list[InitialAssignment]()
         for gain, own in bands(self.rng, features, r) if is_regression else bumps(features, r):
             unit = own / (np.linalg.norm(own) + 1e-300)
@@ -131,12 +135,12 @@ class SplitMerge:
         collapses = self.initializer.has_own_scale(component_set) and n_rows < 3 * len(self.r)
         if collapses or component_set.sparse or objective.problem.effects:
             return []
-        if logp - self.cheapest[1] > SPARE * objective.weight_scale:
+        if not self.has_spare(logp):
             return []
         usual = self.r @ (self.neg_logp * self.features.weights @ self.r / self.mass)
         sites = np.unique(usual - self.neg_logp, return_index=True)[1]
         sites = sites if self._has_few_sites else sites[:MOST_LONE_SITES]
-        return [self._given(np.arange(len(self.r)) == site, origin="re-seed") for site in sites]
+        return [self._given(np.arange(len(self.r)) == site, origin="lone site") for site in sites]
 
     @property
     def _has_few_sites(self) -> bool:
@@ -175,8 +179,8 @@ class SplitMerge:
         if kind == "swap" and not self.initializer.labelling.interchangeable(self.component_set):
             r, pair = self.r.copy(), self.rng.choice(len(self.states), 2, replace=False)
             r[:, pair] = r[:, pair[::-1]]
-        elif kind in ("slab", "swap") and self._has_few_sites:
-            kind, r = "reassign", self._reassigned()
+        elif kind == REDRAW or (kind == "swap" and self._has_few_sites):
+            kind, r = REDRAW, self._redrawn()
         else:
             r = self._without(freed := self._to_free(True))
             if kind == "slab" and features.has_covariates:
@@ -211,14 +215,12 @@ class SplitMerge:
         heirs[:, freed] = 0
         return heirs / np.maximum(heirs.sum(1, keepdims=True), 1e-300)
 
-    def _reassigned(self) -> np.ndarray:
-        """The responsibilities with a few sites in their second best states, the closest first."""
-        r, (second, _) = self.r.copy(), np.argsort(self.r)[:, -2:].T
-        doubt = r[np.arange(len(r)), second]
-        for _ in range(self.rng.integers(1, 4)):
-            site = self._pick(doubt)
-            r[site], doubt[site] = self.states[second[site]], -np.inf
-        return r
+    def _redrawn(self) -> np.ndarray:
+        """Labels drawn from flatter responsibilities, so flat that at least a few sites change."""
+        logs = np.log(self.r + 1e-300)
+        margins = np.sort(np.diff(np.sort(logs)[:, -2:])[:, 0])
+        temperature = max(self.rng.uniform(1.5, 5), self.rng.choice(margins[:3]))
+        return self.states[(logs + temperature * self.rng.gumbel(size=logs.shape)).argmax(1)]
 
     def _points(self) -> np.ndarray:
         return self.features.response if self.rng.random() < 0.7 else self.features.with_covariates
