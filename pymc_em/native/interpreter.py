@@ -16,13 +16,13 @@ from pymc_em.native.constants import DOUBLE
 from pymc_em.native.program import OPERATIONS, TRUTH_INPUTS
 
 COMMON = {
-    1: "Neg Reciprocal Sqr Sqrt Abs Exp Log Log1p GammaLn DisconnectedGrad Sign IsInf Invert",
+    1: "Neg Reciprocal Sqr Sqrt Abs Exp Log Log1p GammaLn DisconnectedGrad Sign IsInf IsNan Invert",
     2: "Add Sub Mul RoundedMul TrueDiv Maximum LT LE GT GE EQ NEQ AND OR",
     3: "Switch MulAdd",
 }
 """Operations, by the number of their inputs."""
 RARE = {
-    1: "Expm1 Log1mexp Sigmoid Softplus Tanh Erf Erfc Erfcx Floor Ceil Trunc IsNan",
+    1: "Expm1 Log1mexp Sigmoid Softplus Tanh Erf Erfc Erfcx Floor Ceil Trunc",
     2: "RoundedPow Minimum",
 }
 """These would more than double the time to compile, so they wait for a tape that has one."""
