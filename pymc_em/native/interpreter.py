@@ -16,13 +16,14 @@ from pymc_em.native.constants import DOUBLE
 from pymc_em.native.program import OPERATIONS, TRUTH_INPUTS
 
 COMMON = {
-    1: "Neg Reciprocal Sqr Sqrt Abs Exp Log Log1p GammaLn DisconnectedGrad Sign IsInf IsNan Invert",
+    1: "Neg Reciprocal Sqr Sqrt Abs Exp Log Log1p Sigmoid GammaLn DisconnectedGrad Sign "
+    "IsInf IsNan Invert",
     2: "Add Sub Mul RoundedMul TrueDiv Maximum LT LE GT GE EQ NEQ AND OR",
     3: "Switch MulAdd",
 }
 """Operations, by the number of their inputs."""
 RARE = {
-    1: "Expm1 Log1mexp Sigmoid Softplus Tanh Erf Erfc Erfcx Floor Ceil Trunc",
+    1: "Expm1 Log1mexp Softplus Tanh Erf Erfc Erfcx Floor Ceil Trunc",
     2: "RoundedPow Minimum",
 }
 """These would more than double the time to compile, so they wait for a tape that has one."""
@@ -171,7 +172,10 @@ class _Writer:
                 assert rule
                 operands = self.values.load(own), *self._operands(name, sources)
                 for position, source in enumerate(sources):
-                    if (partial := rule(position, *operands)) is not None:
+                    if name == "Log":  # The reciprocal of a subnormal weight would overflow.
+                        ratio = adjoint.equals(0).choose(0, adjoint / operands[1])
+                        self.adjoints.add(source * STRIP, ratio)
+                    elif (partial := rule(position, *operands)) is not None:
                         self.adjoints.add(source * STRIP, _chained(adjoint, partial))
 
 

@@ -28,8 +28,6 @@ from pymc_em.optimize.thresholds import (
 ROUND_WORK = 1_500_000
 """Starts share a pass, so a round takes as many as keep it near this size."""
 ROUND_SIZES = (5, 40)
-SLOWEST = 4
-"""A round need not wait for one in so many of its starts."""
 UNLABELLED_WORK = 16_000
 """The same without labels, where further starts seldom find anything."""
 
@@ -133,21 +131,19 @@ class Explorer:
         if n_starts is None and self._hopeless():
             return
         size = min(self.first_size, (n_starts or MOST_STARTS) - len(multistart.runs))
-        while size > 0 or multistart.unfinished:
+        while size > 0:
             n_before = len(multistart.runs)
-            self._round(size, first, waits=first or bool(n_starts))
+            self._round(size, first)
             if not (self.is_rugged or n_starts):
                 multistart.certify(every=True)
             lead, first = multistart.lead, False
             if not n_starts and self._is_spent(lead):
-                size = 0
-                continue
+                return
             if lead and self.lead not in multistart.reached(lead):
                 self.lead, self.n_before, self.moves = lead, n_before, []
             wanted = n_starts - len(multistart.runs) if n_starts else self._wanted()
             # A round cannot build on its own gains, so it is small while those are frequent.
-            room = self.round_size - len(multistart.unfinished)
-            size = min(wanted, room, max(2 * FIRST_ROUND, self._n_fruitless))
+            size = min(wanted, self.round_size, max(2 * FIRST_ROUND, self._n_fruitless))
 
     @property
     def _n_fruitless(self) -> int:
@@ -211,22 +207,7 @@ class Explorer:
                 for s in own.to_dense_clusters(logp) + own.to_bumps(logp) + own.to_lone_sites(logp)
             ]
 
-    def _round(self, size: int, first: bool, waits: bool = True) -> None:
-        """Unless it `waits` for them, its slowest runs go on as starts of the next one.
-
-        A pass for a few starts takes nearly as long as one for many.
-        """
-        slow = self.multistart.unfinished
-        u, origins = self._starts(size, first) if size else (np.empty(0), list[str]())
-        is_hurried = not (waits or self.objective.is_costly) and self.multistart.best
-        self.multistart.enter(
-            np.array([*u, *(run.u for run in slow)]),
-            [*origins, *(run.origin for run in slow)],
-            [*[None] * len(u), *slow],
-            size // SLOWEST if is_hurried else 0,
-        )
-
-    def _starts(self, size: int, first: bool) -> tuple[np.ndarray, list[str]]:
+    def _round(self, size: int, first: bool) -> None:
         own_start = self.objective.model_graph.own_start
         special = [("initvals", self.given), ("initval", own_start)] if first else []
         special = [(name, x) for name, x in special if not np.isnan(x).all()][:size]
@@ -240,7 +221,7 @@ class Explorer:
         if first and not np.isnan(self.given).all():
             for start in range(1, size - len(special), 2):
                 u[start], origins[start] = self._completed(self.given, u[start]), "initvals"
-        return u, origins
+        self.multistart.enter(u, origins)
 
     def _completed(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
         space = self.objective.space

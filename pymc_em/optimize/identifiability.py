@@ -18,6 +18,8 @@ from pymc_em.optimize.solvers.run import Run, run_at
 MOST_MEASURED = 500
 LEVEL = 1e-4
 """In nats, over a standard error of the complete data."""
+FAR = 4.0
+"""A logarithm that moves so far once its prior is dropped is on its way to a limit."""
 INSIDE = 2.0
 """A scale that is zero is held this far below its logarithm at the start."""
 
@@ -77,6 +79,7 @@ def _count_ridges(likelihood: EMObjective, run: Run, unread: np.ndarray, start: 
     # Off the optimum, where a prior or a held value puts it, a curved ridge is not flat.
     axes = found.axes / np.maximum(found.lengths(found.axes) / 10, 1)[:, None]
     quasi_newton(likelihood, top, axes, 1e-11, 100 + 5 * len(free))
-    if ((boundary.distance(space, top.u) < boundary.NEAR) & ~held).any():
+    ran_off = (space.scale == TransformKind.LOG) & (np.abs(top.u - u) > FAR)
+    if ((ran_off | (boundary.distance(space, top.u) < boundary.NEAR)) & ~held).any():
         return len(found.flat)  # That optimum is on a boundary, where more is flat.
     return len(measure_information(replace(local, u=top.u), free, spreads).flat)

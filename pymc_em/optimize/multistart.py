@@ -50,7 +50,6 @@ class MultiStart:
         self.observe, self.make_solver = observe, make_solver or context.make_solver
         self.runs: list[Run] = []
         self.finished: set[Run] = set()
-        self.unfinished: list[Run] = []
         self._diagnoses: dict[Run, tuple[int, Diagnosis]] = {}
         self._certified: dict[Run, tuple[float, int]] = {}
         """Each certified run's objective before that, and its iterations after."""
@@ -139,8 +138,7 @@ class MultiStart:
         """
         if not (best := self.best):
             return 1.0
-        ended = (run for run in self.runs if run.points and run not in self.unfinished)
-        scores = np.sort([self.score(run) for run in ended])
+        scores = np.sort([self.score(run) for run in self.runs if run.points])
         apart = np.diff(scores, prepend=-np.inf, append=np.inf) > self._margin(best)
         gaps = (self.score(best) - scores[apart[1:] & apart[:-1]]) / self.objective.weight_scale
         if within < np.inf:
@@ -192,23 +190,11 @@ class MultiStart:
         return [run for run in self.runs if abs(self.score(run) - score) <= margin]
 
     def enter(
-        self,
-        u: np.ndarray,
-        origins: Sequence[str],
-        parents: Sequence[Run | None] | None = None,
-        n_left: int = 0,
+        self, u: np.ndarray, origins: Sequence[str], parents: Sequence[Run] | None = None
     ) -> list[Run]:
-        """Climb from each start for as long as it might win, or until only `n_left` are climbing.
-
-        Those are then `unfinished`.
-        """
+        """Climb from each start for as long as it might win."""
         runs = [Run(o, parent=parents[i] if parents else None) for i, o in enumerate(origins)]
-        for run in runs:
-            if run.parent in self.unfinished:
-                self.runs.remove(run.parent)
-                run.n_passes = run.parent.n_passes
         self.runs += runs
-        self.unfinished = []
         options = self.options
         if self.objective.prior.support.factors:
             swaps = [swap for symmetry in self.context.symmetries for swap in symmetry.swaps]
@@ -229,8 +215,7 @@ class MultiStart:
                 solver.leader, starts = runs[0], starts[1:]
         # Where passes are cheap, contenders finish beside the others, and need none of their own.
         tol = max(SHORT_TOL * self.objective.is_costly, options.tol)
-        left = self._advance(solver, starts, tol, min(SHORT_RUN, options.max_iter), True, n_left)
-        self.unfinished = [runs[start] for start in left]
+        self._advance(solver, starts, tol, min(SHORT_RUN, options.max_iter), drops=True)
         self._finish(solver)
         return runs
 
@@ -259,12 +244,8 @@ class MultiStart:
         tol: float,
         max_iter: int,
         drops: bool = False,
-        n_left: int = 0,
-    ) -> np.ndarray:
-        """Climb, but give up on a run that heads for a collapse or a pole, and would creep on.
-
-        Returns the starts that are still climbing, of which there are at most `n_left`.
-        """
+    ) -> None:
+        """Climb, but give up on a run that heads for a collapse or a pole, and would creep on."""
         runs = solver.runs
         done = min((runs[start].n_iter for start in starts), default=0)
         for pause in (pause for pause in PAUSES if pause > done) if tol else [NEVER]:
@@ -276,9 +257,8 @@ class MultiStart:
             starts = starts[np.array(going, bool)]
             if drops and starts.size:
                 starts = self._hopeful(solver, starts)
-            if len(starts) <= n_left * (pause > PAUSES[1]):
-                break
-        return starts
+            if not starts.size:
+                return
 
     def _diverging(self, run: Run) -> bool:
         if run.status != Status.RUNNING:
@@ -328,7 +308,6 @@ class MultiStart:
             done = self.finished.union(
                 run for run in known if best and run.objective <= best.objective
             )
-            done.update(self.unfinished)
             waiting = [i for i, run in enumerate(solver.runs) if run not in done]
             bar = best.objective if best else -np.inf
             hopes = np.array([self._hope(solver.runs[start]) for start in waiting])

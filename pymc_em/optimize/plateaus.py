@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.types.space import TransformKind
+from pymc_em.mstep.step import LARGEST_SHAPE
 from pymc_em.optimize.objective import Objective
 from pymc_em.optimize.solvers.run import run_at
 from pymc_em.optimize.thresholds import ASCENT
@@ -44,13 +46,16 @@ def scan_plateaus(objective: Objective, u: np.ndarray, skipped: np.ndarray | boo
     level = np.flatnonzero(_is_level(objective, u) & ~np.asarray(skipped))
     logp = objective.logps(u[None])[0] if level.size else 0.0
     typical = space.unconstrain(objective.model_graph.typical)
+    shapes = coordinates_of(space, objective.smoothness.shapes) if level.size else level
     for coordinate in level:
         start, axis = u.copy(), np.eye(1, len(u), coordinate)[0]
         if space.unitless[coordinate] and abs(gap := (u - typical)[coordinate]) > LONGEST_SCAN:
             start[coordinate] = typical[coordinate] + DEEPEST * np.sign(gap)
         high = space.scale[coordinate] == TransformKind.LOGIT and u[coordinate] > 0
         for sign in (-1, 1) if high else (1, -1):
-            distance, top, fell, plateau = _follow(objective, start, sign * axis, logp)
+            is_shape = coordinate in shapes and space.scale[coordinate] == TransformKind.LOG
+            room = LARGEST_SHAPE - sign * start[coordinate] if is_shape else np.inf
+            distance, top, fell, plateau = _follow(objective, start, sign * axis, logp, room)
             if top > logp + LEVEL / 10 * objective.weight_scale:
                 u, logp, gained = start + distance * sign * axis, top, True
             elif not fell:
@@ -123,7 +128,7 @@ def _descend(
 
 
 def _follow(
-    objective: Objective, u: np.ndarray, move: np.ndarray, logp: float
+    objective: Objective, u: np.ndarray, move: np.ndarray, logp: float, room: float = np.inf
 ) -> tuple[float, float, bool, float]:
     """How far along `move` it is highest, that logp, whether it fell, and how far it was level."""
     best, together = 0.0, 1 if objective.is_costly else STRIDES_PER_PASS
@@ -131,6 +136,8 @@ def _follow(
     last, level, rounding = logp, False, ASCENT * objective.weight_scale
     for distances in np.arange(1.0, LONGEST_SCAN + 1).reshape(-1, together):
         for distance, found in zip(distances, objective.logps(u + distances[:, None] * move)):
+            if distance > room:
+                return best, logp, False, plateau
             change = abs(found - last)
             if (was_level := was_level or level) and rounding < change < np.inf:
                 noise = _noise(objective, u + distance * move, move)

@@ -344,3 +344,10 @@ def test_every_operation_and_option_has_a_case():
 @pytest.mark.parametrize("name", ["a user's namesake", "an unknown option"])
 def test_what_we_do_not_know_is_left_to_perform(name):
     assert not is_handled(CASES[name].output.owner.op)
+
+
+def test_a_tape_keeps_the_gradient_of_a_logarithm_of_a_subnormal_number():
+    x = pt.tensor(dtype="float64", shape=(2,))
+    tape = Function([x], [pt.log(x.prod())]).tape([np.arange(2)])
+    grad = tape.weighted(np.array([1e-150, 1e-160]), np.array(1e-300))[1]
+    assert_allclose(grad, [1e-150, 1e-140], rtol=1e-9)

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import pymc_em
+from pymc_em.optimize.solvers.run import Run
 
 ONCE = {"objective": "mle", "n_starts": 1, "random_seed": 0, "progressbar": False}
 RNG = np.random.default_rng(0)
@@ -138,3 +139,12 @@ def test_a_saddle_is_left():
         pm.Normal("y", pm.Flat("a") * pm.Flat("b") * X, 1, observed=Y)
         idata = pymc_em.fit(initvals={"a": 0, "b": 0}, **ONCE)
     assert_allclose(log_likelihood(idata), stats.norm.logpdf(Y, X * (X @ Y) / (X @ X)).sum())
+
+
+def test_a_path_that_ends_level_still_hands_over_its_last_point():
+    run, rest = Run("", u=np.zeros(1)), Run("", u=np.full(1, 2.0))
+    run.record(np.zeros(1), -5, -5)
+    for x in (1.0, 2.0):
+        rest.record(np.full(1, x), -1, -1)
+    run.extend(rest)
+    assert run.u == run.points[-1] == 2 and run.objective == -1

@@ -70,3 +70,13 @@ def test_a_covariance_of_zero_counts():
         u = pm.MvNormal("u", np.zeros(2), chol=chol, shape=(15, 2))[GROUP]
         pm.Normal("y", u[:, 0] + u[:, 1] * X, pm.HalfNormal("sigma"), observed=noise.ravel())
     assert plain.scalar(plain.fit(model, n_starts=1), "n_params") == 4
+
+
+@pytest.mark.parametrize("objective", ["map", "mle"])
+def test_degrees_of_freedom_count_though_the_likelihood_takes_them_to_infinity(objective):
+    with pm.Model():
+        nu, mu, sigma = pm.Gamma("nu", 2, 0.1), pm.Normal("mu", 0, 5), pm.HalfNormal("sigma", 5)
+        pm.StudentT("y", nu, mu=mu, sigma=sigma, observed=np.random.default_rng(2).normal(size=100))
+        result = pymc_em.fit(objective=objective, random_seed=0, progressbar=False).optimizer_result
+    assert result["n_params"] == 3
+    assert ("nu is on the boundary" in result["message"].item()) == (objective == "mle")

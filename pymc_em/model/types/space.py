@@ -285,9 +285,7 @@ class ParameterSpace:
         apply, constants, values = recorder.apply, recorder.constants, np.arange(self.size)
         logs, logits, simplex = (self.where[kind] for kind in _MAPPED)
         values[logs] = apply("Exp", logs)
-        values[logits] = apply(
-            "Reciprocal", apply("Add", constants(1), apply("Exp", apply("Neg", logits)))
-        )
+        values[logits] = apply("Sigmoid", logits)
         widths = np.bincount(self._groups)[self._groups]
         for width in set(widths.tolist()):
             at = simplex[widths == width].reshape(-1, width).T

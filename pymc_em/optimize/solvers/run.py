@@ -33,7 +33,7 @@ class Run:
     """The E-steps used up to each iteration."""
     n_passes: int = 0
     parent: "Run | None" = None
-    """The run that this one continues: on a coreset, or of an earlier round."""
+    """The run on a coreset that this one continues."""
     secants: tuple[np.ndarray, ...] = ()
     """What the climb learnt of the curvature, which holds on the whole data too."""
     axes: np.ndarray | None = None
@@ -64,14 +64,13 @@ class Run:
 
     def extend(self, rest: "Run") -> None:
         """Take over the part of another path that lies above this one, and its end."""
-        before = self.n_passes
-        for x, *values, passes in zip(
-            rest.points, rest.log_likelihoods, rest.objectives, rest.passes
-        ):
-            if values[1] > self.objective:
-                self.n_passes = before + passes
-                self.record(x, *values)
-        if self.points[-1] is rest.points[-1]:
+        before, height = self.n_passes, self.objective
+        if rest.objective > height:
+            path = zip(rest.points, rest.log_likelihoods, rest.objectives, rest.passes)
+            for x, *values, passes in path:
+                if values[1] > height:
+                    self.n_passes = before + passes
+                    self.record(x, *values)
             self.u, self.grad, self.status = rest.u, rest.grad, rest.status
         self.n_passes = before + rest.n_passes
 

@@ -235,6 +235,9 @@ class SplitMerge:
         self.n_splits[state] += 1
         roll = self.rng.random()
         points = self.neg_logp[:, None] if roll < 0.25 else self._points()
+        times = [label.times for label in self.component_set.labels if label.times is not None]
+        if len(times) == len(self.component_set.labels) and self.rng.random() < 0.25:
+            points = np.concatenate(times)[:, None] % 2.0  # Two states of a chain may alternate.
         self._halve(r, [state, freed], points, roll < 0.6)
 
     def _halve(self, r: np.ndarray, pair: list[int], points: np.ndarray, evenly: bool) -> None:
