@@ -200,12 +200,7 @@ class Explorer:
             if diagnosis.states:
                 diagnosis = self.multistart.own_diagnosis(self.lead)
             self.moves = moves_from(self.initializer, self.lead, diagnosis)
-            logp = self.lead.objective
-            self.planned = [
-                s
-                for own in self.moves
-                for s in own.to_dense_clusters(logp) + own.to_bumps(logp) + own.to_lone_sites(logp)
-            ]
+            self.planned = [s for own in self.moves for s in own.planned(self.lead.objective)]
 
     def _round(self, size: int, first: bool) -> None:
         own_start = self.objective.model_graph.own_start

@@ -166,3 +166,15 @@ def test_optima_that_few_fresh_starts_lead_to(monkeypatch, drawn, seeds, best):
     em = pymc_em.EM(import_module("random_mixtures").simulate(*drawn)[2].model, objective="mle")
     for seed in seeds:
         assert scalar(em.fit(random_seed=seed, progressbar=False)) == pytest.approx(best, abs=0.01)
+
+
+@pytest.mark.slow
+def test_a_spare_state_takes_turns_with_another_on_every_seed():
+    rng = np.random.default_rng(104)
+    counts = rng.poisson(np.array([2, 8])[np.cumsum(rng.random(200) < 0.1) % 2])
+    with pm.Model() as model:
+        moves = pm.Dirichlet("P", np.ones((3, 3)))
+        z = pymc_em.MarkovChain("z", moves, np.ones(3) / 3, shape=200)
+        pm.Poisson("y", pm.HalfFlat("rate", shape=3)[z], observed=counts)
+    for seed in range(4):
+        assert scalar(fit(model, random_seed=seed)) == pytest.approx(-445.31, abs=0.01)

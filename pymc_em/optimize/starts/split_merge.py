@@ -85,6 +85,11 @@ class SplitMerge:
         logps = self.initializer.objective.logps(self.initializer.points(merged))
         return states[logps.argmax()], logps.max()
 
+    def planned(self, logp: float) -> list[InitialAssignment]:
+        """The moves of that state which are worth making in any case, from a fit at `logp`."""
+        kinds = self.to_dense_clusters, self.to_bumps, self.to_lone_sites, self.to_alternate_steps
+        return [start for kind in kinds for start in kind(logp)]
+
     def has_spare(self, logp: float, more: float = 0) -> bool:
         """Whether the fit at `logp` loses less than `SPARE` nats without it, and so many `more`."""
         return logp - self.cheapest[1] < (SPARE + more) * self.initializer.objective.weight_scale
@@ -147,13 +152,27 @@ class SplitMerge:
         """Whether one site can hold its state's parameters near enough to keep itself there."""
         return len(self.r) <= FEW_SITES * len(self.states)
 
-    def to_halves(self) -> list[InitialAssignment]:
+    def to_halves(self, points: np.ndarray | None = None) -> list[InitialAssignment]:
         """Give it half of each other state in turn, where random picks favour the heavy ones."""
         starts, freed = [], self.cheapest[0]
+        points = self.features.response if points is None else points
         for state in np.flatnonzero(self._without(freed).max(0) > 0.5).tolist():
-            self._halve(r := self._without(freed), [state, freed], self.features.response, True)
+            self._halve(r := self._without(freed), [state, freed], points, True)
             starts.append(self._start(SPLIT, self.initializer.softened(r)))
         return starts
+
+    def to_alternate_steps(self, logp: float) -> list[InitialAssignment]:
+        """In a chain, a spare state may take turns with another, which no split by value shows."""
+        own, problem = self.component_set, self.initializer.objective.problem
+        times = [label.times for label in own.labels if label.times is not None]
+        if len(times) < len(own.labels) or own.sparse or problem.effects:
+            return []
+        if not self.has_spare(logp):
+            return []
+        steps = np.concatenate(times)[:, None]
+        # Each spell may begin with either state, so the turns are tried in two phases.
+        phases = steps % 2.0, (steps + steps // 16) % 2.0
+        return [start for points in phases for start in self.to_halves(points)]
 
     def borrow_from(self, other: "SplitMerge") -> InitialAssignment:
         """Give a state the sites of one that another fit has, and this one lacks."""
@@ -235,9 +254,6 @@ class SplitMerge:
         self.n_splits[state] += 1
         roll = self.rng.random()
         points = self.neg_logp[:, None] if roll < 0.25 else self._points()
-        times = [label.times for label in self.component_set.labels if label.times is not None]
-        if len(times) == len(self.component_set.labels) and self.rng.random() < 0.25:
-            points = np.concatenate(times)[:, None] % 2.0  # Two states of a chain may alternate.
         self._halve(r, [state, freed], points, roll < 0.6)
 
     def _halve(self, r: np.ndarray, pair: list[int], points: np.ndarray, evenly: bool) -> None:
