@@ -88,8 +88,9 @@ class Initializer:
         estimated needs it to stay sparse.
         """
         space, u = self.objective.space, self.base_point
-        sticks = np.any([own.weights & own.sparse for own in self.component_sets], 0)[space.places]
-        sticks &= space.scale == TransformKind.LOGIT
+        if not (sparse := [own.weights for own in self.component_sets if own.sparse]):
+            return u
+        sticks = np.any(sparse, 0)[space.places] & (space.scale == TransformKind.LOGIT)
         ends = (np.where(sticks, side * START_MARGIN, u) for side in (1, -1) if sticks.any())
         return next((e for e in ends if self.objective.marginal.is_possible(space.constrain(e))), u)
 
