@@ -18,16 +18,21 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pymc_em.graph.numpy_ops import implement_node
 from pymc_em.graph.scalarise import NoScalarFormError, Scalariser
 from pymc_em.limits import LIMITS
-from pymc_em.native.interpreter import CODES, N_COMMON, N_INPUTS, interpreter, registers
+from pymc_em.native.assembly import STRIP, scratch
+from pymc_em.native.interpreter import CODES, N_COMMON, N_INPUTS, interpreter
 
 SHORT_SUM = 16
 """A longer product is added up in pairs, which takes more steps but fewer runs."""
+_rooms: list[np.ndarray] = []
+"""Memory for registers and their adjoints. There is one for each call that ran beside others."""
 
 
 @dataclass(frozen=True)
 class Tape:
     """A function of points `x` (..., P). The arrays are those of the interpreter's `Arguments`."""
 
+    size: int
+    """The least P."""
     shape: tuple[int, ...]
     """Of the result at one point."""
     runs: np.ndarray
@@ -56,14 +61,22 @@ class Tape:
         return value, grad
 
     def _run(self, x: np.ndarray, *rest: int) -> None:
-        count = len(self.places) + len(self.constants) + len(self.inputs)
-        x, room = np.ascontiguousarray(x, float), registers(count)
+        if x.shape[-1] < self.size:
+            raise ValueError(f"A point needs {self.size} values, but has {x.shape[-1]}.")
+        x, count = np.ascontiguousarray(x, float), len(self.places) + len(self.constants)
+        try:
+            room = _rooms.pop()
+        except IndexError:
+            room = np.empty(0)
+        if len(room) < (needed := 2 * STRIP * max(count + len(self.inputs), 1)):
+            room = scratch(needed)
         interpreter(self.has_rare)(
             *(id(self.runs), len(self.runs), id(self.inputs), len(self.inputs)),
             *(id(self.outputs), len(self.outputs), id(self.constants), len(self.constants)),
             *(id(self.places), len(self.places), id(room)),
             *(id(x), x.shape[-1], math.prod(x.shape[:-1]), *rest),
         )
+        _rooms.append(room)
 
 
 def record(size: int, write: Callable[["Recorder"], np.ndarray]) -> Tape | None:
@@ -187,8 +200,9 @@ class Recorder(Scalariser):
             inputs[first:stop, : len(read)] = renumbered[read].T
         listed = np.column_stack([[code for code, *_ in runs], ends[:-1], ends[1:]])
         return Tape(
+            self._n_places,
             outputs.shape,
-            listed.astype(np.int32),
+            np.ascontiguousarray(listed, np.int32),
             inputs,
             renumbered[outputs.ravel()],
             values,

@@ -4,14 +4,13 @@ It is compiled once in a process, so a model waits for no compiler. A register h
 the tape at each of `STRIP` points.
 """
 
-import threading
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_em.native.assembly import STRIP, Assembler, Memory, Value, Variable, scratch
+from pymc_em.native.assembly import STRIP, Assembler, Memory, Value, Variable
 from pymc_em.native.constants import DOUBLE
 from pymc_em.native.program import OPERATIONS, TRUTH_INPUTS
 
@@ -30,7 +29,6 @@ RARE = {
 N_INPUTS = {name: n for n, names in (*COMMON.items(), *RARE.items()) for name in names.split()}
 CODES = {name: code for code, name in enumerate(N_INPUTS)}
 N_COMMON = len(" ".join(COMMON.values()).split())
-_thread = threading.local()
 
 
 class Arguments(NamedTuple):
@@ -61,13 +59,6 @@ class Arguments(NamedTuple):
     n_weights: Any
     grad: Any
     """As `x`. The gradient of the weighted sum is added to it."""
-
-
-def registers(count: int) -> np.ndarray:
-    """Room for so many registers and their adjoints, which each thread keeps."""
-    if len(getattr(_thread, "room", ())) < (size := 2 * STRIP * max(count, 1)):
-        _thread.room = scratch(size)
-    return _thread.room
 
 
 @cache

@@ -11,6 +11,7 @@ from pymc_em.optimize.solvers.run import Run
 from pymc_em.optimize.starts import partitions
 from pymc_em.optimize.starts.dense_clusters import may_have_dense_clusters
 from pymc_em.optimize.starts.initializer import InitialAssignment, Initializer
+from pymc_em.optimize.starts.spare_state import SpareState
 from pymc_em.optimize.starts.split_merge import SplitMerge, moves_from
 from pymc_em.optimize.thresholds import (
     BUDGET,
@@ -54,8 +55,8 @@ def climb_to_dense_clusters(
     if not may_have_dense_clusters(full.problem) or not (lead := coreset_runs.lead):
         return
     initializer = Initializer(coreset_runs.context, coreset_runs.context.base_point, rng)
-    without = max((own.cheapest[1] for own in moves_from(initializer, lead)), default=-np.inf)
-    loss = lead.objective - without - coreset_runs.noise
+    spares = [SpareState(own, lead.objective) for own in moves_from(initializer, lead)]
+    loss = min((spare.loss for spare in spares), default=np.inf) - coreset_runs.noise
     units, visible = full.problem.units, VISIBLE * full.problem.units.weights.mean()
     share = visible / max(loss, visible)
     if share * full.work <= small.work:
@@ -67,8 +68,8 @@ def climb_to_dense_clusters(
     context = SearchContext(sample, sample)
     initializer, lead = Initializer(context, context.base_point, rng), full_runs.best or lead
     while True:
-        moves = moves_from(initializer, lead)
-        if starts := [start for own in moves for start in own.to_dense_clusters(-np.inf)]:
+        spares = [SpareState(own, lead.objective) for own in moves_from(initializer, lead)]
+        if starts := [start for spare in spares for start in spare.to_dense_clusters(every=True)]:
             full_runs.enter(initializer.points(starts), [start.origin for start in starts])
         if not (best := full_runs.best) or lead in full_runs.reached(best):
             return
@@ -119,6 +120,7 @@ class Explorer:
         self.n_before = 0
         """The starts that came before the round which found the lead."""
         self.moves: list[SplitMerge] = []
+        self.spares: list[SpareState] = []
         self.rival_moves: dict[Run, list[SplitMerge]] = {}
         self.planned: list[InitialAssignment] = []
         """Moves from the lead that are made in any case, before random ones."""
@@ -187,9 +189,7 @@ class Explorer:
         self._prepare_moves()
         if self.lead and self.is_rugged and not (is_costly or multistart.ranked_by_bic):
             # Fresh starts may all agree on where a spare component goes, though it has many places.
-            if needed < 2 * FIRST_ROUND and any(
-                m.has_spare(self.lead.objective) for m in self.moves
-            ):
+            if needed < 2 * FIRST_ROUND and any(spare.is_spare() for spare in self.spares):
                 needed = 2 * FIRST_ROUND
         missing = round(needed) - self._n_fruitless
         return max(missing, self.first_size) if missing > 0 else len(self.planned)
@@ -200,7 +200,8 @@ class Explorer:
             if diagnosis.states:
                 diagnosis = self.multistart.own_diagnosis(self.lead)
             self.moves = moves_from(self.initializer, self.lead, diagnosis)
-            self.planned = [s for own in self.moves for s in own.planned(self.lead.objective)]
+            self.spares = [SpareState(own, self.lead.objective) for own in self.moves]
+            self.planned = [start for spare in self.spares for start in spare.planned()]
 
     def _round(self, size: int, first: bool) -> None:
         own_start = self.objective.model_graph.own_start
@@ -229,10 +230,10 @@ class Explorer:
         is_late = self.moves and len(self.multistart.runs) >= RIVALS_AFTER
         rivals = self.multistart.rivals(self.lead) if self.lead and is_late else []
         if rivals and self._n_fruitless >= HALVES_AFTER and self.halved is not self.lead:
-            self.planned += [start for own in self.moves for start in own.to_halves()]
+            self.planned += [start for spare in self.spares for start in spare.to_halves()]
             self.halved = self.lead
         if self.lead and rivals and not self.planned:
-            self.planned = [s for own in self.moves for s in own.to_bumps(self.lead.objective)]
+            self.planned = [start for spare in self.spares for start in spare.to_bumps()]
         starts, self.planned = self.planned[:size], self.planned[size:]
         odds = np.array([own.n_states - 1.0 for own in self.component_sets])
         for turn in range(size - len(starts)):

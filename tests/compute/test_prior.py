@@ -4,6 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+import pytest
 from numpy.testing import assert_allclose
 
 from pymc_em.graph.numpy_ops import UNCOMPILED
@@ -11,7 +12,9 @@ from pymc_em.model.model_graph import read_model
 from pymc_em.settings import ModelOptions
 
 
-def test_twins_shared_parents_and_repeated_points():
+@pytest.mark.parametrize("most_steps", [0, 2**15], ids=["NumPy", "tape"])
+def test_twins_shared_parents_and_repeated_points(limits, most_steps):
+    limits(most_tape_steps=most_steps)
     with pm.Model() as model:
         centre = pm.Normal("centre")
         for j, eta in enumerate([2, 2, 3, 2]):
@@ -36,4 +39,5 @@ def test_twins_shared_parents_and_repeated_points():
             assert_allclose(value[at], expected, rtol=1e-6)  # PyMC has some float32 constants.
             assert_allclose(slope[at], np.concatenate(slopes, axis=None), rtol=1e-9)
         slope[...] = np.nan  # A caller may write to its result.
+    assert bool(prior._tape) == bool(most_steps)
     assert sorted(len(group.places) for group in prior._groups) == [1, 1, 3, 4]

@@ -1,25 +1,18 @@
 """Starts near the best fit so far: free one component, and give it better work."""
 
-from functools import cached_property
-
 import numpy as np
 
 from pymc_em.optimize.degeneracy.diagnosis import Diagnosis
 from pymc_em.optimize.labels.components import ComponentSet
 from pymc_em.optimize.solvers.run import Run
 from pymc_em.optimize.starts import partitions
-from pymc_em.optimize.starts.bumps import MOST_BUMPS, MOST_COVARIATES, bands, bumps
-from pymc_em.optimize.starts.dense_clusters import dense_clusters, may_have_dense_clusters
 from pymc_em.optimize.starts.features import neg_logp
 from pymc_em.optimize.starts.initializer import InitialAssignment, Initializer
-from pymc_em.optimize.thresholds import SPARE
 
 SPLIT, REDRAW = "split and merge", "redraw"
 KINDS = (SPLIT, "re-seed", SPLIT, "slab", "swap", "re-seed", REDRAW)
-MOST_LONE_SITES, FEW_SITES = 8, 10
-"""So many sites are tried alone; or every one, if a state has at most this many on average."""
-ALIKE = 0.9
-"""Two components' shares of the sites are taken for the same if they have this cosine."""
+FEW_SITES = 10
+"""For each state, on average."""
 
 
 def moves_from(
@@ -63,10 +56,6 @@ class SplitMerge:
             fit.responsibilities[component_set],
         )
         self.n_made, self.n_seeds, self.n_splits = 0, 0, np.zeros(component_set.n_states)
-        self.tried: list[np.ndarray] = []
-        """The shares of the bumps that have had a start, at unit length."""
-        self.scanned = False
-        """A grid of bumps is the same each time, unlike a regression's random planes."""
         self.states = np.eye(component_set.n_states)
         weighted = self.r * self.features.weights[:, None]
         self.mass = weighted.sum(0) + 1e-300
@@ -77,131 +66,37 @@ class SplitMerge:
         self.loss = self.mass / self.overlap.sum(1) ** 2
         """Rises with what the fit would lose without each state."""
 
-    @cached_property
-    def cheapest(self) -> tuple[int, float]:
-        """The state that the fit would miss least, and the objective without it."""
-        states = np.argsort(self.loss)[:3] if self.spare is None else [self.spare]
-        merged = [self._start("merge", self._without(state)) for state in states]
-        logps = self.initializer.objective.logps(self.initializer.points(merged))
-        return states[logps.argmax()], logps.max()
-
-    def planned(self, logp: float) -> list[InitialAssignment]:
-        """The moves of that state which are worth making in any case, from a fit at `logp`."""
-        kinds = self.to_dense_clusters, self.to_bumps, self.to_lone_sites, self.to_alternate_steps
-        return [start for kind in kinds for start in kind(logp)]
-
-    def has_spare(self, logp: float, more: float = 0) -> bool:
-        """Whether the fit at `logp` loses less than `SPARE` nats without it, and so many `more`."""
-        return logp - self.cheapest[1] < (SPARE + more) * self.initializer.objective.weight_scale
-
-    def to_dense_clusters(self, logp: float) -> list[InitialAssignment]:
-        """Give that state to each cluster that may take the objective above `logp`.
-
-        Softening would widen it.
-        """
-        if not may_have_dense_clusters(self.initializer.objective.problem):
-            return []
-        return [
-            self._given(np.isin(np.arange(len(self.r)), sites))
-            for gain, sites in dense_clusters(self.features, self.neg_logp)
-            if self._may_repay(gain, logp)
-        ]
-
-    def _may_repay(self, gain: float, logp: float) -> bool:
-        """Whether a gain with the others held may outweigh the loss of that state, if all move."""
-        return 3 * gain > logp - self.cheapest[1] - self.initializer.objective.weight_scale
-
-    def to_bumps(self, logp: float) -> list[InitialAssignment]:
-        """Give it to each new bump that may take the objective above `logp`."""
-        objective, features = self.initializer.objective, self.features
-        n_features, n_columns = features.response.shape[1], features.with_covariates.shape[1]
-        is_regression = n_features == 1 < n_columns <= 1 + MOST_COVARIATES
-        is_done, self.scanned = self.scanned and not is_regression, True
-        if n_features > 2 or self.component_set.sparse or is_done:
-            return []
-        if not may_have_dense_clusters(objective.problem):
-            return []
-        if not self.has_spare(logp, 2 * (n_columns - 1)):
-            return []
-        freed = self.cheapest[0]
-        r, starts = self._without(freed), list[InitialAssignment]()
-        for gain, own in bands(self.rng, features, r) if is_regression else bumps(features, r):
-            unit = own / (np.linalg.norm(own) + 1e-300)
-            is_new = not is_regression or all(unit @ other < ALIKE for other in self.tried)
-            if self._may_repay(gain, logp) and is_new and len(starts) < MOST_BUMPS:
-                starts.append(self._given(own))
-                self.tried.append(unit)
-        return starts
-
-    def to_lone_sites(self, logp: float) -> list[InitialAssignment]:
-        """Give it, if it is spare, to each of the sites that fit worst: an outlier, or a group."""
-        objective, component_set = self.initializer.objective, self.component_set
-        n_rows = max(term.n_rows for term in objective.problem.terms)
-        collapses = self.initializer.has_own_scale(component_set) and n_rows < 3 * len(self.r)
-        if collapses or component_set.sparse or objective.problem.effects:
-            return []
-        if not self.has_spare(logp):
-            return []
-        usual = self.r @ (self.neg_logp * self.features.weights @ self.r / self.mass)
-        sites = np.unique(usual - self.neg_logp, return_index=True)[1]
-        sites = sites if self._has_few_sites else sites[:MOST_LONE_SITES]
-        return [self._given(np.arange(len(self.r)) == site, origin="lone site") for site in sites]
-
     @property
-    def _has_few_sites(self) -> bool:
+    def has_few_sites(self) -> bool:
         """Whether one site can hold its state's parameters near enough to keep itself there."""
         return len(self.r) <= FEW_SITES * len(self.states)
-
-    def to_halves(self, points: np.ndarray | None = None) -> list[InitialAssignment]:
-        """Give it half of each other state in turn, where random picks favour the heavy ones."""
-        starts, freed = [], self.cheapest[0]
-        points = self.features.response if points is None else points
-        for state in np.flatnonzero(self._without(freed).max(0) > 0.5).tolist():
-            self._halve(r := self._without(freed), [state, freed], points, True)
-            starts.append(self._start(SPLIT, self.initializer.softened(r)))
-        return starts
-
-    def to_alternate_steps(self, logp: float) -> list[InitialAssignment]:
-        """In a chain, a spare state may take turns with another, which no split by value shows."""
-        own, problem = self.component_set, self.initializer.objective.problem
-        times = [label.times for label in own.labels if label.times is not None]
-        if len(times) < len(own.labels) or own.sparse or problem.effects:
-            return []
-        if not self.has_spare(logp):
-            return []
-        steps = np.concatenate(times)[:, None]
-        # Each spell may begin with either state, so the turns are tried in two phases.
-        phases = steps % 2.0, (steps + steps // 16) % 2.0
-        return [start for points in phases for start in self.to_halves(points)]
 
     def borrow_from(self, other: "SplitMerge") -> InitialAssignment:
         """Give a state the sites of one that another fit has, and this one lacks."""
         own, others = (r / (np.linalg.norm(r, axis=0) + 1e-300) for r in (self.r, other.r))
         alike = own.T @ others
         freed = self._pick(-alike.max(1)) if self.rng.random() < 0.5 else self._to_free(True)
-        return self._given(other.r[:, self._pick(-alike.max(0))], freed, "crossover")
+        return self.given(other.r[:, self._pick(-alike.max(0))], freed, "crossover")
 
-    def _given(
-        self, share: np.ndarray, freed: int | None = None, origin: str = "clump"
-    ) -> InitialAssignment:
-        freed = self.cheapest[0] if freed is None else freed
-        r = self._without(freed) * (1.0 - share)[:, None]
+    def given(self, share: np.ndarray, freed: int, origin: str) -> InitialAssignment:
+        """The start in which a state gives up its sites, and takes this share of each."""
+        r = self.without(freed) * (1.0 - share)[:, None]
         r[:, freed] = share
-        return self._start(origin, r)
+        return self.start(origin, r)
 
     def propose(self) -> InitialAssignment:
         features, sparse = self.features, self.component_set.sparse
         turn, self.n_made = self.n_made, self.n_made + 1
         if sparse and turn % 2 == 0:
-            return self._start("merge", self._without(self._to_free(self.mass > 1e-6)))
+            return self.start("merge", self.without(self._to_free(self.mass > 1e-6)))
         kind = KINDS[turn // (1 + sparse) % len(KINDS)]
         if kind == "swap" and not self.initializer.labelling.interchangeable(self.component_set):
             r, pair = self.r.copy(), self.rng.choice(len(self.states), 2, replace=False)
             r[:, pair] = r[:, pair[::-1]]
-        elif kind == REDRAW or (kind == "swap" and self._has_few_sites):
+        elif kind == REDRAW or (kind == "swap" and self.has_few_sites):
             kind, r = REDRAW, self._redrawn()
         else:
-            r = self._without(freed := self._to_free(True))
+            r = self.without(freed := self._to_free(True))
             if kind == "slab" and features.has_covariates:
                 inside = partitions.slab(
                     self.rng, features.with_covariates, features.weights, len(self.states)
@@ -213,9 +108,9 @@ class SplitMerge:
                 kind = SPLIT
                 self._split(r, freed)
         used = (r.sum(0) > 0) | (not sparse)
-        return self._start(kind, np.where(used, self.initializer.softened(r), 0))
+        return self.start(kind, np.where(used, self.initializer.softened(r), 0))
 
-    def _start(self, origin: str, r: np.ndarray) -> InitialAssignment:
+    def start(self, origin: str, r: np.ndarray) -> InitialAssignment:
         responsibilities = self.fit.responsibilities | {self.component_set: r}
         return InitialAssignment(origin, responsibilities, self.fit.u)
 
@@ -228,7 +123,7 @@ class SplitMerge:
         loss = self.loss if self.rng.random() < 0.7 else self.mass
         return self._pick(np.where(allowed, -loss, -np.inf)) if self.spare is None else self.spare
 
-    def _without(self, freed: int) -> np.ndarray:
+    def without(self, freed: int) -> np.ndarray:
         """The responsibilities with one state's sites handed to those that overlap it."""
         heirs = self.r + 1e-6 * self.states[self.overlap[freed].argmax()]
         heirs[:, freed] = 0
@@ -254,9 +149,9 @@ class SplitMerge:
         self.n_splits[state] += 1
         roll = self.rng.random()
         points = self.neg_logp[:, None] if roll < 0.25 else self._points()
-        self._halve(r, [state, freed], points, roll < 0.6)
+        self.halve(r, [state, freed], points, roll < 0.6)
 
-    def _halve(self, r: np.ndarray, pair: list[int], points: np.ndarray, evenly: bool) -> None:
+    def halve(self, r: np.ndarray, pair: list[int], points: np.ndarray, evenly: bool) -> None:
         """Share the first state's sites between the two."""
         weights = r[:, pair[0]] * self.features.weights
         points = points - weights @ points / weights.sum()

@@ -1,0 +1,123 @@
+"""Starts that give the state which a fit would miss least to the places where it may gain most."""
+
+from functools import cached_property
+
+import numpy as np
+
+from pymc_em.optimize.starts.bumps import MOST_BUMPS, MOST_COVARIATES, bands, bumps
+from pymc_em.optimize.starts.dense_clusters import dense_clusters, may_have_dense_clusters
+from pymc_em.optimize.starts.initializer import InitialAssignment
+from pymc_em.optimize.starts.split_merge import SPLIT, SplitMerge
+from pymc_em.optimize.thresholds import SPARE
+
+MOST_LONE_SITES = 8
+ALIKE = 0.9
+"""Two components' shares of the sites are taken for the same if they have this cosine."""
+
+type Starts = list[InitialAssignment]
+
+
+class SpareState:
+    """That state of one component set, in a fit whose objective is `logp`."""
+
+    def __init__(self, moves: SplitMerge, logp: float):
+        self.moves, self.logp = moves, logp
+        self.initializer, self.objective = moves.initializer, moves.initializer.objective
+        self.tried: list[np.ndarray] = []
+        """The shares of the bumps that have had a start, at unit length."""
+        self.scanned = False
+        """A grid of bumps is the same each time, unlike a regression's random planes."""
+
+    @cached_property
+    def _cheapest(self) -> tuple[int, float]:
+        moves = self.moves
+        states = np.argsort(moves.loss)[:3] if moves.spare is None else [moves.spare]
+        merged = [moves.start("merge", moves.without(state)) for state in states]
+        logps = self.objective.logps(self.initializer.points(merged))
+        return states[logps.argmax()], logps.max()
+
+    @property
+    def state(self) -> int:
+        return self._cheapest[0]
+
+    @property
+    def loss(self) -> float:
+        """What the objective loses without it."""
+        return self.logp - self._cheapest[1]
+
+    def is_spare(self, more: float = 0) -> bool:
+        """Whether that is less than `SPARE` nats, and so many `more`."""
+        return self.loss < (SPARE + more) * self.objective.weight_scale
+
+    def _may_repay(self, gain: float) -> bool:
+        """Whether a gain with the others held may outweigh the loss, once they all move."""
+        return 3 * gain > self.loss - self.objective.weight_scale
+
+    def planned(self) -> Starts:
+        """The moves that are worth making in any case."""
+        kinds = self.to_dense_clusters, self.to_bumps, self._to_lone_sites, self._to_alternate_steps
+        return [start for kind in kinds for start in kind()]
+
+    def to_dense_clusters(self, every: bool = False) -> Starts:
+        """Give it to each that may repay it, or to `every` one. Softening would widen a cluster."""
+        if not may_have_dense_clusters(self.objective.problem):
+            return []
+        moves = self.moves
+        return [
+            moves.given(np.isin(np.arange(len(moves.r)), sites), self.state, "clump")
+            for gain, sites in dense_clusters(moves.features, moves.neg_logp)
+            if every or self._may_repay(gain)
+        ]
+
+    def to_bumps(self) -> Starts:
+        """Give it to each new bump that may repay it."""
+        moves, features = self.moves, self.moves.features
+        n_features, n_columns = features.response.shape[1], features.with_covariates.shape[1]
+        is_regression = n_features == 1 < n_columns <= 1 + MOST_COVARIATES
+        is_done, self.scanned = self.scanned and not is_regression, True
+        if n_features > 2 or moves.component_set.sparse or is_done:
+            return []
+        if not may_have_dense_clusters(self.objective.problem):
+            return []
+        if not self.is_spare(2 * (n_columns - 1)):
+            return []
+        r, starts = moves.without(self.state), list[InitialAssignment]()
+        for gain, own in bands(moves.rng, features, r) if is_regression else bumps(features, r):
+            unit = own / (np.linalg.norm(own) + 1e-300)
+            is_new = not is_regression or all(unit @ other < ALIKE for other in self.tried)
+            if self._may_repay(gain) and is_new and len(starts) < MOST_BUMPS:
+                starts.append(moves.given(own, self.state, "clump"))
+                self.tried.append(unit)
+        return starts
+
+    def to_halves(self, points: np.ndarray | None = None) -> Starts:
+        """Give it half of each other state in turn, where random picks favour the heavy ones."""
+        moves, starts = self.moves, []
+        points = moves.features.response if points is None else points
+        for state in np.flatnonzero(moves.without(self.state).max(0) > 0.5).tolist():
+            moves.halve(r := moves.without(self.state), [state, self.state], points, True)
+            starts.append(moves.start(SPLIT, self.initializer.softened(r)))
+        return starts
+
+    def _to_lone_sites(self) -> Starts:
+        """Give it to each of the sites that fit worst, as outliers; of a few groups, to each."""
+        moves, own, problem = self.moves, self.moves.component_set, self.objective.problem
+        n_rows = max(term.n_rows for term in problem.terms)
+        collapses = self.initializer.has_own_scale(own) and n_rows < 3 * len(moves.r)
+        if collapses or own.sparse or problem.effects or not self.is_spare():
+            return []
+        usual = moves.r @ (moves.neg_logp * moves.features.weights @ moves.r / moves.mass)
+        sites = np.unique(usual - moves.neg_logp, return_index=True)[1]
+        sites = sites if moves.has_few_sites else sites[:MOST_LONE_SITES]
+        return [moves.given(np.arange(len(moves.r)) == s, self.state, "lone site") for s in sites]
+
+    def _to_alternate_steps(self) -> Starts:
+        """In a chain it may take turns with another state, which no split by value shows."""
+        own, problem = self.moves.component_set, self.objective.problem
+        times = [label.times for label in own.labels if label.times is not None]
+        if len(times) < len(own.labels) or own.sparse or problem.effects or not self.is_spare():
+            return []
+        steps = np.concatenate(times)[:, None]
+        # Each spell may begin with either state, so the turns are tried in two phases.
+        phases = steps % 2.0, (steps + steps // 16) % 2.0
+        return [start for points in phases for start in self.to_halves(points)]
