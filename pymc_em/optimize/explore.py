@@ -149,7 +149,7 @@ class Explorer:
 
     @property
     def _n_fruitless(self) -> int:
-        return len(self.multistart.runs) - self.n_before
+        return sum(run.origin != "lone site" for run in self.multistart.runs[self.n_before :])
 
     @property
     def _n_components(self) -> int:
@@ -189,8 +189,9 @@ class Explorer:
         self._prepare_moves()
         if self.lead and self.is_rugged and not (is_costly or multistart.ranked_by_bic):
             # Fresh starts may all agree on where a spare component goes, though it has many places.
-            if needed < 2 * FIRST_ROUND and any(spare.is_spare() for spare in self.spares):
-                needed = 2 * FIRST_ROUND
+            least = FIRST_ROUND * n_components
+            if needed < least and any(spare.is_spare() for spare in self.spares):
+                needed = least
         missing = round(needed) - self._n_fruitless
         return max(missing, self.first_size) if missing > 0 else len(self.planned)
 

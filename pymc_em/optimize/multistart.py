@@ -13,7 +13,6 @@ from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.solvers.em import NEVER, SHORT_TOL, AcceleratedEM, Until
 from pymc_em.optimize.solvers.run import Run, Status
 from pymc_em.optimize.solvers.support import relabelled_inside
-from pymc_em.optimize.starts.split_merge import REDRAW
 from pymc_em.optimize.thresholds import (
     CERTIFIED,
     CLOSE,
@@ -31,6 +30,8 @@ PAUSES = (6, 15, 23, 33, 45, 60, 80, 110, 150, 220, 400, 1000, 2500, NEVER)
 """After so many moves, the runs that collapse or lag hopelessly are dropped."""
 SPARSE_CHECKS = (12, 25, 60, 150, 400)
 MOST_RIVALS = 30
+LOCAL_MOVES = ("redraw", "lone site", "clump")
+"""These change the best fit so little that their return to it says nothing of other optima."""
 SHRUNK = 5.0
 """A scale whose logarithm is nearer than this to the pooled one is not worth checking."""
 
@@ -147,8 +148,8 @@ class MultiStart:
             n_probabilities = self.objective.space.probabilities.sum()
             labelled = bool(self.context.component_sets)
             unseen = len(gaps) + labelled * UNSEEN_PER_PROBABILITY * n_probabilities
-        # A redraw begins beside the best, so its return is no evidence.
-        return unseen / (unseen + max(sum(r.origin != REDRAW for r in self.reached(best)), 1))
+        n_seen = sum(run.origin not in LOCAL_MOVES for run in self.reached(best))
+        return unseen / (unseen + max(n_seen, 1))
 
     def rivals(self, lead: Run) -> list[Run]:
         """A run at each of the other proper optima that are close to the lead's, highest first."""

@@ -56,7 +56,9 @@ class SpareState:
     def planned(self) -> Starts:
         """The moves that are worth making in any case."""
         kinds = self.to_dense_clusters, self.to_bumps, self._to_lone_sites, self._to_alternate_steps
-        return [start for kind in kinds for start in kind()]
+        starts = [start for kind in kinds for start in kind()]
+        is_plain = not (self.moves.component_set.sparse or self.objective.problem.effects)
+        return starts + self.to_halves() if is_plain and self.is_spare() else starts
 
     def to_dense_clusters(self, every: bool = False) -> Starts:
         """Give it to each that may repay it, or to `every` one. Softening would widen a cluster."""
