@@ -102,8 +102,11 @@ class Scalariser(ABC):
                 return self._written(node)
         raise NoScalarFormError
 
-    def elementwise(self, node: Apply, exact: bool = True) -> np.ndarray:
-        """With `exact`, products and powers round as NumPy's do."""
+    def is_exact(self, node: Apply) -> bool:
+        """Whether a product or a power must round as NumPy's does."""
+        return True
+
+    def elementwise(self, node: Apply) -> np.ndarray:
         name, dtype = stock_name(node.op.scalar_op), node.outputs[0].dtype
         inputs, truths = [self.elements(variable) for variable in node.inputs], dtype == "bool"
         match name:
@@ -119,7 +122,7 @@ class Scalariser(ABC):
                 x, low, high = inputs
                 capped = self.apply("Switch", self.apply("GT", x, high), high, x)
                 return self.apply("Switch", self.apply("LT", x, low), low, capped)
-            case "Mul" | "Pow" if exact and not truths:
+            case "Mul" | "Pow" if self.is_exact(node) and not truths:
                 return reduce(partial(self.apply, f"Rounded{name}"), inputs)
             case "Add" | "Mul":
                 return self.combine({"Add": "OR", "Mul": "AND"}[name] if truths else name, inputs)

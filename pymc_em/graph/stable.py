@@ -114,7 +114,7 @@ def _result_type(op: Op, *types: TensorType) -> TensorType:
 
 
 def _applied(op: Op, inputs: list[Variable]) -> Variable:
-    """``op(*inputs)``, in a quarter of the time: the same few types come up again and again."""
+    """``op(*inputs)``, without inferring the type: the same few types come up again and again."""
     types = [variable.type for variable in inputs]
     if all(type(kind) is TensorType and kind.ndim == types[0].ndim for kind in types):
         return Apply(op, inputs, [_result_type(op, *types)()]).outputs[0]

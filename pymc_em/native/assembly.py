@@ -102,6 +102,10 @@ class Value:
             self.builder.select(self.raw, model.like(if_true).raw, model.like(if_false).raw)
         )
 
+    def as_number(self) -> "Value":
+        """A float64 as it is, and a truth value as one or zero."""
+        return self if self.element == DOUBLE else self.choose(1, 0)
+
     def at_least(self, other: Operand) -> "Value":
         """The larger of the two; `other` in place of NaN."""
         return (self > other).choose(self, other)

@@ -151,7 +151,9 @@ class _Writer:
     def _forward(self) -> None:
         for number in self.assembler.range(0, self.given.n_runs):
             for name, own, sources in self._steps(self.runs + number * 3, self.codes):
-                self.values[own] = _number(OPERATIONS[name].value(*self._operands(name, sources)))
+                self.values[own] = (
+                    OPERATIONS[name].value(*self._operands(name, sources)).as_number()
+                )
 
     def _backward(self) -> None:
         """No step reads another of its run, so only the runs need to go in reverse."""
@@ -168,10 +170,6 @@ class _Writer:
                         self.adjoints.add(source * STRIP, ratio)
                     elif (partial := rule(position, *operands)) is not None:
                         self.adjoints.add(source * STRIP, _chained(adjoint, partial))
-
-
-def _number(value: Value) -> Value:
-    return value if value.element == DOUBLE else value.choose(1, 0)
 
 
 def _chained(adjoint: Value, partial: Value | float) -> Value:

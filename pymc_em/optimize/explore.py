@@ -11,7 +11,7 @@ from pymc_em.optimize.solvers.run import Run
 from pymc_em.optimize.starts import partitions
 from pymc_em.optimize.starts.dense_clusters import may_have_dense_clusters
 from pymc_em.optimize.starts.initializer import InitialAssignment, Initializer
-from pymc_em.optimize.starts.spare_state import SpareState
+from pymc_em.optimize.starts.spare_state import LONE_SITE, SpareState
 from pymc_em.optimize.starts.split_merge import SplitMerge, moves_from
 from pymc_em.optimize.thresholds import (
     BUDGET,
@@ -149,7 +149,7 @@ class Explorer:
 
     @property
     def _n_fruitless(self) -> int:
-        return sum(run.origin != "lone site" for run in self.multistart.runs[self.n_before :])
+        return sum(run.origin != LONE_SITE for run in self.multistart.runs[self.n_before :])
 
     @property
     def _n_components(self) -> int:
@@ -187,7 +187,7 @@ class Explorer:
         if is_costly and self.objective.problem.effects and not self.is_rugged:
             needed = 10 * multistart.chance_of_better()  # Two starts that agree are then enough.
         self._prepare_moves()
-        if self.lead and self.is_rugged and not (is_costly or multistart.ranked_by_bic):
+        if self.is_rugged and not (is_costly or multistart.ranked_by_bic):
             # Fresh starts may all agree on where a spare component goes, though it has many places.
             least = FIRST_ROUND * n_components
             if needed < least and any(spare.is_spare() for spare in self.spares):
@@ -233,7 +233,7 @@ class Explorer:
         if rivals and self._n_fruitless >= HALVES_AFTER and self.halved is not self.lead:
             self.planned += [start for spare in self.spares for start in spare.to_halves()]
             self.halved = self.lead
-        if self.lead and rivals and not self.planned:
+        if rivals and not self.planned:
             self.planned = [start for spare in self.spares for start in spare.to_bumps()]
         starts, self.planned = self.planned[:size], self.planned[size:]
         odds = np.array([own.n_states - 1.0 for own in self.component_sets])

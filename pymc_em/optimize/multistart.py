@@ -13,6 +13,7 @@ from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.solvers.em import NEVER, SHORT_TOL, AcceleratedEM, Until
 from pymc_em.optimize.solvers.run import Run, Status
 from pymc_em.optimize.solvers.support import relabelled_inside
+from pymc_em.optimize.starts.spare_state import LOCAL_MOVES
 from pymc_em.optimize.thresholds import (
     CERTIFIED,
     CLOSE,
@@ -30,8 +31,6 @@ PAUSES = (6, 15, 23, 33, 45, 60, 80, 110, 150, 220, 400, 1000, 2500, NEVER)
 """After so many moves, the runs that collapse or lag hopelessly are dropped."""
 SPARSE_CHECKS = (12, 25, 60, 150, 400)
 MOST_RIVALS = 30
-LOCAL_MOVES = ("redraw", "lone site", "clump")
-"""These change the best fit so little that their return to it says nothing of other optima."""
 SHRUNK = 5.0
 """A scale whose logarithm is nearer than this to the pooled one is not worth checking."""
 

@@ -52,8 +52,8 @@ def scan_plateaus(objective: Objective, u: np.ndarray, skipped: np.ndarray | boo
         if space.unitless[coordinate] and abs(gap := (u - typical)[coordinate]) > LONGEST_SCAN:
             start[coordinate] = typical[coordinate] + DEEPEST * np.sign(gap)
         high = space.scale[coordinate] == TransformKind.LOGIT and u[coordinate] > 0
+        is_shape = coordinate in shapes and space.scale[coordinate] == TransformKind.LOG
         for sign in (-1, 1) if high else (1, -1):
-            is_shape = coordinate in shapes and space.scale[coordinate] == TransformKind.LOG
             room = LARGEST_SHAPE - sign * start[coordinate] if is_shape else np.inf
             distance, top, fell, plateau = _follow(objective, start, sign * axis, logp, room)
             if top > logp + LEVEL / 10 * objective.weight_scale:

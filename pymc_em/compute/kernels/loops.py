@@ -162,8 +162,7 @@ class StepValues(ABC):
     def cell(self, number: int) -> Value: ...
 
     def number(self, step: int) -> Value:
-        value = self._value(step)
-        return value if value.element == DOUBLE else value.choose(1, 0)
+        return self._value(step).as_number()
 
     def truth(self, step: int) -> Value:
         value = self._value(step)

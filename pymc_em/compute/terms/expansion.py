@@ -15,19 +15,13 @@ from pytensor.compile import ViewOp
 from pytensor.gradient import disconnected_grad
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
-from pytensor.tensor.basic import (
-    Alloc,
-    Join,
-)
+from pytensor.tensor.basic import Alloc, Join
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from pymc_em.graph.function import Function, gradient
-from pymc_em.graph.numpy_ops import (
-    READS,
-    numpy_index,
-)
+from pymc_em.graph.numpy_ops import READS, numpy_index
 from pymc_em.graph.options import is_handled, stock_name
 from pymc_em.graph.scalarise import NoScalarFormError, Scalariser
 from pymc_em.graph.simplify import simplified
@@ -267,9 +261,12 @@ class _Expander(Scalariser):
                     return picked
         raise NoScalarFormError
 
-    def elementwise(self, node: Apply, exact: bool = True) -> np.ndarray:
+    def is_exact(self, node: Apply) -> bool:
+        return node.outputs[0] in self._exact
+
+    def elementwise(self, node: Apply) -> np.ndarray:
         name, variables = stock_name(node.op.scalar_op), node.inputs
-        truths, exact = node.outputs[0].dtype == "bool", node.outputs[0] in self._exact
+        truths, exact = node.outputs[0].dtype == "bool", self.is_exact(node)
         if name == "Second":
             return self.elements(variables[1])
         if not (truths or exact) and (product := self._as_multiple(name, variables)) is not None:
@@ -277,7 +274,7 @@ class _Expander(Scalariser):
             return self._by_row[product]
         if name == "Log" and (logarithm := self._log_of_exp(variables[0])) is not None:
             return logarithm
-        return super().elementwise(node, exact)
+        return super().elementwise(node)
 
     def _as_multiple(self, name: str, variables: list[Variable]) -> Variable | None:
         """The result as a multiple of one tensor, if only one input depends on the row."""

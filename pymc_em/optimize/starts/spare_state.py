@@ -7,9 +7,12 @@ import numpy as np
 from pymc_em.optimize.starts.bumps import MOST_BUMPS, MOST_COVARIATES, bands, bumps
 from pymc_em.optimize.starts.dense_clusters import dense_clusters, may_have_dense_clusters
 from pymc_em.optimize.starts.initializer import InitialAssignment
-from pymc_em.optimize.starts.split_merge import SPLIT, SplitMerge
+from pymc_em.optimize.starts.split_merge import REDRAW, SPLIT, SplitMerge
 from pymc_em.optimize.thresholds import SPARE
 
+CLUMP, LONE_SITE = "clump", "lone site"
+LOCAL_MOVES = (REDRAW, LONE_SITE, CLUMP)
+"""These change the best fit so little that their return to it says nothing of other optima."""
 MOST_LONE_SITES = 8
 ALIKE = 0.9
 """Two components' shares of the sites are taken for the same if they have this cosine."""
@@ -66,7 +69,7 @@ class SpareState:
             return []
         moves = self.moves
         return [
-            moves.given(np.isin(np.arange(len(moves.r)), sites), self.state, "clump")
+            moves.given(np.isin(np.arange(len(moves.r)), sites), self.state, CLUMP)
             for gain, sites in dense_clusters(moves.features, moves.neg_logp)
             if every or self._may_repay(gain)
         ]
@@ -88,7 +91,7 @@ class SpareState:
             unit = own / (np.linalg.norm(own) + 1e-300)
             is_new = not is_regression or all(unit @ other < ALIKE for other in self.tried)
             if self._may_repay(gain) and is_new and len(starts) < MOST_BUMPS:
-                starts.append(moves.given(own, self.state, "clump"))
+                starts.append(moves.given(own, self.state, CLUMP))
                 self.tried.append(unit)
         return starts
 
@@ -111,7 +114,7 @@ class SpareState:
         usual = moves.r @ (moves.neg_logp * moves.features.weights @ moves.r / moves.mass)
         sites = np.unique(usual - moves.neg_logp, return_index=True)[1]
         sites = sites if moves.has_few_sites else sites[:MOST_LONE_SITES]
-        return [moves.given(np.arange(len(moves.r)) == s, self.state, "lone site") for s in sites]
+        return [moves.given(np.arange(len(moves.r)) == s, self.state, LONE_SITE) for s in sites]
 
     def _to_alternate_steps(self) -> Starts:
         """In a chain it may take turns with another state, which no split by value shows."""
