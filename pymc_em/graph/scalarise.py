@@ -158,8 +158,11 @@ class Scalariser(ABC):
         return self.combine("Add", np.moveaxis(products, -2, 0))
 
     def _cholesky(self, op: Op, matrix: np.ndarray) -> np.ndarray:
-        rest = (matrix if op.lower else matrix.mT).copy()
-        factor = np.full(matrix.shape, self.constants(0))
+        return self.lower_factor(matrix) if op.lower else self.lower_factor(matrix.mT).mT
+
+    def lower_factor(self, matrix: np.ndarray) -> np.ndarray:
+        """Cholesky's, from the lower triangle; NaN unless the matrix is positive definite."""
+        rest, factor = matrix.copy(), np.full(matrix.shape, self.constants(0))
         for j in range(size := matrix.shape[-1]):
             factor[..., j, j] = root = self.apply("Sqrt", rest[..., j, j])
             factor[..., j + 1 :, j] = self.apply("TrueDiv", rest[..., j + 1 :, j], root[..., None])
@@ -169,11 +172,9 @@ class Scalariser(ABC):
             rest[..., rows, columns] = self.apply("MulAdd", *terms, rest[..., rows, columns])
         # A pivot that is not positive spoils all that follow.
         valid = self.apply("GT", factor[..., -1:, -1:], self.constants(0))
-        return self.apply(
-            "Switch", valid, factor if op.lower else factor.mT, self.constants(np.nan)
-        )
+        return self.apply("Switch", valid, factor, self.constants(np.nan))
 
-    def _substituted(self, lower: np.ndarray, right: np.ndarray, unit: bool = False) -> np.ndarray:
+    def substituted(self, lower: np.ndarray, right: np.ndarray, unit: bool = False) -> np.ndarray:
         """The solution for a lower triangle, and a matrix on the right."""
         found = np.broadcast_arrays(right, lower[..., :1])[0].copy()
         for j in range(lower.shape[-1]):
@@ -186,7 +187,7 @@ class Scalariser(ABC):
 
     def _solve_triangular(self, op: Op, matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
         flip, right = slice(None, None, 1 if op.lower else -1), _as_matrix(op, right)
-        found = self._substituted(matrix[..., flip, flip], right[..., flip, :], op.unit_diagonal)
+        found = self.substituted(matrix[..., flip, flip], right[..., flip, :], op.unit_diagonal)
         return found[..., flip, :] if op.b_ndim == 2 else found[..., flip, 0]
 
     def _solved(self, matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -205,7 +206,7 @@ class Scalariser(ABC):
                 both[..., j + 1 :, j + 1 :], ratios, both[..., j, None, j + 1 :]
             )
         upper, right = both[..., ::-1, size - 1 :: -1], both[..., ::-1, size:]
-        return self._substituted(upper, right)[..., ::-1, :]
+        return self.substituted(upper, right)[..., ::-1, :]
 
     def _solve(self, op: Op, matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
         if op.assume_a != "gen":

@@ -13,6 +13,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 import scipy.sparse
 
+from pymc_em.mstep.inverses import inverse_root, off_saddle
 from pymc_em.mstep.penalized_q import PenalizedQ, QValue, finite
 from pymc_em.mstep.shear import WEAK, ShearedQ, conjugation, times
 
@@ -23,7 +24,6 @@ LONGEST_STEP = 3.0
 """For a logarithm or a logit, where Q is far from quadratic."""
 LEAST_GRADIENT = 1e-16
 """As a share of Q. Less is lost in its rounding."""
-SADDLE = 1e4
 MOST_SHEARS = 4
 FLAT = 1e9
 """An axis whose standard error is so many times its coordinate's has no curvature at all."""
@@ -167,18 +167,15 @@ class Newton:
         else:
             hessians = self.hessians(q, u, grad, self.fd_steps, 4, grads, tunes=False)[0]
         if not self.bordered:
-            return [
-                _inverse_root(_off_saddle(own, _least(own), width) if width > 1 else own)
-                for own, (*_, width) in zip(hessians, self._shapes)
-            ]
+            return list(map(inverse_root, hessians))
         (*inner, corner, columns), (border,) = hessians, self.blocks[-1]
         columns, count = finite(columns), len(self.coordinates)
         least = finite(columns**2 / np.abs(corner.diagonal(0, -2, -1))).max(-1)
         roots, links = [], np.zeros(columns.shape)
         for block, hessian in zip(self.blocks, inner):
-            roots.append(root := _inverse_root(_off_saddle(hessian, least[:, block], count)))
+            roots.append(root := inverse_root(off_saddle(hessian, least[:, block], count)))
             links[:, block] = root @ finite(root.mT @ columns[:, block])
-        return [*roots, _inverse_root(columns[:, border] - columns.mT @ links)[:, None], links]
+        return [*roots, inverse_root(columns[:, border] - columns.mT @ links)[:, None], links]
 
     def unpacked(self, flat: np.ndarray) -> list[np.ndarray]:
         """The parts of `factored`, as views of an array (start, `n_factored`)."""
@@ -213,33 +210,3 @@ class Newton:
 
 def _stepped(u: np.ndarray, fd_steps: np.ndarray) -> np.ndarray:
     return u + np.maximum(fd_steps, 1e-13 * np.abs(u))
-
-
-def _least(hessian: np.ndarray) -> np.ndarray:
-    """The least curvature of each coordinate that its links with stiffer ones allow."""
-    own = np.abs(hessian.diagonal(0, -2, -1))[..., None, :]
-    return (finite(hessian**2 / own) * (own > own.mT)).max(-1)
-
-
-def _off_saddle(hessian: np.ndarray, least: np.ndarray, count: int) -> np.ndarray:
-    """Give curvature to coordinates with far less than the `least` that their links allow.
-
-    No concave function has such, and they would hold every coordinate that they are linked to.
-    """
-    lacking = least > SADDLE * np.abs(hessian.diagonal(0, -2, -1))
-    if not lacking.any():
-        return hessian
-    return hessian + np.where(lacking, 2 * count * least, 0)[..., None] * np.eye(hessian.shape[-1])
-
-
-def _inverse_root(hessian: np.ndarray) -> np.ndarray:
-    """R with RR' the inverse. Every curvature is taken as downward, so a step points uphill."""
-    diagonal = np.abs(hessian.diagonal(0, -2, -1))[..., None]
-    unit = np.where(diagonal > 1e-300, diagonal, np.inf) ** -0.5
-    if hessian.shape[-1] == 1:
-        return unit
-    half = finite(hessian * unit * unit.mT) / 2
-    values, vectors = np.linalg.eigh(half + half.mT)
-    # Asymmetry shows the differences' error. A ridge seems to curve by its square, and no more.
-    least = np.maximum((((half - half.mT) @ vectors) ** 2).sum(-2), 1e-14).clip(max=1e-4) ** 0.7
-    return vectors * unit / np.sqrt(np.maximum(np.abs(values), least))[..., None, :]

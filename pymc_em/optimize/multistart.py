@@ -260,17 +260,22 @@ class MultiStart:
             if not starts.size:
                 return
 
+    @cached_property
+    def _shrunk(self) -> float:
+        """Many components are each that much narrower than the pooled one."""
+        n_states = max((own.n_states for own in self.context.component_sets), default=1)
+        return SHRUNK + np.log(max(n_states / 10, 1))
+
     def _diverging(self, run: Run) -> bool:
         if run.status != Status.RUNNING:
             return False
         logs, context = self.objective.space.where[TransformKind.LOG], self.context
-        pull = np.abs(run.grad[logs]).max(initial=0) / self.objective.weight_scale
-        n_states = max((own.n_states for own in context.component_sets), default=1)
-        far = SHRUNK + np.log(max(n_states / 10, 1))  # Many components are each that much narrower.
-        shrunk = (np.abs(run.u - context.base_point)[logs] > far).any()
+        pulls, falls = run.grad[logs] / self.objective.weight_scale, run.u - context.base_point
+        if not context.fault_in_data:
+            pulls = pulls * np.sign(falls[logs])
+            pulls = pulls[(np.abs(falls[logs]) > self._shrunk) & (pulls > 0)]
+        pull = np.abs(pulls).max(initial=0)
         if pull < (0.01 if self.objective.prior.factors else 0.5):
-            return False
-        if not (shrunk or context.fault_in_data):
             return False
         found = self.diagnosis(run)
         unbounded = pull > 0.5 and found.collapse is not None and found.collapse.unbounded

@@ -1,7 +1,9 @@
 """Tell whether a component has shrunk onto a few rows or a tied value, in any units."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import chain
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from pymc_em.model.types.space import TransformKind
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.labels.components import ComponentSet, read_by
 from pymc_em.optimize.solvers.run import Run, Status
-from pymc_em.optimize.thresholds import CHANCE, NARROW
+from pymc_em.optimize.thresholds import CHANCE, NARROW, SHARP
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,39 @@ def find_collapse(
     component_sets: Sequence[ComponentSet],
     run: Run,
     fits: Sequence[TermFit],
-    jittered: Sequence[TermFit],
+    shaken: np.ndarray,
 ) -> Collapse | None:
-    """The first collapse among `fits`; `jittered` has them with the last digits of `x` changed."""
-    for fit, other in zip(fits, jittered):
+    """The first collapse among `fits`. `shaken` is their `x` with the last digits changed."""
+    jittered = cache(lambda: objective.marginal.posterior(shaken).fits)
+    for number, fit in enumerate(fits):
         if fit.term.continuous and fit.term.response is not None:
-            for found in _collapses(objective, component_sets, run, fit, other):
+            rounded = _lost_in_rounding(fit, lambda number=number: jittered()[number])  # type: ignore[misc]
+            for found in chain(rounded, _collapses(objective, component_sets, run, fit)):
                 return found
     return None
+
+
+def _by_draw(fit: TermFit) -> np.ndarray:
+    """The log-densities as (draw, node, row)."""
+    shape = (*fit.elements.shape[:-2], *fit.weights.shape)
+    return np.broadcast_to(fit.elements, shape).reshape(-1, *shape[-2:])
+
+
+def _lost_in_rounding(fit: TermFit, jittered: Callable[[], TermFit]) -> Iterator[Collapse]:
+    """The nodes whose density nothing but the limits of floating point has stopped."""
+    term, elements, held = fit.term, _by_draw(fit), fit.weights > 0.5
+    assert term.response is not None
+    sizes = np.abs(term.response).reshape(-1, term.n_rows)
+    largest = np.nanmax(sizes, initial=0) or 1
+    if not ((elements > SHARP - term.draw_size * np.log(largest)) & held).any():
+        return
+    # Numbers lie closer together near zero, where a sound density may be immense.
+    sizes = np.where(sizes > 0, sizes, largest).min(0)
+    # Each cell of a draw, such as a step of a series, may be sound and yet narrow for its size.
+    highest = max(200, 30 * term.draw_size) - term.draw_size * np.log(sizes)
+    absurd = (np.abs(elements - _by_draw(jittered())) > 0.05) | (elements > highest)
+    for node in np.flatnonzero((absurd.any(0) & held).any(1)).tolist():
+        yield Collapse(fit, node, np.flatnonzero(absurd[:, node].any(0) & held[node]), True)
 
 
 def _collapses(
@@ -44,32 +71,19 @@ def _collapses(
     component_sets: Sequence[ComponentSet],
     run: Run,
     fit: TermFit,
-    jittered: TermFit,
 ) -> Iterator[Collapse]:
-    term = fit.term
+    term, elements = fit.term, _by_draw(fit)
     assert term.response is not None
-    shape = (*fit.elements.shape[:-2], *fit.weights.shape)
-    elements, shaken = (
-        np.broadcast_to(f.elements, shape).reshape(-1, *shape[-2:]) for f in (fit, jittered)
-    )
-    held = fit.weights > 0.5
-    sizes = np.abs(term.response).reshape(-1, term.n_rows)
-    # Numbers lie closer together near zero, where a sound density may be immense.
-    sizes = np.where(sizes > 0, sizes, np.nanmax(sizes, initial=0) or 1).min(0)
-    # The density has run into the limits of floating point, so nothing but they stopped it.
-    # Each cell of a draw, such as a step of a series, may be sound and yet narrow for its size.
-    highest = max(200, 30 * term.draw_size) - term.draw_size * np.log(sizes)
-    absurd = (np.abs(elements - shaken) > 0.05) | (elements > highest)
-    for node in np.flatnonzero((absurd.any(0) & held).any(1)).tolist():
-        yield Collapse(fit, node, np.flatnonzero(absurd[:, node].any(0) & held[node]), True)
-
     draws = term.response.reshape(-1, term.draw_size, term.n_rows)
     if len(draws) != len(elements):
         return
     weights = fit.weights * ~np.isnan(draws).any(1)[:, None] * elements.any(1, keepdims=True)
     mass = weights.sum(-1)
     log_spread = -np.where(weights > 0, weights * elements, 0).sum(-1) / mass
-    settled = _is_settled(objective, run)
+    may_run_away = np.full(mass.shape, not _is_settled(objective, run))
+    if term.draw_size == 1 and may_run_away.any():  # Then all of its rows are tied.
+        held = np.where(weights > 1e-6, draws, np.nan)
+        may_run_away = np.fmax.reduce(held, -1) == np.fmin.reduce(held, -1)
     filled = np.flatnonzero(mass[0]).tolist() if term.draw_size > 1 else ()
     covariances = {node: scatter(draws[0], weights[0, node])[1] for node in filled}
     # (draw, node): by how much each is narrower than the others together, as a logarithm.
@@ -81,8 +95,8 @@ def _collapses(
         return Collapse(fit, node, rows, unbounded)
 
     for node in np.flatnonzero((mass > 0.5).any(0)).tolist():
-        for draw, values in enumerate(() if settled else draws):
-            if _runs_away(values, weights[draw, node], log_spread[draw, node]):
+        for draw in may_run_away[:, node].nonzero()[0]:
+            if _runs_away(draws[draw], weights[draw, node], log_spread[draw, node]):
                 yield collapse(node, True)
         if term.n_nodes > 1 and not term.effects:
             flatness = _narrowest_direction(covariances, mass[0], node) if covariances else 0
@@ -140,7 +154,10 @@ def _is_spurious(
     rows = np.flatnonzero(fit.weights[node] > 0.2 * fit.weights[node].max())
     rows, cells = rows[:: len(rows) // 500 + 1], term.response.reshape(-1, term.n_rows)
     own = np.any([component_set.own.any(0) for component_set in component_sets], 0)
-    own &= read_by(objective, term.take(rows[:3]), np.eye(term.n_nodes)[[node]])[0]
+    # Only an index or a zero makes rows read different parameters. The same rows share a tape.
+    are_alike = all(column.dtype.kind == "f" and column.all() for column in term.columns)
+    probed = term.take(slice(3) if are_alike else rows[:3])
+    own &= read_by(objective, probed, np.eye(term.n_nodes)[[node]])[0]
     scales = own[space.places] & (space.scale == TransformKind.LOG)
     if not scales.any():
         return False

@@ -63,10 +63,8 @@ def diagnose(objective: EMObjective, component_sets: Sequence[ComponentSet], run
     steady = ~np.isnan(space.fixed)
     steady[space.places[space.probabilities]] = True
     shaken = np.where(steady, x, x * (1 + JITTER * np.sign(np.cos(np.arange(len(x))))))
-    if any(fit.term.continuous for fit in posterior.fits):
-        jittered = objective.marginal.posterior(shaken).fits
-        if collapse := find_collapse(objective, component_sets, run, posterior.fits, jittered):
-            return Diagnosis("collapsed", collapse)
+    if collapse := find_collapse(objective, component_sets, run, posterior.fits, shaken):
+        return Diagnosis("collapsed", collapse)
     for component_set in component_sets:
         filled = [
             state for state in component_set.components if masses[component_set][state] >= EMPTY

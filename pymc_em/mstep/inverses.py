@@ -1,0 +1,76 @@
+"""Invert stacks of Hessians that were measured by differences, and need not be definite."""
+
+from functools import cache
+
+import numpy as np
+
+from pymc_em.graph.tape import Recorder, Tape, record
+from pymc_em.mstep.penalized_q import finite
+
+SADDLE = 1e4
+
+
+def inverse_root(hessians: np.ndarray) -> np.ndarray:
+    """R with RR' the inverse. Every curvature is taken as downward, so a step points uphill."""
+    if (width := hessians.shape[-1]) == 1:
+        return _unit_lengths(hessians)
+    if not (tape := _by_cholesky(width)):
+        return _by_eigenvectors(hessians)
+    roots = tape(hessians.reshape(*hessians.shape[:-2], -1))
+    if (doubtful := np.isnan(roots[..., 0, 0])).any():
+        roots[doubtful] = _by_eigenvectors(hessians[doubtful])
+    return roots
+
+
+def off_saddle(hessians: np.ndarray, least: np.ndarray, count: int) -> np.ndarray:
+    """Give curvature to coordinates with far less than the `least` that their links allow.
+
+    No concave function has such, and they would hold every coordinate that they are linked to.
+    """
+    lacking = least > SADDLE * np.abs(hessians.diagonal(0, -2, -1))
+    if not lacking.any():
+        return hessians
+    added = np.where(lacking, 2 * count * least, 0)
+    return hessians + added[..., None] * np.eye(hessians.shape[-1])
+
+
+def _unit_lengths(hessians: np.ndarray) -> np.ndarray:
+    diagonal = np.abs(hessians.diagonal(0, -2, -1))[..., None]
+    return np.where(diagonal > 1e-300, diagonal, np.inf) ** -0.5
+
+
+def _by_eigenvectors(hessians: np.ndarray) -> np.ndarray:
+    own = np.abs(hessians.diagonal(0, -2, -1))[..., None, :]
+    by_stiffer = (finite(hessians**2 / own) * (own > own.mT)).max(-1)
+    hessians = off_saddle(hessians, by_stiffer, hessians.shape[-1])
+    unit = _unit_lengths(hessians)
+    half = finite(hessians * unit * unit.mT) / 2
+    values, vectors = np.linalg.eigh(half + half.mT)
+    # Asymmetry shows the differences' error. A ridge seems to curve by its square, and no more.
+    least = np.maximum((((half - half.mT) @ vectors) ** 2).sum(-2), 1e-14).clip(max=1e-4) ** 0.7
+    return vectors * unit / np.sqrt(np.maximum(np.abs(values), least))[..., None, :]
+
+
+@cache
+def _by_cholesky(width: int) -> Tape | None:
+    """The same inverse where no eigenvalue needs mending, and NaN where one may."""
+
+    def write(recorder: Recorder) -> np.ndarray:
+        apply, number = recorder.apply, recorder.constants
+
+        def squares(matrix: np.ndarray) -> np.ndarray:
+            return recorder.combine("Add", apply("Sqr", matrix).ravel())
+
+        hessian = np.arange(width**2).reshape(width, width)
+        unit = apply("Reciprocal", apply("Sqrt", hessian.diagonal()))[:, None]
+        half = apply("Mul", hessian, apply("Mul", apply("Mul", unit, number(0.5)), unit.T))
+        factor = recorder.lower_factor(apply("Add", half, half.T))
+        root = recorder.substituted(factor, number(np.eye(width))).T
+        noise = apply("Maximum", squares(apply("Sub", half, half.T)), number(1e-14))
+        least = apply("Exp", apply("Mul", apply("Log", noise), number(0.7)))
+        # The trace of the inverse is above its largest eigenvalue.
+        bound = apply("Reciprocal", squares(root))
+        safe = apply("OR", apply("GT", bound, least), apply("GT", bound, number(1e-4**0.7)))
+        return apply("Switch", safe, apply("Mul", root, unit), number(np.nan))
+
+    return record(width**2, write)
