@@ -28,7 +28,9 @@ from pymc_em.optimize.thresholds import (
 
 ROUND_WORK = 1_500_000
 """Starts share a pass, so a round takes as many as keep it near this size."""
-ROUND_SIZES = (5, 40)
+ROUND_SIZES = (5, 64)
+PASS_WORK = 80_000
+"""Up to this size, the starts of a round cost less than the calls of its passes."""
 UNLABELLED_WORK = 16_000
 """The same without labels, where further starts seldom find anything."""
 
@@ -90,10 +92,11 @@ def _climb_relabelled(multistart: MultiStart) -> None:
         multistart.enter(u[None], ["relabelled"])
 
 
-def _count_moves(component_set: ComponentSet) -> int:
+def _starts_for_moves(component_set: ComponentSet) -> int:
     """Any component may take over from any other, and a few wide ones have as many places to go."""
-    count, width = len(component_set.components), component_set.own.sum(1).max()
-    return max(count * (count - 1), min(int(width), MOST_MOVES_BY_WIDTH) * (count > 1))
+    count, width = len(component_set.components), int(component_set.own.sum(1).max())
+    n_moves = max(count * (count - 1), min(width, MOST_MOVES_BY_WIDTH) * (count > 1))
+    return n_moves * int(np.clip(2 * width, *STARTS_PER_MOVE))
 
 
 class Explorer:
@@ -121,11 +124,9 @@ class Explorer:
         """The starts that came before the round which found the lead."""
         self.moves: list[SplitMerge] = []
         self.spares: list[SpareState] = []
-        self.rival_moves: dict[Run, list[SplitMerge]] = {}
+        self.rival_spares: dict[Run, list[SpareState]] = {}
         self.planned: list[InitialAssignment] = []
         """Moves from the lead that are made in any case, before random ones."""
-        self.halved: Run | None = None
-        """The last lead whose components were each split in turn."""
 
     def run(self, n_starts: int | None) -> None:
         multistart, first = self.multistart, True
@@ -145,7 +146,8 @@ class Explorer:
                 self.lead, self.n_before, self.moves = lead, n_before, []
             wanted = n_starts - len(multistart.runs) if n_starts else self._wanted()
             # A round cannot build on its own gains, so it is small while those are frequent.
-            size = min(wanted, self.round_size, max(2 * FIRST_ROUND, self._n_fruitless))
+            small = max(2 * FIRST_ROUND, PASS_WORK // self.objective.work)
+            size = min(wanted, self.round_size, max(small, self._n_fruitless))
 
     @property
     def _n_fruitless(self) -> int:
@@ -181,8 +183,8 @@ class Explorer:
         n_components = self._n_components
         needed = FRUITLESS_STARTS * n_components**0.5 * multistart.chance_of_better()
         if multistart.best and self.is_rugged and not multistart.ranked_by_bic:
-            n_moves = sum(map(_count_moves, self.component_sets))
-            needed = max(needed, STARTS_PER_MOVE * n_moves * multistart.chance_of_better(CLOSE))
+            for_moves = sum(map(_starts_for_moves, self.component_sets))
+            needed = max(needed, for_moves * multistart.chance_of_better(CLOSE))
         is_costly = self.first_size == 2 or not self.objective.marginal.traits.has_q
         if is_costly and self.objective.problem.effects and not self.is_rugged:
             needed = 10 * multistart.chance_of_better()  # Two starts that agree are then enough.
@@ -230,11 +232,12 @@ class Explorer:
         self._prepare_moves()
         is_late = self.moves and len(self.multistart.runs) >= RIVALS_AFTER
         rivals = self.multistart.rivals(self.lead) if self.lead and is_late else []
-        if rivals and self._n_fruitless >= HALVES_AFTER and self.halved is not self.lead:
+        if self._n_fruitless >= HALVES_AFTER:
             self.planned += [start for spare in self.spares for start in spare.to_halves()]
-            self.halved = self.lead
         if rivals and not self.planned:
-            self.planned = [start for spare in self.spares for start in spare.to_bumps()]
+            for turn in range(max(size // 8, 1)):
+                for spare in self._spares_of(rivals) if turn % 2 else self.spares:
+                    self.planned += spare.to_clumps(5)
         starts, self.planned = self.planned[:size], self.planned[size:]
         odds = np.array([own.n_states - 1.0 for own in self.component_sets])
         for turn in range(size - len(starts)):
@@ -243,7 +246,7 @@ class Explorer:
                 continue
             which = int(partitions.draw(self.rng, odds))
             if rivals and turn % 2:
-                rival = self._moves_from(rivals)[which]
+                rival = self._spares_of(rivals)[which].moves
                 crossed = turn % 6 == 1
                 starts.append(self.moves[which].borrow_from(rival) if crossed else rival.propose())
             else:
@@ -251,9 +254,10 @@ class Explorer:
         failing = self.multistart.runs and not self.multistart.best
         return [self.initializer.untied(start) for start in starts] if failing else starts
 
-    def _moves_from(self, rivals: list[Run]) -> list[SplitMerge]:
+    def _spares_of(self, rivals: list[Run]) -> list[SpareState]:
         """The moves from one of the rivals, more often than not a high one."""
         rival = rivals[partitions.draw(self.rng, 1 / np.arange(2.0, len(rivals) + 2))]
-        if rival not in self.rival_moves:
-            self.rival_moves[rival] = moves_from(self.initializer, rival)
-        return self.rival_moves[rival]
+        if rival not in self.rival_spares:
+            moves = moves_from(self.initializer, rival)
+            self.rival_spares[rival] = [SpareState(own, rival.objective) for own in moves]
+        return self.rival_spares[rival]

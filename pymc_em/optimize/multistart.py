@@ -251,7 +251,7 @@ class MultiStart:
         for pause in (pause for pause in PAUSES if pause > done) if tol else [NEVER]:
             bar = self._bar() - CONTENDER * self.objective.weight_scale if drops else -np.inf
             solver.advance(starts, Until(tol, max_iter, pause, bar))
-            if tol and pause > PAUSES[0]:
+            if tol:
                 solver.abandon([start for start in starts if self._diverging(runs[start])])
             going = [runs[s].status == Status.RUNNING and runs[s].n_iter < max_iter for s in starts]
             starts = starts[np.array(going, bool)]

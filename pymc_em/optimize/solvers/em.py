@@ -13,6 +13,7 @@ from pymc_em.optimize.solvers import boundary, support
 from pymc_em.optimize.solvers.lbfgs import LBFGSMemory
 from pymc_em.optimize.solvers.quasi_newton import borrowed_axes, quasi_newton
 from pymc_em.optimize.solvers.run import Run, Status
+from pymc_em.optimize.thresholds import SUNK
 from pymc_em.settings import SearchOptions
 
 PLAIN_ITERATIONS = 3
@@ -42,7 +43,8 @@ class Until(NamedTuple):
     tol: float
     max_iter: int
     pause: int = NEVER
-    """Or after so many moves, with those that failed, so all starts reach it in the same pass."""
+    """Or after so many moves, with those that failed, so all starts reach it in the same pass.
+    One whose scale sinks pauses at once."""
     bar: float = -np.inf
     """Below this objective, `SHORT_TOL` is enough."""
 
@@ -63,6 +65,7 @@ class AcceleratedEM:
         self.patience = _patience(objective) if self.accelerate else np.inf
         plain = objective.space.scale == TransformKind.IDENTITY
         self._longest = np.where(plain, np.inf, LONGEST_STEP)
+        self._deepest = np.where(objective.space.scale == TransformKind.LOG, SUNK, np.inf)
         self.runs, self.secants = [Run("")] * len(u), LBFGSMemory(*u.shape)
         self.u, self.grad, self.em_step, self.move = np.zeros((4, *u.shape))
         self.value, self.gain, self.left, self.left_before, self.stretch = np.zeros((5, len(u)))
@@ -175,7 +178,9 @@ class AcceleratedEM:
     def _still_climbing(self, starts: np.ndarray) -> np.ndarray:
         tol, value, n_iter = self.tol[starts], self.value[starts], self.n_iter[starts]
         unvisited, ended = value == -np.inf, self.ended[starts]
-        left = np.maximum(np.maximum(self.gain, self.left), self.left_before)[starts]
+        left = np.maximum(
+            np.maximum(self.gain[starts], self.left[starts]), self.left_before[starts]
+        )
         may_end = (tol > 0) & ~(unvisited | ended)
         short = SHORT_TOL * self.objective.weight_scale * (value < self.bar[starts])
         tol = np.maximum(tol, short)
@@ -190,7 +195,7 @@ class AcceleratedEM:
             for start in starts[idle & ~arrived]:
                 self._end(start)
             ended = ended | arrived | idle
-        limit = np.minimum(self.limit, self.pause - self.n_failed)[starts]
+        limit = np.minimum(self.limit[starts], self.pause[starts] - self.n_failed[starts])
         return starts[(unvisited | (n_iter < limit)) & ~ended]
 
     def _escape(self, starts: np.ndarray) -> np.ndarray:
@@ -240,6 +245,7 @@ class AcceleratedEM:
             rate = np.where(np.isfinite(self.gain[starts]), gain / self.gain[starts], 1)
             left = np.where(rate < 1, gain * rate / (1 - rate), np.inf)
             self.move[starts], self.left[starts] = em_step, np.where(gained, left, 0)
+        self._pause_on_sinking(starts, u)
         self.u[starts], self.value[starts], self.gain[starts] = u, value, gain
         self.grad[starts], self.em_step[starts] = grad, em_step
         numbers = starts.tolist(), log_likelihoods.tolist(), value.tolist()
@@ -248,6 +254,12 @@ class AcceleratedEM:
             run.u, run.grad = at, slope
             run.record(point, log_likelihood, logp)
             self.observe(run)
+
+    def _pause_on_sinking(self, starts: np.ndarray, u: np.ndarray) -> None:
+        """A scale that collapses costs every start that shares its passes, until it is dropped."""
+        if (sunk := np.abs(u - self.objective.pooled) > self._deepest).any():
+            sunk &= np.abs(self.u[starts] - self.objective.pooled) <= self._deepest
+            self.pause[starts[sunk.any(1) & (self.pause[starts] < NEVER)]] = 0
 
     def _m_step(
         self, objective: EMObjective, q: PenalizedQ, u: np.ndarray, starts: np.ndarray

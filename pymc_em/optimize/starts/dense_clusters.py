@@ -21,13 +21,13 @@ BLOCK = 2000
 """The neighbourhoods that are held at once."""
 
 
-def may_have_dense_clusters(problem: Problem) -> bool:
+def may_have_dense_clusters(problem: Problem, most_cells: int = MOST_DIMENSIONS) -> bool:
     """Whether to look. The ties of counts say nothing of a component's width."""
     data = [term for term in problem.terms if term.kind == "data"]
     n_cells = sum(term.response[..., 0].size for term in data if term.response is not None)
     return (
         all(term.continuous and not term.effects for term in data)
-        and 0 < n_cells <= MOST_DIMENSIONS
+        and 0 < n_cells <= most_cells
         and bool(problem.labels)
         and all(8 * (n_cells + 1) < label.size for label in problem.labels)
     )

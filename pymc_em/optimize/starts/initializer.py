@@ -55,6 +55,8 @@ class Initializer:
         problem, x = self.objective.problem, self.objective.space.constrain(base_point)
         pooled = self.objective.marginal.posterior(x) if sets else Posterior(np.empty(0))
         self.features = {own: clustering_features(problem, own, pooled) for own in sets}
+        self.clumps: dict[ComponentSet, np.ndarray] = {}
+        """The shares (candidate, site) of the best small components that partial EM has found."""
         self.segments = {
             own: SegmentStarts(problem, own, self.features[own], pooled)
             for own in sets

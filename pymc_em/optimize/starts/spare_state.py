@@ -1,21 +1,22 @@
 """Starts that give the state which a fit would miss least to the places where it may gain most."""
 
 from functools import cached_property
+from itertools import cycle
 
 import numpy as np
 
-from pymc_em.optimize.starts.bumps import MOST_BUMPS, MOST_COVARIATES, bands, bumps
 from pymc_em.optimize.starts.dense_clusters import dense_clusters, may_have_dense_clusters
 from pymc_em.optimize.starts.initializer import InitialAssignment
+from pymc_em.optimize.starts.partial_em import PartialEM, distinct
 from pymc_em.optimize.starts.split_merge import REDRAW, SPLIT, SplitMerge
-from pymc_em.optimize.thresholds import SPARE
+from pymc_em.optimize.thresholds import CLOSE, SPARE
 
 CLUMP, LONE_SITE = "clump", "lone site"
 LOCAL_MOVES = (REDRAW, LONE_SITE, CLUMP)
 """These change the best fit so little that their return to it says nothing of other optima."""
 MOST_LONE_SITES = 8
-ALIKE = 0.9
-"""Two components' shares of the sites are taken for the same if they have this cosine."""
+MOST_CELLS, MOST_COVARIATES = 12, 5
+MOST_KNOWN_CLUMPS = 60
 
 type Starts = list[InitialAssignment]
 
@@ -26,10 +27,12 @@ class SpareState:
     def __init__(self, moves: SplitMerge, logp: float):
         self.moves, self.logp = moves, logp
         self.initializer, self.objective = moves.initializer, moves.initializer.objective
-        self.tried: list[np.ndarray] = []
-        """The shares of the bumps that have had a start, at unit length."""
-        self.scanned = False
-        """A grid of bumps is the same each time, unlike a regression's random planes."""
+        self.tried: dict[int, np.ndarray] = {}
+        """For each state that was freed: every state's shares of the sites, and its new ones."""
+        self._halved = False
+        pairs = zip(np.argsort(moves.mass).tolist(), cycle(np.argsort(moves.loss)[:3].tolist()))
+        self._turns = cycle(state for pair in pairs for state in pair)
+        """A small state may do better on nearly the same sites, even if the fit needs it."""
 
     @cached_property
     def _cheapest(self) -> tuple[int, float]:
@@ -48,9 +51,10 @@ class SpareState:
         """What the objective loses without it."""
         return self.logp - self._cheapest[1]
 
-    def is_spare(self, more: float = 0) -> bool:
-        """Whether that is less than `SPARE` nats, and so many `more`."""
-        return self.loss < (SPARE + more) * self.objective.weight_scale
+    def is_spare(self) -> bool:
+        """Whether that is less than `SPARE` nats, and one for each of its parameters."""
+        n_parameters = self.moves.component_set.own[self.state].sum()
+        return self.loss < (SPARE + n_parameters) * self.objective.weight_scale
 
     def _may_repay(self, gain: float) -> bool:
         """Whether a gain with the others held may outweigh the loss, once they all move."""
@@ -58,8 +62,12 @@ class SpareState:
 
     def planned(self) -> Starts:
         """The moves that are worth making in any case."""
-        kinds = self.to_dense_clusters, self.to_bumps, self._to_lone_sites, self._to_alternate_steps
-        starts = [start for kind in kinds for start in kind()]
+        starts = self.to_dense_clusters()
+        if self._may_have_clumps and self.is_spare():
+            starts += self.to_clumps(10, self.state)
+        elif self._may_have_clumps and self._has_small_state:
+            starts += self.to_clumps(5)
+        starts += self._to_lone_sites() + self._to_alternate_steps()
         is_plain = not (self.moves.component_set.sparse or self.objective.problem.effects)
         return starts + self.to_halves() if is_plain and self.is_spare() else starts
 
@@ -74,31 +82,47 @@ class SpareState:
             if every or self._may_repay(gain)
         ]
 
-    def to_bumps(self) -> Starts:
-        """Give it to each new bump that may repay it."""
-        moves, features = self.moves, self.moves.features
-        n_features, n_columns = features.response.shape[1], features.with_covariates.shape[1]
-        is_regression = n_features == 1 < n_columns <= 1 + MOST_COVARIATES
-        is_done, self.scanned = self.scanned and not is_regression, True
-        if n_features > 2 or moves.component_set.sparse or is_done:
-            return []
-        if not may_have_dense_clusters(self.objective.problem):
-            return []
-        if not self.is_spare(2 * (n_columns - 1)):
-            return []
-        r, starts = moves.without(self.state), list[InitialAssignment]()
-        for gain, own in bands(moves.rng, features, r) if is_regression else bumps(features, r):
-            unit = own / (np.linalg.norm(own) + 1e-300)
-            is_new = not is_regression or all(unit @ other < ALIKE for other in self.tried)
-            if self._may_repay(gain) and is_new and len(starts) < MOST_BUMPS:
-                starts.append(moves.given(own, self.state, CLUMP))
-                self.tried.append(unit)
-        return starts
+    @cached_property
+    def _may_have_clumps(self) -> bool:
+        own, features = self.moves.component_set, self.moves.features
+        n_covariates = features.with_covariates.shape[1] - features.response.shape[1]
+        return (
+            n_covariates <= MOST_COVARIATES
+            and may_have_dense_clusters(self.objective.problem, MOST_CELLS)
+            and self.initializer.has_own_scale(own)
+            and not own.sparse
+        )
 
-    def to_halves(self, points: np.ndarray | None = None) -> Starts:
-        """Give it half of each other state in turn, where random picks favour the heavy ones."""
+    @property
+    def _has_small_state(self) -> bool:
+        """One with so few sites for each parameter has several optima of its own."""
+        return bool((self.moves.mass < 3 * self.moves.component_set.own.sum(1)).any())
+
+    def to_clumps(self, most: int, state: int | None = None) -> Starts:
+        """Give a state, by default the next in turn, to the best new candidates of partial EM."""
+        if not self._may_have_clumps:
+            return []
+        moves, terms, clumps = self.moves, self.objective.problem.terms, self.initializer.clumps
+        state = next(self._turns) if state is None else state
+        correlated = any(term.draw_size > 1 for term in terms if term.kind == "data")
+        partial_em = PartialEM(moves.features, moves.without(state), correlated)
+        known = clumps.get(moves.component_set, moves.r.T[:0])
+        gains, shares = partial_em.search(moves.rng, known)
+        tried = self.tried.get(state, moves.r.T)
+        bar = partial_em.gain_of(moves.r[:, state]) - CLOSE * self.objective.weight_scale
+        new = shares[distinct(shares[gains > bar], tried)[:most]]
+        self.tried[state] = np.concatenate([tried, new])
+        known = np.concatenate([new, known])
+        clumps[moves.component_set] = known[distinct(known, known[:0])[:MOST_KNOWN_CLUMPS]]
+        return [moves.given(own, state, CLUMP) for own in new]
+
+    def to_halves(self) -> Starts:
+        """Give it half of each other state, once. Random picks favour the heavy ones."""
+        is_done, self._halved = self._halved, True
+        return [] if is_done else self._halves(self.moves.features.response)
+
+    def _halves(self, points: np.ndarray) -> Starts:
         moves, starts = self.moves, []
-        points = moves.features.response if points is None else points
         for state in np.flatnonzero(moves.without(self.state).max(0) > 0.5).tolist():
             moves.halve(r := moves.without(self.state), [state, self.state], points, True)
             starts.append(moves.start(SPLIT, self.initializer.softened(r)))
@@ -125,4 +149,4 @@ class SpareState:
         steps = np.concatenate(times)[:, None]
         # Each spell may begin with either state, so the turns are tried in two phases.
         phases = steps % 2.0, (steps + steps // 16) % 2.0
-        return [start for points in phases for start in self.to_halves(points)]
+        return [start for points in phases for start in self._halves(points)]

@@ -75,7 +75,7 @@ class SplitMerge:
         """Give a state the sites of one that another fit has, and this one lacks."""
         own, others = (r / (np.linalg.norm(r, axis=0) + 1e-300) for r in (self.r, other.r))
         alike = own.T @ others
-        freed = self._pick(-alike.max(1)) if self.rng.random() < 0.5 else self._to_free(True)
+        freed = self._pick(-alike.max(1)) if self.rng.random() < 0.5 else self.to_free()
         return self.given(other.r[:, self._pick(-alike.max(0))], freed, "crossover")
 
     def given(self, share: np.ndarray, freed: int, origin: str) -> InitialAssignment:
@@ -88,7 +88,7 @@ class SplitMerge:
         features, sparse = self.features, self.component_set.sparse
         turn, self.n_made = self.n_made, self.n_made + 1
         if sparse and turn % 2 == 0:
-            return self.start("merge", self.without(self._to_free(self.mass > 1e-6)))
+            return self.start("merge", self.without(self.to_free(self.mass > 1e-6)))
         kind = KINDS[turn // (1 + sparse) % len(KINDS)]
         if kind == "swap" and not self.initializer.labelling.interchangeable(self.component_set):
             r, pair = self.r.copy(), self.rng.choice(len(self.states), 2, replace=False)
@@ -96,7 +96,7 @@ class SplitMerge:
         elif kind == REDRAW or (kind == "swap" and self.has_few_sites):
             kind, r = REDRAW, self._redrawn()
         else:
-            r = self.without(freed := self._to_free(True))
+            r = self.without(freed := self.to_free())
             if kind == "slab" and features.has_covariates:
                 inside = partitions.slab(
                     self.rng, features.with_covariates, features.weights, len(self.states)
@@ -119,7 +119,8 @@ class SplitMerge:
         odds = np.where(scores > -np.inf, 1 / (1.0 + np.argsort(np.argsort(-scores))) ** 1.3, 0)
         return int(partitions.draw(self.rng, odds / (1 + n_tried) ** 2))
 
-    def _to_free(self, allowed: np.ndarray | bool) -> int:
+    def to_free(self, allowed: np.ndarray | bool = True) -> int:
+        """A state that the fit would miss little, more often than not."""
         loss = self.loss if self.rng.random() < 0.7 else self.mass
         return self._pick(np.where(allowed, -loss, -np.inf)) if self.spare is None else self.spare
 

@@ -1,0 +1,183 @@
+"""Find where one more small component would gain most, by EM on it alone with the others held.
+
+With a component to spare each such place is an optimum, and random starts would find one or
+another. A candidate here costs a thousandth of a start, so very many can be tried. All components
+are taken for normal regressions of the sites' response on their covariates, if there are any.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_em.compute.normalise import normalise
+from pymc_em.model.types.ranges import parts_of
+from pymc_em.optimize.coreset.units import draw
+from pymc_em.optimize.starts.features import ClusteringFeatures
+from pymc_em.optimize.thresholds import CHANCE, NARROW
+
+WIDTHS = 1.2 * NARROW, 0.6
+"""Those that candidates begin with, as shares of the spread within components."""
+NARROWEST = 0.3 * NARROW
+STAGES = (1, 2, 3)
+"""So many steps of EM, after each of which the better quarter of the candidates goes on."""
+N_KEPT, LAST_STEPS, REFIT_STEPS = 40, 5, 6
+ALIKE = 0.9
+"""Two components' shares of the sites are taken for the same if they have this cosine."""
+CANDIDATES_PER_SITE = 3
+BLOCK_ENTRIES, MOST_ENTRIES = 2**15, 2**22
+"""Candidates times sites."""
+
+
+class Candidates(NamedTuple):
+    """The greatest gain comes first."""
+
+    gains: np.ndarray
+    shares: np.ndarray
+    """(candidate, site)"""
+
+
+class _Normals(NamedTuple):
+    """Each has a log-density that is linear in the products of a site's values."""
+
+    coefficients: np.ndarray
+    variances: np.ndarray
+    """Along each of its axes, as a share of that within components."""
+
+    def take(self, numbers: np.ndarray) -> "_Normals":
+        return _Normals(self.coefficients[numbers], self.variances[numbers])
+
+
+class PartialEM:
+    """The other components are those that have the responsibilities `r` (site, state).
+
+    With `correlated` each has a full covariance, and otherwise a diagonal one. Moments are those
+    of a site's values: a one, the covariates, and the response.
+    """
+
+    def __init__(self, features: ClusteringFeatures, r: np.ndarray, correlated: bool):
+        y, self.weights, self.correlated = features.response, features.weights, correlated
+        self.values = np.c_[np.ones(len(y)), features.with_covariates[:, y.shape[1] :], y].T
+        self.n_slopes, self.total = len(self.values) - y.shape[1], self.weights.sum()
+        a, b = np.triu_indices(len(self.values))
+        used = correlated | (a < self.n_slopes) | (a == b)
+        self.pairs = a[used], b[used]
+        self.parents = (r * self.weights[:, None]).T[r.sum(0) > 0]
+        self._whiten()
+        for _ in range(REFIT_STEPS):  # The others first close the gap that a freed state left.
+            table = self._normals(self.parents @ self.products.T).coefficients @ self.products
+            self.rest, self.parents = normalise(table, 0), table * self.weights
+        """The log-density of each site."""
+
+    @property
+    def n_parameters(self) -> int:
+        n_responses = len(self.values) - self.n_slopes
+        n_spreads = n_responses * (n_responses + 1) // 2 if self.correlated else n_responses
+        return n_responses * self.n_slopes + n_spreads
+
+    def _whiten(self) -> None:
+        """Give the response unit spread within components."""
+        self.products = self.values[self.pairs[0]] * self.values[self.pairs[1]]
+        covariances = self._regressions(self.parents @ self.products.T)[1]
+        shares, response = self.parents.sum(1) / self.total, self.values[self.n_slopes :]
+        if self.correlated:
+            variances, axes = np.linalg.eigh(np.tensordot(shares, covariances, 1))
+            response[:] = axes.T @ response / np.sqrt(variances.clip(1e-12))[:, None]
+        else:
+            logs = shares @ np.log(covariances.diagonal(0, 1, 2).clip(1e-12))
+            response /= np.exp(logs / 2)[:, None]
+        self.products = self.values[self.pairs[0]] * self.values[self.pairs[1]]
+
+    def _regressions(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From sums of products, to the residuals' maps (value, response) and covariances."""
+        size, p = len(self.values), self.n_slopes
+        moments = np.zeros((len(sums), size, size))
+        moments[:, *self.pairs] = moments[:, *self.pairs[::-1]] = sums / (sums[:, :1] + 1e-300)
+        maps = np.zeros((len(sums), size, size - p))
+        maps[:, :p], maps[:, p:] = -moments[:, :p, p:], np.eye(size - p)
+        if p > 1:
+            maps[:, :p] = np.linalg.solve(moments[:, :p, :p] + 1e-9 * np.eye(p), maps[:, :p])
+        return maps, moments[:, p:] @ maps
+
+    def _normals(self, sums: np.ndarray, added: np.ndarray | float = 0) -> _Normals:
+        """The M-step, with each component's weight in its density and `added` to its variances."""
+        maps, covariances = self._regressions(sums)
+        variances = covariances.diagonal(0, 1, 2)
+        if self.correlated:
+            variances, axes = np.linalg.eigh(covariances)
+            maps = maps @ axes
+        variances, (a, b) = np.maximum(variances + added, NARROWEST**2), self.pairs
+        coefficients = np.vecdot((maps / variances[:, None])[:, a], maps[:, b]) / -(1 + (a == b))
+        coefficients[:, 0] += np.log(sums[:, 0] / self.total / np.sqrt(variances.prod(1)) + 1e-300)
+        return _Normals(coefficients, variances)
+
+    def _through_sites(self, rng: np.random.Generator, count: int) -> _Normals:
+        """Candidates that each pass through a few sites: those of one component, or any."""
+        sources, size = [*self.parents, self.weights], len(self.values) - 1
+        each = count // len(sources) + 1
+        sites = np.concatenate([draw(rng, own, each * size) for own in sources]).reshape(-1, size)
+        used = np.arange(size) < rng.integers(self.n_slopes, size + 1, (len(sites), 1))
+        sums = np.vecmat(used / used.sum(1, keepdims=True), self.products.T[sites])
+        mass = (2 * self.n_parameters + 2) * self.total / len(self.weights)
+        widths = np.exp(rng.uniform(*np.log(WIDTHS), (len(sites), 1)))
+        return self._normals(mass * sums, widths**2)
+
+    def _odds(self, coefficients: np.ndarray) -> np.ndarray:
+        """(candidate, site): each one's density over that of the others, in single precision."""
+        logs = coefficients @ self.products
+        logs = np.subtract(logs, self.rest, dtype="float32")
+        return np.exp(np.clip(logs, -40, 60, out=logs), out=logs)
+
+    def _step(self, normals: _Normals) -> tuple[np.ndarray, np.ndarray]:
+        """The E-step: the gain of each candidate, and its sums."""
+        count, weighted = len(normals.coefficients), (self.products * self.weights).T
+        gains, sums = np.empty(count), np.empty(normals.coefficients.shape)
+        for part in parts_of(count, BLOCK_ENTRIES // len(self.weights) + 1):
+            odds = self._odds(normals.coefficients[part])
+            sums[part] = (odds / (ratios := 1 + odds)) @ weighted
+            gains[part] = np.log(ratios, out=ratios) @ self.weights
+        return gains - sums[:, 0], sums
+
+    def search(self, rng: np.random.Generator, known: np.ndarray) -> Candidates:
+        """The best among new candidates, and those with `known` shares."""
+        n_sites, n_places = len(self.weights), 40 * 4 ** (self.n_parameters - 2) * len(self.parents)
+        count = min(n_places, CANDIDATES_PER_SITE * n_sites, MOST_ENTRIES // n_sites)
+        normals = self._through_sites(rng, count)
+        for n_steps in STAGES:
+            gains, normals = self._climbed(normals, n_steps)
+            normals = normals.take(np.arange(min(max(len(gains) // 4, N_KEPT), len(gains))))
+        normals = normals.take(distinct(self._shares(normals), known[:0])[:N_KEPT])
+        both = zip(normals, self._normals(known * self.weights @ self.products.T))
+        gains, normals = self._climbed(_Normals(*map(np.concatenate, both)), LAST_STEPS)
+        return Candidates(gains, self._shares(normals))
+
+    def _climbed(self, normals: _Normals, n_steps: int) -> tuple[np.ndarray, _Normals]:
+        """The gains and the candidates after so many steps, the best first, if not spurious."""
+        for _ in range(n_steps):
+            gains, sums = self._step(normals)
+            normals = self._normals(sums)
+        order = np.argsort(-gains)
+        order = order[~self._are_spurious(normals, gains)[order]]
+        return gains[order], normals.take(order)
+
+    def _shares(self, normals: _Normals) -> np.ndarray:
+        odds = self._odds(normals.coefficients)
+        return (odds / (1 + odds)).astype(float)
+
+    def gain_of(self, shares: np.ndarray) -> float:
+        """That of the component which has these shares of the sites."""
+        return self._step(self._normals(shares[None] * self.weights @ self.products.T))[0][0]
+
+    def _are_spurious(self, normals: _Normals, gains: np.ndarray) -> np.ndarray:
+        """Whether each is plainly a narrow peak that chance explains."""
+        narrowest = np.log(normals.variances.min(1)) / 2
+        n_tries = -narrowest * max(self.n_slopes, normals.variances.shape[1] * self.correlated)
+        nats = gains * len(self.weights) / self.total
+        return (narrowest < np.log(NARROW)) & (nats < n_tries + self.n_parameters + CHANCE)
+
+
+def distinct(shares: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The rows of `shares` that are like none before them, and none of the `others`."""
+    both = np.concatenate([others, shares])
+    both /= np.linalg.norm(both, axis=1, keepdims=True) + 1e-300
+    alike = np.tril(both[len(others) :] @ both.T > ALIKE, len(others) - 1)
+    return np.flatnonzero(~alike.any(1))
