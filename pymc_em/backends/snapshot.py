@@ -17,7 +17,7 @@ def _by_start(solver: AcceleratedEM) -> dict[str, np.ndarray]:
     """Views of the solver's own arrays, with the starts on their first axis."""
     arrays = {name: getattr(solver, name) for name in (*_REALS, *_COUNTS, "hessians")}
     secants = solver.secants
-    return arrays | {name: getattr(secants, name) for name in ("pairs", "inverse", "n_learnt")}
+    return arrays | {name: getattr(secants, name) for name in ("pairs", "curvatures", "n_learnt")}
 
 
 def snapshot(solver: AcceleratedEM, starts: np.ndarray) -> Snapshot:

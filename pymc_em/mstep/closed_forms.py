@@ -5,6 +5,7 @@ that it solves for the sufficient statistics. With a prior of another form the s
 one, and the M-step repeats it.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -113,6 +114,10 @@ class Scatter:
     def _entries(self) -> tuple[np.ndarray, np.ndarray]:
         return np.tril_indices(int(np.sqrt(2 * self.triangles.shape[1])))
 
+    @cached_property
+    def _diagonal(self) -> np.ndarray:
+        return np.equal(*self._entries)
+
     def _matrix(self, entries: np.ndarray) -> np.ndarray:
         rows, columns = self._entries
         matrix = np.zeros((*entries.shape[:-1], rows[-1] + 1, rows[-1] + 1))
@@ -121,49 +126,47 @@ class Scatter:
 
     def well_conditioned(self, entries: np.ndarray) -> np.ndarray:
         """The factors with each diagonal entry as large as the rest of its row."""
-        diagonal = np.equal(*self._entries)
+        diagonal = self._diagonal
         rest = np.abs(self._matrix(np.where(diagonal, 0, entries))).sum(-1)[..., self._entries[0]]
         return np.where(diagonal, np.maximum(entries, np.log(rest)), entries)
 
     def fd_step(self, u: np.ndarray) -> np.ndarray:
         """Scale each factor up."""
-        shift = np.where(
-            np.equal(*self._entries), FD_STEP, np.expm1(FD_STEP) * u[..., self.triangles]
-        )
+        shift = np.where(self._diagonal, FD_STEP, np.expm1(FD_STEP) * u[..., self.triangles])
         return shift.reshape(*u.shape[:-1], -1)
 
     def factor(self, entries: np.ndarray) -> np.ndarray:
-        return self._matrix(np.where(np.equal(*self._entries), self._sizes(entries), entries))
-
-    def _sizes(self, entries: np.ndarray) -> np.ndarray:
-        return np.exp(np.where(np.equal(*self._entries), entries, 0))
+        return self._matrix(np.exp(entries, entries.copy(), where=self._diagonal))
 
     def excess(self, entries: np.ndarray, grad: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """L, and the scatter in L's own coordinates less n times the identity."""
-        factor, size = self.factor(entries), self._sizes(entries)
-        lower = np.tril(factor.mT @ self._matrix(grad / size))
-        return factor, lower + np.tril(lower, -1).mT
+        factor, grad = self.factor(entries), grad.copy()
+        grad[..., self._diagonal] /= factor.diagonal(0, -2, -1)
+        lower = factor.mT @ self._matrix(grad)
+        return factor, np.where(np.tri(factor.shape[-1], dtype=bool), lower, lower.mT)
+
+    def _mean_excess(self, entries: np.ndarray, grad: np.ndarray) -> np.ndarray:
+        """The mean of the diagonal of `excess`, which is the slope along the factor's scale."""
+        return np.vecdot(np.where(self._diagonal, 1, entries), grad) / self._diagonal.sum()
 
     def step(self, u: np.ndarray, here: QValue, perturbed: np.ndarray) -> np.ndarray:
-        entries = u[:, self.triangles]
-        moved = entries + self.fd_step(u).reshape(entries.shape)
-        factor, excess = self.excess(entries, here.gradient[:, self.triangles])
-        grad, grad_moved = (
-            np.einsum("...ii", matrix) / factor.shape[-1]
-            for matrix in (excess, self.excess(moved, perturbed[:, self.triangles])[1])
-        )
+        entries, grads = u[:, self.triangles], here.gradient[:, self.triangles]
+        factor, excess = self.excess(entries, grads)
+        grad = self._mean_excess(entries, grads)
+        grad_moved = self._mean_excess(entries * np.exp(FD_STEP), perturbed[:, self.triangles])
         count = np.maximum(_root(grad, grad_moved, -2)[0], SMALLEST_RATIO * np.abs(grad))
-        new = (factor @ _factor_above_identity(finite(excess / count[..., None, None])))[
-            ..., *self._entries
-        ]
-        new = np.where(np.equal(*self._entries), np.log(np.abs(new)), new)
+        new = factor @ _factor_above_identity(finite(excess / count[..., None, None]))
+        new = new[..., *self._entries]
+        np.log(np.abs(new), new, where=self._diagonal)
         return (new - entries).reshape(len(u), -1)
 
 
 def _factor_above_identity(excess: np.ndarray) -> np.ndarray:
     """The Cholesky factor of the identity plus `excess`, with no direction lost in rounding."""
-    if (np.linalg.norm(excess, axis=(-2, -1)) < 0.99).all():
-        return np.linalg.cholesky(np.eye(excess.shape[-1]) + excess)
+    with suppress(np.linalg.LinAlgError):
+        root = np.linalg.cholesky(np.eye(excess.shape[-1]) + excess)
+        if (np.abs(np.log(root.diagonal(0, -2, -1))) < 5).all():
+            return root
     values, vectors = np.linalg.eigh(excess)
     values = np.maximum(1 + values, SMALLEST_RATIO * np.maximum(1, values[..., -1:] / 1e4))
     root = np.linalg.qr((vectors * np.sqrt(values)[..., None, :]).mT, mode="r").mT

@@ -1,4 +1,4 @@
-"""The compact form of limited-memory BFGS, against the textbook update of a dense matrix."""
+"""Limited-memory BFGS, against the textbook update of a dense matrix."""
 
 import numpy as np
 import pytest
@@ -11,18 +11,18 @@ from pymc_em.optimize.solvers.lbfgs import MEMORY, LBFGSMemory
 def test_the_direction_is_that_of_bfgs_on_the_latest_pairs(n_moves, forgets_at):
     rng, starts = np.random.default_rng(0), np.array([1])
     hessian, guess = (np.cov(rng.normal(size=(20, 60))) for _ in range(2))
-    memory, pairs = LBFGSMemory(2, 20), []
+    memory, pairs, grad = LBFGSMemory(2, 20), [], rng.normal(size=20)
     for turn, move in enumerate(rng.normal(size=(n_moves, 20))):
         if turn == forgets_at:
             memory.forget(starts)
             pairs.clear()
         change = hessian @ move * (-1 if turn == 1 else 1)
-        (concave,) = memory.learn(starts, np.array([[move, change, guess @ change]]))
+        vectors = np.array([[move, change, guess @ change, grad, guess @ grad]])
+        (concave,), (direction,) = memory.update(starts, vectors)
         assert concave == (turn != 1)
         pairs += [(move, change)] * bool(concave)
     inverse = guess
     for move, change in pairs[-MEMORY:]:
         left = np.eye(20) - np.outer(move, change) / (move @ change)
         inverse = left @ inverse @ left.T + np.outer(move, move) / (move @ change)
-    grad = rng.normal(size=(1, 20))
-    assert_allclose(memory.direction(starts, grad, grad @ guess), grad @ inverse, atol=1e-10)
+    assert_allclose(direction, grad @ inverse, atol=1e-10)

@@ -10,7 +10,7 @@ from pymc_em.mstep.penalized_q import PenalizedQ, finite
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.information import whitening_axes
 from pymc_em.optimize.solvers import boundary, support
-from pymc_em.optimize.solvers.lbfgs import LBFGSMemory
+from pymc_em.optimize.solvers.lbfgs import EM_STEP, GRAD, GRAD_FALL, MOVE, STEP_FALL, LBFGSMemory
 from pymc_em.optimize.solvers.quasi_newton import borrowed_axes, quasi_newton
 from pymc_em.optimize.solvers.run import Run, Status
 from pymc_em.optimize.thresholds import SUNK
@@ -89,7 +89,7 @@ class AcceleratedEM:
         self.secants.forget(starts)
         for array in (self.grad, self.move, self.tries, self.escapes, self.n_iter, self.idle):
             array[starts] = 0
-        self.em_step[starts], self.n_failed[starts], self.secants.n_learnt[starts] = 0, 0, 0
+        self.em_step[starts], self.n_failed[starts] = 0, 0
         self.ended[starts], self.stretch[starts] = False, 1
         self.gain[starts] = self.left[starts] = self.left_before[starts] = np.inf
         self.value[starts], self.tol[starts] = -np.inf, np.nan
@@ -295,18 +295,19 @@ class AcceleratedEM:
         warm: np.ndarray,
     ) -> None:
         """Choose the next move, and estimate the gain that is left."""
-        m_step, changes = self.objective.m_step, np.empty((len(u), 3, u.shape[1]))
+        m_step, vectors = self.objective.m_step, np.empty((5, *u.shape))
         # A probability or a shape that has all but reached its bound would swamp the secants.
         inside = boundary.is_inside(self.objective.space, u, u + em_step)
         if m_step.shapes.size:
             inside &= np.abs(m_step.capped(u, np.where(grad > 0, 1.0, -1.0), grad)) > 1e-9
-        changes[:, 0] = u - self.u[starts]
-        changes[:, 1] = self.grad[starts] - grad
-        changes[:, 2] = self.em_step[starts] - em_step
-        concave = self.secants.learn(starts, changes * (inside & seen[:, None])[:, None])
+        vectors[MOVE] = u - self.u[starts]
+        vectors[GRAD_FALL] = self.grad[starts] - grad
+        vectors[STEP_FALL] = self.em_step[starts] - em_step
+        vectors[MOVE, ~seen], vectors[GRAD], vectors[EM_STEP] = 0, grad, em_step
+        vectors *= inside
+        concave, move = self.secants.update(starts, vectors.swapaxes(0, 1))
         stretch = np.where(concave | ~warm, 1, np.minimum(2 * self.stretch[starts], 1e6))
-        move = self.secants.direction(starts, own := grad * inside, em_step * inside)
-        if not (uphill := np.vecdot(move, own) > 0).all():
+        if not (uphill := np.vecdot(move, vectors[GRAD]) > 0).all():
             self.secants.forget(starts[~uphill])
             move[~uphill] = em_step[~uphill]
         longest = self._longest + np.abs(em_step)
