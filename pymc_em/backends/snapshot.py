@@ -10,7 +10,7 @@ from pymc_em.optimize.solvers.run import Run, Status
 Snapshot = dict[str, np.ndarray]
 _PATHS = ("points", "log_likelihoods", "objectives", "passes")
 _REALS = ("u", "grad", "value", "em_step", "move", "gain", "left", "left_before", "stretch")
-_COUNTS = ("tries", "escapes", "n_iter", "n_failed", "ended", "idle", "plain_until", "stale_at")
+_COUNTS = ("tries", "escapes", "n_iter", "n_failed", "ended", "idle", "plain_until")
 
 
 def _by_start(solver: AcceleratedEM) -> dict[str, np.ndarray]:

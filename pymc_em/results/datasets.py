@@ -71,19 +71,19 @@ def as_dataset(arrays: Mapping[str, xr.DataArray], ours: Collection[str] = ()) -
 
 
 def by_model_dims(
-    model: pm.Model, values: Mapping[str, Any], lead: Sequence[str] = ()
+    model: pm.Model, values: Mapping[str, Any], lead: Sequence[str] = (), **coords: np.ndarray
 ) -> xr.Dataset:
-    """A Dataset of the model's variables, in the order of `values`."""
+    """A Dataset of the model's variables, in the order of `values`. `coords` label `lead`."""
     dims = model.named_vars_to_dims
     found = {n: _with_dims(model, n, v, dims.get(n), lead) for n, v in values.items()}
-    axes = {axis for _, coords in found.values() for axis in coords}
+    axes = {axis for _, own in found.values() for axis in own}
     if len(dict(axes)) < len(axes) or not values.keys().isdisjoint([*dict(axes), *lead]):
         arrays = {n: labelled(model, n, v, dims.get(n), lead) for n, v in values.items()}
-        return as_dataset(arrays, lead)
+        return as_dataset(arrays, lead).assign_coords(coords)
     # Without clashes, the variables can share each index. Aligning their own takes far longer.
-    in_order = {dim: own for _, coords in found.values() for dim, own in coords}
+    in_order = dict(axis for _, own in found.values() for axis in own)
     indexes = {dim: _index(model, dim, *own) for dim, own in in_order.items()}
-    return xr.Dataset({name: variable for name, (variable, _) in found.items()}, indexes)
+    return xr.Dataset({name: variable for name, (variable, _) in found.items()}, indexes | coords)
 
 
 def with_ours(dataset: xr.Dataset, ours: Mapping[str, Any]) -> xr.Dataset:

@@ -103,5 +103,5 @@ def draws_dataset(
 ) -> xr.Dataset:
     """The parameters and deterministics at `x` (chain, draw, P), as a `posterior` group."""
     values = analysis.layout.unpack(x) | analysis.model_graph.deterministics_at(x, var_names)
-    dataset = by_model_dims(analysis.model, values, ["chain", "draw"])
-    return dataset.assign_coords(chain=np.arange(x.shape[0]), draw=np.arange(x.shape[1]))
+    coords = {"chain": np.arange(x.shape[0]), "draw": np.arange(x.shape[1])}
+    return by_model_dims(analysis.model, values, list(coords), **coords)

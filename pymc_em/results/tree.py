@@ -45,7 +45,9 @@ def build_tree(
     attrs = {"inference_library": "pymc_em", "inference_library_version": VERSION}
     kept = {n: g for n, g in groups.items() if g.data_vars or g.attrs or n == "latent_posterior"}
     tree = xr.DataTree()  # Its constructors would copy each group twice more.
-    tree.children = {name: xr.DataTree(group.assign_attrs(attrs)) for name, group in kept.items()}
+    tree.children = {name: xr.DataTree(group) for name, group in kept.items()}
+    for node in tree.children.values():
+        node.attrs = node.attrs | attrs
     return tree
 
 
@@ -116,6 +118,6 @@ def history_values(
 def _history(analysis: Analysis, outcome: SearchResult, options: SearchOptions) -> xr.Dataset:
     points = np.array(outcome.winner.points)
     logps = history_values(analysis, analysis.marginal, outcome, options)
-    history = by_model_dims(analysis.model, analysis.layout.unpack(points), ["iteration"])
-    history = with_ours(history, {name: ("iteration", values) for name, values in logps.items()})
-    return history.assign_coords(iteration=np.arange(len(points)))
+    values, numbers = analysis.layout.unpack(points), np.arange(len(points))
+    history = by_model_dims(analysis.model, values, ["iteration"], iteration=numbers)
+    return with_ours(history, {name: ("iteration", own) for name, own in logps.items()})

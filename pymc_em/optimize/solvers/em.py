@@ -29,7 +29,7 @@ UNBELIEVABLE = 10.0
 """An accelerated move that gains so many times its promise has left the region where its model
 holds, and may have landed in rounding error. A shorter one is tried."""
 HESSIAN_LIFE = 6
-"""In iterations, unless a move fails first."""
+"""In moves, with those that failed, so that all starts measure theirs in the same pass."""
 PATIENCE = 20
 MOST_COORDINATES = 300
 NEVER = 2**62
@@ -76,8 +76,6 @@ class AcceleratedEM:
         self.limit, self.pause, self.n_failed = np.zeros((3, len(u)), int)
         """With `tol` and `bar`, each start's `Until`."""
         self.hessians = np.zeros((len(u), objective.m_step.n_kept))
-        self.stale_at = np.zeros(len(u), int)
-        """The iteration at which each start's Hessians are to be measured again."""
         self.leader: Run | None = None
         """A run at an optimum which the others are likely to share."""
         if runs:
@@ -93,7 +91,7 @@ class AcceleratedEM:
         self.ended[starts], self.stretch[starts] = False, 1
         self.gain[starts] = self.left[starts] = self.left_before[starts] = np.inf
         self.value[starts], self.tol[starts] = -np.inf, np.nan
-        self.plain_until[starts], self.stale_at[starts] = PLAIN_ITERATIONS, 0
+        self.plain_until[starts], self.hessians[starts] = PLAIN_ITERATIONS, 0
         for start, run in enumerate(runs, starts.start or 0):
             run.secants = self.secants.of(start)
             for own, inherited in zip(run.secants, run.parent.secants if run.parent else ()):
@@ -275,10 +273,10 @@ class AcceleratedEM:
         if not (self.accelerate and warm.any()):
             return m_step.propose(q, u)
         if warm.all():
-            stale, kept = self.n_iter[starts] >= self.stale_at[starts], self.hessians[starts]
+            kept, n_moves = self.hessians[starts], self.n_iter[starts] + self.n_failed[starts]
+            stale = (n_moves % HESSIAN_LIFE == 0) | ~kept.any(1)
             found = m_step.propose_at_once(q, u, kept, stale)
             self.hessians[starts] = kept
-            self.stale_at[starts[stale]] = self.n_iter[starts[stale]] + HESSIAN_LIFE
             return found
         grad, target = np.empty((2, *u.shape))
         for at in warm.nonzero()[0], (~warm).nonzero()[0]:
@@ -322,7 +320,7 @@ class AcceleratedEM:
         """After a move that lost: a shorter one, then EM's own, then a checked one, then none."""
         for start in starts.tolist():
             run, tries = self.runs[start], self.tries[start]
-            self.n_failed[start], self.stale_at[start] = self.n_failed[start] + 1, 0
+            self.n_failed[start] += 1
             if tries > 1 and self.left[start] > max(self.tol[start], 1e-13 * abs(run.objective)):
                 self.tries[start] -= 1
                 self.move[start] *= 0.25
