@@ -92,11 +92,11 @@ def _climb_relabelled(multistart: MultiStart) -> None:
         multistart.enter(u[None], ["relabelled"])
 
 
-def _starts_for_moves(component_set: ComponentSet) -> int:
+def _starts_for_moves(component_set: ComponentSet, n_rows: int) -> float:
     """Any component may take over from any other, and a few wide ones have as many places to go."""
     count, width = len(component_set.components), int(component_set.own.sum(1).max())
     n_moves = max(count * (count - 1), min(width, MOST_MOVES_BY_WIDTH) * (count > 1))
-    return n_moves * int(np.clip(2 * width, *STARTS_PER_MOVE))
+    return n_moves * STARTS_PER_MOVE * np.clip(width, 2, 4) * np.log(n_rows)
 
 
 class Explorer:
@@ -107,8 +107,8 @@ class Explorer:
         context, work = multistart.context, multistart.objective.work
         self.initializer = Initializer(context, context.base_point, rng)
         self.component_sets, self.rng = context.component_sets, rng
-        n_rows = max(term.n_rows for term in self.objective.problem.terms)
-        self.size = self.objective.space.size * n_rows
+        self.n_rows = max(term.n_rows for term in self.objective.problem.terms)
+        self.size = self.objective.space.size * self.n_rows
         """Parameters times rows."""
         self.round_size = int(np.clip(ROUND_WORK // max(work, self.size / 4), *ROUND_SIZES))
         newton = multistart.objective.m_step.newton
@@ -183,7 +183,7 @@ class Explorer:
         n_components = self._n_components
         needed = FRUITLESS_STARTS * n_components**0.5 * multistart.chance_of_better()
         if multistart.best and self.is_rugged and not multistart.ranked_by_bic:
-            for_moves = sum(map(_starts_for_moves, self.component_sets))
+            for_moves = sum(_starts_for_moves(own, self.n_rows) for own in self.component_sets)
             needed = max(needed, for_moves * multistart.chance_of_better(CLOSE))
         is_costly = self.first_size == 2 or not self.objective.marginal.traits.has_q
         if is_costly and self.objective.problem.effects and not self.is_rugged:

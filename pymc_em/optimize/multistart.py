@@ -33,6 +33,8 @@ SPARSE_CHECKS = (12, 25, 60, 150, 400)
 MOST_RIVALS = 30
 SHRUNK = 5.0
 """A scale whose logarithm is nearer than this to the pooled one is not worth checking."""
+LEAST_PULL = 0.2
+"""In nats for each unit of that logarithm. A collapse gains up to one for each of its rows."""
 
 
 class MultiStart:
@@ -275,11 +277,12 @@ class MultiStart:
             pulls = pulls * np.sign(falls[logs])
             pulls = pulls[(np.abs(falls[logs]) > self._shrunk) & (pulls > 0)]
         pull = np.abs(pulls).max(initial=0)
-        if pull < (0.01 if self.objective.prior.factors else 0.5):
+        if pull < (0.01 if self.objective.prior.factors else LEAST_PULL):
             return False
         found = self.diagnosis(run)
-        unbounded = pull > 0.5 and found.collapse is not None and found.collapse.unbounded
-        return unbounded or found.fault == "prior pole"
+        # Data with no spread somewhere bring every run here, and not only those that have shrunk.
+        collapses = found.collapse and (found.collapse.unbounded or not context.fault_in_data)
+        return bool(collapses and pull > LEAST_PULL) or found.fault == "prior pole"
 
     def _bar(self) -> float:
         """The logp of the best proper optimum that any run has come close to."""

@@ -28,10 +28,11 @@ starts that must fail to beat the best. In random mixtures, gains seldom come fu
 CLOSE = 10.0
 """In nats. Optima so close to the best mean that a component has little to do, and many places to
 do it in. In random mixtures, only searches that had met such optima gained late."""
-STARTS_PER_MOVE, MOST_MOVES_BY_WIDTH = (4, 8), 12
-"""Then each move needs two fruitless starts for each parameter of a component, within these bounds,
-times the chance that a better optimum is unseen among the close ones. There is a move for each pair
-of components, or else for each parameter of one, up to the last number."""
+STARTS_PER_MOVE, MOST_MOVES_BY_WIDTH = 0.32, 12
+"""Then each move needs this many fruitless starts, times the chance that a better optimum is unseen
+among the close ones, the logarithm of the number of rows, and a component's parameters, counted as
+two to four. There is a move for each pair of components, or else for each parameter of one, up to
+the second number."""
 RIVALS_AFTER, HALVES_AFTER = 30, 20
 """After so many starts, moves also use the close optima. After so many fruitless ones, each
 component is split in turn. Most searches have ended by then."""

@@ -10,6 +10,7 @@ from pymc.distributions.multivariate import ZeroSumNormalRV
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.random.basic import CategoricalRV
 
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.graph.freeze import Freezer, ShapeMismatchError, constant, free_inputs
@@ -22,6 +23,7 @@ from pymc_em.model.reading.mixtures import (
     Observation,
     component_counts,
     is_custom,
+    log_weight,
     support_ndim,
     unmix,
     with_inputs,
@@ -157,6 +159,8 @@ class FactorReader:
         elif latent and (chain := read_chain(rv, self.freezer)):
             logp, *others = chain.factors(value)
             factors += [Factor(name, "latent", self._frozen(name, part)) for part in others]
+        elif latent and type(rv.owner.op) is CategoricalRV:
+            logp = log_weight(self.freezer(rv.owner.inputs[-1]), self.freezer(value))
         elif latent and (contrasts := latent.domain.contrasts) and _sums_to_zero(rv):
             # Element by element, so that the covariances behind each one's `sd` are computed.
             normal = pm.Normal.dist(0.0, rv.owner.op.dist_params(rv.owner)[0])

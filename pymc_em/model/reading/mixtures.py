@@ -144,13 +144,18 @@ def unmix(
         part = unmix(batched, spread, [inner[..., None] for inner in deeper], freezer, describe)
         tables = [*part.choices, part.chosen]
     own = pt.minimum(label, freezer.shape(weights)[-1] - 1)
-    log_weight = check_parameters(
-        pt.switch(pt.eq(label, own), pt.log(pick(freezer(weights), own, -1)), -np.inf),
-        abs(weights.sum(-1) - 1) <= 1e-5 + 1e-8,  # PyMC's `isclose`, in far fewer steps.
-        msg="the weights sum to 1",
-    )
     *choices, chosen = (pick(freezer(table), own, label.ndim) for table in tables)
-    return Unmixed([log_weight, *choices], chosen)
+    return Unmixed([log_weight(freezer(weights), label), *choices], chosen)
+
+
+def log_weight(weights: Variable, label: Variable) -> Variable:
+    """The logp of a `Categorical` with frozen weights, in far fewer steps than PyMC's own."""
+    own = pt.clip(label, 0, weights.type.shape[-1] - 1)
+    return check_parameters(
+        pt.switch(pt.eq(label, own), pt.log(pick(weights, own, -1)), -np.inf),
+        (abs(weights.sum(-1, keepdims=True) - 1) <= 1e-5 + 1e-8) & (weights >= 0),
+        msg="the weights are probabilities that sum to 1",
+    )
 
 
 def pick(table: Variable, label: Variable, axis: int) -> Variable:

@@ -330,7 +330,8 @@ class AcceleratedEM:
             elif not run.points:
                 self.ended[start], run.status = True, Status.IMPOSSIBLE
             elif self.accelerate and self.n_iter[start] >= self.plain_until[start]:
-                self.move[start], self.plain_until[start] = 0, self.n_iter[start] + PLAIN_ITERATIONS
+                self.move[start] = self.hessians[start] = 0
+                self.plain_until[start] = self.n_iter[start] + 2  # The first only returns to here.
             elif self.tol[start] == 0:
                 self.n_iter[start] += 1
                 run.record(run.points[-1], run.log_likelihoods[-1], self.value[start])

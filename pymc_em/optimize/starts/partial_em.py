@@ -24,7 +24,7 @@ N_KEPT, LAST_STEPS, REFIT_STEPS = 40, 5, 6
 ALIKE = 0.9
 """Two components' shares of the sites are taken for the same if they have this cosine."""
 CANDIDATES_PER_SITE = 3
-BLOCK_ENTRIES, MOST_ENTRIES = 2**15, 2**22
+BLOCK_ENTRIES, MOST_ENTRIES = 2**16, 2**22
 """Candidates times sites."""
 
 
@@ -39,12 +39,13 @@ class Candidates(NamedTuple):
 class _Normals(NamedTuple):
     """Each has a log-density that is linear in the products of a site's values."""
 
+    weights: np.ndarray
     coefficients: np.ndarray
     variances: np.ndarray
     """Along each of its axes, as a share of that within components."""
 
-    def take(self, numbers: np.ndarray) -> "_Normals":
-        return _Normals(self.coefficients[numbers], self.variances[numbers])
+    def take(self, numbers: np.ndarray | slice) -> "_Normals":
+        return _Normals(*(part[numbers] for part in self))
 
 
 class PartialEM:
@@ -65,8 +66,10 @@ class PartialEM:
         self._whiten()
         for _ in range(REFIT_STEPS):  # The others first close the gap that a freed state left.
             table = self._normals(self.parents @ self.products.T).coefficients @ self.products
-            self.rest, self.parents = normalise(table, 0), table * self.weights
-        """The log-density of each site."""
+            rest, self.parents = normalise(table, 0), table * self.weights
+        self.weighted = (self.products * self.weights).T
+        self.with_rest = np.vstack([self.products, rest])
+        """The products, and last the log-density that the other components give each site."""
 
     @property
     def n_parameters(self) -> int:
@@ -107,8 +110,9 @@ class PartialEM:
             maps = maps @ axes
         variances, (a, b) = np.maximum(variances + added, NARROWEST**2), self.pairs
         coefficients = np.vecdot((maps / variances[:, None])[:, a], maps[:, b]) / -(1 + (a == b))
-        coefficients[:, 0] += np.log(sums[:, 0] / self.total / np.sqrt(variances.prod(1)) + 1e-300)
-        return _Normals(coefficients, variances)
+        weights = np.minimum(sums[:, 0] / self.total, 1 - 1e-9)
+        coefficients[:, 0] += np.log(weights / np.sqrt(variances.prod(1)) + 1e-300)
+        return _Normals(weights, coefficients, variances)
 
     def _through_sites(self, rng: np.random.Generator, count: int) -> _Normals:
         """Candidates that each pass through a few sites: those of one component, or any."""
@@ -121,21 +125,21 @@ class PartialEM:
         widths = np.exp(rng.uniform(*np.log(WIDTHS), (len(sites), 1)))
         return self._normals(mass * sums, widths**2)
 
-    def _odds(self, coefficients: np.ndarray) -> np.ndarray:
-        """(candidate, site): each one's density over that of the others, in single precision."""
-        logs = coefficients @ self.products
-        logs = np.subtract(logs, self.rest, dtype="float32")
+    def _odds(self, normals: _Normals) -> np.ndarray:
+        """(candidate, site): each one against all the others, in single precision."""
+        coefficients = np.c_[normals.coefficients, np.full(len(normals.weights), -1)]
+        coefficients[:, 0] -= np.log1p(-normals.weights)
+        logs = (coefficients @ self.with_rest).astype("float32")
         return np.exp(np.clip(logs, -40, 60, out=logs), out=logs)
 
     def _step(self, normals: _Normals) -> tuple[np.ndarray, np.ndarray]:
         """The E-step: the gain of each candidate, and its sums."""
-        count, weighted = len(normals.coefficients), (self.products * self.weights).T
-        gains, sums = np.empty(count), np.empty(normals.coefficients.shape)
-        for part in parts_of(count, BLOCK_ENTRIES // len(self.weights) + 1):
-            odds = self._odds(normals.coefficients[part])
-            sums[part] = (odds / (ratios := 1 + odds)) @ weighted
-            gains[part] = np.log(ratios, out=ratios) @ self.weights
-        return gains - sums[:, 0], sums
+        gains, sums = self.total * np.log1p(-normals.weights), np.empty(normals.coefficients.shape)
+        for part in parts_of(len(gains), BLOCK_ENTRIES // len(self.weights) + 1):
+            odds = self._odds(normals.take(part))
+            sums[part] = (odds / (ratios := 1 + odds)) @ self.weighted
+            gains[part] += np.log(ratios, out=ratios) @ self.weights
+        return gains, sums
 
     def search(self, rng: np.random.Generator, known: np.ndarray) -> Candidates:
         """The best among new candidates, and those with `known` shares."""
@@ -144,9 +148,9 @@ class PartialEM:
         normals = self._through_sites(rng, count)
         for n_steps in STAGES:
             gains, normals = self._climbed(normals, n_steps)
-            normals = normals.take(np.arange(min(max(len(gains) // 4, N_KEPT), len(gains))))
+            normals = normals.take(slice(max(len(gains) // 4, N_KEPT)))
         normals = normals.take(distinct(self._shares(normals), known[:0])[:N_KEPT])
-        both = zip(normals, self._normals(known * self.weights @ self.products.T))
+        both = zip(normals, self._normals(known @ self.weighted))
         gains, normals = self._climbed(_Normals(*map(np.concatenate, both)), LAST_STEPS)
         return Candidates(gains, self._shares(normals))
 
@@ -160,12 +164,12 @@ class PartialEM:
         return gains[order], normals.take(order)
 
     def _shares(self, normals: _Normals) -> np.ndarray:
-        odds = self._odds(normals.coefficients)
+        odds = self._odds(normals)
         return (odds / (1 + odds)).astype(float)
 
     def gain_of(self, shares: np.ndarray) -> float:
         """That of the component which has these shares of the sites."""
-        return self._step(self._normals(shares[None] * self.weights @ self.products.T))[0][0]
+        return self._step(self._normals(shares[None] @ self.weighted))[0][0]
 
     def _are_spurious(self, normals: _Normals, gains: np.ndarray) -> np.ndarray:
         """Whether each is plainly a narrow peak that chance explains."""
