@@ -50,7 +50,7 @@ class Limits:
     batch_entries: int = 2**20
     """The numbers in the tables, columns and solver of the data sets that are searched together."""
     most_batched_sets: int = 256
-    """Each of those takes a thread, to hold the place of its search."""
+    """Each of those holds the stack of its search, and the paths of its starts."""
     least_compiled_batch: int = 5_000_000
     """NumPy takes about as long over this many entries as LLVM does to compile a pass."""
     data_block_cells: int = 2**23

@@ -9,6 +9,7 @@ import numpy as np
 
 from pymc_em.estep.contract import TermFit
 from pymc_em.model.types.space import TransformKind
+from pymc_em.model.types.term import Term, TermGraph, for_each_graph
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.labels.components import ComponentSet, read_by
 from pymc_em.optimize.solvers.run import Run, Status
@@ -154,10 +155,7 @@ def _is_spurious(
     rows = np.flatnonzero(fit.weights[node] > 0.2 * fit.weights[node].max())
     rows, cells = rows[:: len(rows) // 500 + 1], term.response.reshape(-1, term.n_rows)
     own = np.any([component_set.own.any(0) for component_set in component_sets], 0)
-    # Only an index or a zero makes rows read different parameters. The same rows share a tape.
-    are_alike = all(column.dtype.kind == "f" and column.all() for column in term.columns)
-    probed = term.take(slice(3) if are_alike else rows[:3])
-    own &= read_by(objective, probed, np.eye(term.n_nodes)[[node]])[0]
+    own &= _read_at(objective, term, node, rows)
     scales = own[space.places] & (space.scale == TransformKind.LOG)
     if not scales.any():
         return False
@@ -185,6 +183,20 @@ def _is_spurious(
     if narrowness > np.log(NARROW) or held_by_prior:
         return False
     return distinct <= needed or not _is_isolated(fit, node, rows, counts.sum() / least)
+
+
+@for_each_graph
+def _read_by_node(graph: TermGraph) -> dict[int, np.ndarray]:
+    return {}
+
+
+def _read_at(objective: EMObjective, term: Term, node: int, rows: np.ndarray) -> np.ndarray:
+    """Whether the rows read each position in `x`. Only an index or a zero makes rows differ."""
+    are_alike = all(column.dtype.kind == "f" and column.all() for column in term.columns)
+    known = _read_by_node(term.graph) if are_alike else {}
+    if node not in known:
+        known[node] = read_by(objective, term.take(rows[:3]), np.eye(term.n_nodes)[[node]])[0]
+    return known[node]
 
 
 def _gains(responsibilities: np.ndarray, log_volume: float) -> np.ndarray:

@@ -34,7 +34,7 @@ def k_means(
         sites.append(candidates[best := (options @ weights).argmin()])
         nearest = options[best]
     centres, states, weighted = points[sites], np.arange(k)[:, None], points * weights[:, None]
-    for _ in range(LLOYD_STEPS):
+    for _ in range(min(k + 1, LLOYD_STEPS)):
         shares = 1.0 * (_distances(points, centres).argmin(0) == states)
         mass, before = (shares @ weights)[:, None], centres.tobytes()
         if np.divide(shares @ weighted, mass, centres, where=mass > 0).tobytes() == before:
