@@ -31,6 +31,8 @@ ROUND_WORK = 1_500_000
 ROUND_SIZES = (5, 64)
 PASS_WORK = 80_000
 """Up to this size, the starts of a round cost less than the calls of its passes."""
+STARTS_PER_CLUMPS = 8
+"""A late round has one search for clumps for so many of its starts."""
 UNLABELLED_WORK = 16_000
 """The same without labels, where further starts seldom find anything."""
 
@@ -232,12 +234,12 @@ class Explorer:
         self._prepare_moves()
         is_late = self.moves and len(self.multistart.runs) >= RIVALS_AFTER
         rivals = self.multistart.rivals(self.lead) if self.lead and is_late else []
+        if rivals and not self.planned:
+            for turn in range(max(size // STARTS_PER_CLUMPS, 1)):
+                for spare in self._spares_of(rivals) if turn % 2 else self.spares:
+                    self.planned += spare.clumps.starts()
         if self._n_fruitless >= HALVES_AFTER:
             self.planned += [start for spare in self.spares for start in spare.to_halves()]
-        if rivals and not self.planned:
-            for turn in range(max(size // 8, 1)):
-                for spare in self._spares_of(rivals) if turn % 2 else self.spares:
-                    self.planned += spare.to_clumps(5)
         starts, self.planned = self.planned[:size], self.planned[size:]
         odds = np.array([own.n_states - 1.0 for own in self.component_sets])
         for turn in range(size - len(starts)):

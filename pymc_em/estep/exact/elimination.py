@@ -50,7 +50,8 @@ class CellSum:
             joint += self.padding
         if (seed := bias.get(self.step.latent.name)) is not None:
             for sites, states in zip(self.step.sites, self.states):
-                joint += seed[:, sites][..., states].mT[:, None]
+                own = seed.mT.take(sites, -1)
+                joint += (own if len(self.states) == 1 else own[:, states])[:, None]
         return normalise(joint, 2, hard), joint
 
     def distribute(
@@ -138,9 +139,10 @@ class VariableElimination:
     ) -> Summed:
         """The sum in which responsibilities stand in for the tables, which say what is possible."""
         possible = [np.where(table > -np.inf, 0.0, FORBIDDEN) for table in tables]
-        bias = {
-            name: np.log(given + LEAST_RESPONSIBILITY) for name, given in responsibilities.items()
-        }
+        bias = {}
+        for name, given in responsibilities.items():  # With the sites adjacent, as in a table.
+            shares = np.add(given.mT, LEAST_RESPONSIBILITY, order="C")
+            bias[name] = np.log(shares, out=shares).mT
         return self(possible, unit_weights, False, bias, pooled)
 
     def lone_emission(self, pooled: Collection[int]) -> int | None:

@@ -14,6 +14,7 @@ from pymc_em.compute.executor import Executor
 from pymc_em.em import estimator_of, split_options
 from pymc_em.errors import DegenerateFitError
 from pymc_em.estimator import Estimator
+from pymc_em.graph.uncompiled import no_stack_traces
 from pymc_em.inference.comparison.criteria import (
     CRITERIA,
     check_size,
@@ -112,7 +113,8 @@ def select(
     check_choice("criterion", criterion, *CRITERIA, "cv")
     check_count("folds", folds, 2)
     check_size(n)
-    models = {candidate: _built(build, candidate) for candidate in dict.fromkeys(candidates)}
+    with no_stack_traces:
+        models = {candidate: _built(build, candidate) for candidate in dict.fromkeys(candidates)}
     if not models:
         raise ValueError("candidates is empty, so there is nothing to select from.")
     (seed,) = spawn_seeds(np.random.default_rng(random_seed), 1)

@@ -1,7 +1,7 @@
 """Find where one more small component would gain most, by EM on it alone with the others held.
 
 With a component to spare each such place is an optimum, and random starts would find one or
-another. A candidate here costs a thousandth of a start, so very many can be tried. All components
+another. A candidate here costs far less than a start, so very many can be tried. All components
 are taken for normal regressions of the sites' response on their covariates, if there are any.
 """
 
@@ -20,10 +20,13 @@ WIDTHS = 1.2 * NARROW, 0.6
 NARROWEST = 0.3 * NARROW
 STAGES = (1, 2, 3)
 """So many steps of EM, after each of which the better quarter of the candidates goes on."""
-N_KEPT, LAST_STEPS, REFIT_STEPS = 40, 5, 6
+N_KEPT, LAST_STEPS = 40, 5
+"""At least so many go on, and then take these steps beside those of earlier searches."""
+REFIT_STEPS = 6
 ALIKE = 0.9
 """Two components' shares of the sites are taken for the same if they have this cosine."""
-CANDIDATES_PER_SITE = 3
+CANDIDATES_PER_COMPONENT, CANDIDATES_PER_SITE = 40, 3
+"""The first is for a mean and a spread. Each further parameter takes four times as many."""
 BLOCK_ENTRIES, MOST_ENTRIES = 2**16, 2**22
 """Candidates times sites."""
 
@@ -64,6 +67,7 @@ class PartialEM:
         self.pairs = a[used], b[used]
         self.parents = (r * self.weights[:, None]).T[r.sum(0) > 0]
         self._whiten()
+        self.products = self._multiplied()
         for _ in range(REFIT_STEPS):  # The others first close the gap that a freed state left.
             table = self._normals(self.parents @ self.products.T).coefficients @ self.products
             rest, self.parents = normalise(table, 0), table * self.weights
@@ -79,8 +83,7 @@ class PartialEM:
 
     def _whiten(self) -> None:
         """Give the response unit spread within components."""
-        self.products = self.values[self.pairs[0]] * self.values[self.pairs[1]]
-        covariances = self._regressions(self.parents @ self.products.T)[1]
+        covariances = self._regressions(self.parents @ self._multiplied().T)[1]
         shares, response = self.parents.sum(1) / self.total, self.values[self.n_slopes :]
         if self.correlated:
             variances, axes = np.linalg.eigh(np.tensordot(shares, covariances, 1))
@@ -88,7 +91,9 @@ class PartialEM:
         else:
             logs = shares @ np.log(covariances.diagonal(0, 1, 2).clip(1e-12))
             response /= np.exp(logs / 2)[:, None]
-        self.products = self.values[self.pairs[0]] * self.values[self.pairs[1]]
+
+    def _multiplied(self) -> np.ndarray:
+        return self.values[self.pairs[0]] * self.values[self.pairs[1]]
 
     def _regressions(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """From sums of products, to the residuals' maps (value, response) and covariances."""
@@ -122,7 +127,7 @@ class PartialEM:
         used = np.arange(size) < rng.integers(self.n_slopes, size + 1, (len(sites), 1))
         sums = np.vecmat(used / used.sum(1, keepdims=True), self.products.T[sites])
         mass = (2 * self.n_parameters + 2) * self.total / len(self.weights)
-        widths = np.exp(rng.uniform(*np.log(WIDTHS), (len(sites), 1)))
+        widths = WIDTHS[0] * (WIDTHS[1] / WIDTHS[0]) ** rng.random((len(sites), 1))
         return self._normals(mass * sums, widths**2)
 
     def _odds(self, normals: _Normals) -> np.ndarray:
@@ -143,13 +148,14 @@ class PartialEM:
 
     def search(self, rng: np.random.Generator, known: np.ndarray) -> Candidates:
         """The best among new candidates, and those with `known` shares."""
-        n_sites, n_places = len(self.weights), 40 * 4 ** (self.n_parameters - 2) * len(self.parents)
+        n_sites = len(self.weights)
+        n_places = CANDIDATES_PER_COMPONENT * len(self.parents) * 4 ** (self.n_parameters - 2)
         count = min(n_places, CANDIDATES_PER_SITE * n_sites, MOST_ENTRIES // n_sites)
         normals = self._through_sites(rng, count)
         for n_steps in STAGES:
             gains, normals = self._climbed(normals, n_steps)
             normals = normals.take(slice(max(len(gains) // 4, N_KEPT)))
-        normals = normals.take(distinct(self._shares(normals), known[:0])[:N_KEPT])
+        normals = normals.take(distinct(self._shares(normals))[:N_KEPT])
         both = zip(normals, self._normals(known @ self.weighted))
         gains, normals = self._climbed(_Normals(*map(np.concatenate, both)), LAST_STEPS)
         return Candidates(gains, self._shares(normals))
@@ -179,9 +185,9 @@ class PartialEM:
         return (narrowest < np.log(NARROW)) & (nats < n_tries + self.n_parameters + CHANCE)
 
 
-def distinct(shares: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The rows of `shares` that are like none before them, and none of the `others`."""
-    both = np.concatenate([others, shares])
+def distinct(shares: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    """The rows of `shares` that are like none before them, and no row of the `others`."""
+    both = np.concatenate([*others, shares])
     both /= np.linalg.norm(both, axis=1, keepdims=True) + 1e-300
-    alike = np.tril(both[len(others) :] @ both.T > ALIKE, len(others) - 1)
-    return np.flatnonzero(~alike.any(1))
+    first = len(both) - len(shares)
+    return np.flatnonzero(~np.tril(both[first:] @ both.T > ALIKE, first - 1).any(1))

@@ -1,22 +1,21 @@
 """Starts that give the state which a fit would miss least to the places where it may gain most."""
 
 from functools import cached_property
-from itertools import cycle
 
 import numpy as np
 
+from pymc_em.optimize.starts.clumps import CLUMP, Clumps
 from pymc_em.optimize.starts.dense_clusters import dense_clusters, may_have_dense_clusters
 from pymc_em.optimize.starts.initializer import InitialAssignment
-from pymc_em.optimize.starts.partial_em import PartialEM, distinct
 from pymc_em.optimize.starts.split_merge import REDRAW, SPLIT, SplitMerge
-from pymc_em.optimize.thresholds import CLOSE, SPARE
+from pymc_em.optimize.thresholds import SPARE
 
-CLUMP, LONE_SITE = "clump", "lone site"
+LONE_SITE = "lone site"
 LOCAL_MOVES = (REDRAW, LONE_SITE, CLUMP)
 """These change the best fit so little that their return to it says nothing of other optima."""
 MOST_LONE_SITES = 8
-MOST_CELLS, MOST_COVARIATES = 12, 5
-MOST_KNOWN_CLUMPS = 60
+FEW_SITES = 3
+"""For each of its parameters. A state with fewer has several optima of its own."""
 
 type Starts = list[InitialAssignment]
 
@@ -27,12 +26,7 @@ class SpareState:
     def __init__(self, moves: SplitMerge, logp: float):
         self.moves, self.logp = moves, logp
         self.initializer, self.objective = moves.initializer, moves.initializer.objective
-        self.tried: dict[int, np.ndarray] = {}
-        """For each state that was freed: every state's shares of the sites, and its new ones."""
-        self._halved = False
-        pairs = zip(np.argsort(moves.mass).tolist(), cycle(np.argsort(moves.loss)[:3].tolist()))
-        self._turns = cycle(state for pair in pairs for state in pair)
-        """A small state may do better on nearly the same sites, even if the fit needs it."""
+        self.clumps, self._halved = Clumps(moves), False
 
     @cached_property
     def _cheapest(self) -> tuple[int, float]:
@@ -62,13 +56,13 @@ class SpareState:
 
     def planned(self) -> Starts:
         """The moves that are worth making in any case."""
-        starts = self.to_dense_clusters()
-        if self._may_have_clumps and self.is_spare():
-            starts += self.to_clumps(10, self.state)
-        elif self._may_have_clumps and self._has_small_state:
-            starts += self.to_clumps(5)
+        moves, starts = self.moves, self.to_dense_clusters()
+        if self.clumps.are_possible and self.is_spare():
+            starts += self.clumps.starts(10, self.state)
+        elif (moves.mass < FEW_SITES * moves.component_set.own.sum(1)).any():
+            starts += self.clumps.starts()
         starts += self._to_lone_sites() + self._to_alternate_steps()
-        is_plain = not (self.moves.component_set.sparse or self.objective.problem.effects)
+        is_plain = not (moves.component_set.sparse or self.objective.problem.effects)
         return starts + self.to_halves() if is_plain and self.is_spare() else starts
 
     def to_dense_clusters(self, every: bool = False) -> Starts:
@@ -81,40 +75,6 @@ class SpareState:
             for gain, sites in dense_clusters(moves.features, moves.neg_logp)
             if every or self._may_repay(gain)
         ]
-
-    @cached_property
-    def _may_have_clumps(self) -> bool:
-        own, features = self.moves.component_set, self.moves.features
-        n_covariates = features.with_covariates.shape[1] - features.response.shape[1]
-        return (
-            n_covariates <= MOST_COVARIATES
-            and may_have_dense_clusters(self.objective.problem, MOST_CELLS)
-            and self.initializer.has_own_scale(own)
-            and not own.sparse
-        )
-
-    @property
-    def _has_small_state(self) -> bool:
-        """One with so few sites for each parameter has several optima of its own."""
-        return bool((self.moves.mass < 3 * self.moves.component_set.own.sum(1)).any())
-
-    def to_clumps(self, most: int, state: int | None = None) -> Starts:
-        """Give a state, by default the next in turn, to the best new candidates of partial EM."""
-        if not self._may_have_clumps:
-            return []
-        moves, terms, clumps = self.moves, self.objective.problem.terms, self.initializer.clumps
-        state = next(self._turns) if state is None else state
-        correlated = any(term.draw_size > 1 for term in terms if term.kind == "data")
-        partial_em = PartialEM(moves.features, moves.without(state), correlated)
-        known = clumps.get(moves.component_set, moves.r.T[:0])
-        gains, shares = partial_em.search(moves.rng, known)
-        tried = self.tried.get(state, moves.r.T)
-        bar = partial_em.gain_of(moves.r[:, state]) - CLOSE * self.objective.weight_scale
-        new = shares[distinct(shares[gains > bar], tried)[:most]]
-        self.tried[state] = np.concatenate([tried, new])
-        known = np.concatenate([new, known])
-        clumps[moves.component_set] = known[distinct(known, known[:0])[:MOST_KNOWN_CLUMPS]]
-        return [moves.given(own, state, CLUMP) for own in new]
 
     def to_halves(self) -> Starts:
         """Give it half of each other state, once. Random picks favour the heavy ones."""
