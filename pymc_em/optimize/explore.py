@@ -18,7 +18,6 @@ from pymc_em.optimize.thresholds import (
     CLOSE,
     FIRST_ROUND,
     FRUITLESS_STARTS,
-    HALVES_AFTER,
     MOST_MOVES_BY_WIDTH,
     MOST_STARTS,
     RIVALS_AFTER,
@@ -238,7 +237,7 @@ class Explorer:
             for turn in range(max(size // STARTS_PER_CLUMPS, 1)):
                 for spare in self._spares_of(rivals) if turn % 2 else self.spares:
                     self.planned += spare.clumps.starts()
-        if self._n_fruitless >= HALVES_AFTER:
+        if len(self.planned) < size:
             self.planned += [start for spare in self.spares for start in spare.to_halves()]
         starts, self.planned = self.planned[:size], self.planned[size:]
         odds = np.array([own.n_states - 1.0 for own in self.component_sets])

@@ -33,9 +33,8 @@ STARTS_PER_MOVE, MOST_MOVES_BY_WIDTH = 0.32, 12
 among the close ones, the logarithm of the number of rows, and a component's parameters, counted as
 two to four. There is a move for each pair of components, or else for each parameter of one, up to
 the second number."""
-RIVALS_AFTER, HALVES_AFTER = 30, 20
-"""After so many starts, moves also use the close optima. After so many fruitless ones, each
-component is split in turn. Most searches have ended by then."""
+RIVALS_AFTER = 30
+"""After so many starts, moves also use the close optima. Most searches have ended by then."""
 UNSEEN_PER_PROBABILITY = 0.125
 """Added to the count of optima that were seen once. Each probability may end on a bound or off it,
 so latent classes have close optima even where the first starts agree."""

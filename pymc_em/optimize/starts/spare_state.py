@@ -26,7 +26,9 @@ class SpareState:
     def __init__(self, moves: SplitMerge, logp: float):
         self.moves, self.logp = moves, logp
         self.initializer, self.objective = moves.initializer, moves.initializer.objective
-        self.clumps, self._halved = Clumps(moves), False
+        self.clumps = Clumps(moves)
+        is_plain = not (moves.component_set.sparse or self.objective.problem.effects)
+        self._unhalved = [moves.features.response, moves.neg_logp[:, None]] * is_plain
 
     @cached_property
     def _cheapest(self) -> tuple[int, float]:
@@ -62,8 +64,7 @@ class SpareState:
         elif (moves.mass < FEW_SITES * moves.component_set.own.sum(1)).any():
             starts += self.clumps.starts()
         starts += self._to_lone_sites() + self._to_alternate_steps()
-        is_plain = not (moves.component_set.sparse or self.objective.problem.effects)
-        return starts + self.to_halves() if is_plain and self.is_spare() else starts
+        return starts + self.to_halves() if self._unhalved and self.is_spare() else starts
 
     def to_dense_clusters(self, every: bool = False) -> Starts:
         """Give it to each that may repay it, or to `every` one. Softening would widen a cluster."""
@@ -77,9 +78,11 @@ class SpareState:
         ]
 
     def to_halves(self) -> Starts:
-        """Give it half of each other state, once. Random picks favour the heavy ones."""
-        is_done, self._halved = self._halved, True
-        return [] if is_done else self._halves(self.moves.features.response)
+        """Give it half of each other state: by value at first, then by misfit, and then no more.
+
+        Random picks would favour the heavy states.
+        """
+        return self._halves(self._unhalved.pop(0)) if self._unhalved else []
 
     def _halves(self, points: np.ndarray) -> Starts:
         moves, starts = self.moves, []
