@@ -120,10 +120,12 @@ class MultiStart:
 
     @property
     def lead(self) -> Run | None:
-        """The best run, or else the highest that only wastes a component."""
+        """The best run, or else the highest of those that only waste components, and fewest."""
         ended = (run for run in self.runs if run in self.finished)
         spare = (run for run in ended if self.diagnosis(run).wastes_a_component)
-        return self.best or max(spare, key=lambda run: run.objective, default=None)
+        return self.best or max(
+            spare, key=lambda run: (-self.diagnosis(run).n_wasted, run.objective), default=None
+        )
 
     @property
     def noise(self) -> float:
@@ -280,9 +282,8 @@ class MultiStart:
         if pull < (0.01 if self.objective.prior.factors else LEAST_PULL):
             return False
         found = self.diagnosis(run)
-        # Data with no spread somewhere bring every run here, and not only those that have shrunk.
-        collapses = found.collapse and (found.collapse.unbounded or not context.fault_in_data)
-        return bool(collapses and pull > LEAST_PULL) or found.fault == "prior pole"
+        is_lost = pull > LEAST_PULL and found.collapse is not None and found.collapse.is_lost
+        return is_lost or found.fault == "prior pole"
 
     def _bar(self) -> float:
         """The logp of the best proper optimum that any run has come close to."""

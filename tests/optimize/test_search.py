@@ -159,6 +159,10 @@ def test_starts_vary_the_scale_of_a_latent():
         pytest.param((41, 13), (2,), -4469.57, id="two components divide their rows anew"),
         pytest.param((41, 70), (0,), -7043.57, id="the first starts all have duplicates"),
         pytest.param((41, 98), (4,), -1625.41, id="the first starts agree on a spare class"),
+        pytest.param((57, 6), (0, 4), -1753.75, id="a spare line goes to a thin band"),
+        pytest.param((58, 24), (0, 1), -5335.66, id="a spare ellipse goes to a flat clump"),
+        pytest.param((57, 13), (2, 4), -5744.41, id="another ellipse is split"),
+        pytest.param((61, 42), (0, 3), -1866.05, id="a state is split into core and tails"),
     ],
 )
 def test_optima_that_few_fresh_starts_lead_to(monkeypatch, drawn, seeds, best):
@@ -166,6 +170,14 @@ def test_optima_that_few_fresh_starts_lead_to(monkeypatch, drawn, seeds, best):
     em = pymc_em.EM(import_module("random_mixtures").simulate(*drawn)[2].model, objective="mle")
     for seed in seeds:
         assert scalar(em.fit(random_seed=seed, progressbar=False)) == pytest.approx(best, abs=0.01)
+
+
+@pytest.mark.slow
+def test_a_proper_optimum_is_reached_from_starts_that_all_have_chance_peaks(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    idata = fit(import_module("random_mixtures").simulate(62, 50)[2].model, n_starts=60)
+    assert scalar(idata, "success")
+    assert set(idata.optimizer_result["start_fate"].values[:10]) == {"collapsed"}
 
 
 @pytest.mark.slow

@@ -5,7 +5,10 @@ import pymc as pm
 import pytest
 from scipy import optimize, stats
 
+import pymc_em
 from pymc_em import DegenerateFitError
+from pymc_em.optimize.degeneracy.diagnosis import diagnose
+from pymc_em.optimize.solvers.run import run_at
 from tests.plain import estimate, fit, normal_mixture, scalar
 
 
@@ -125,3 +128,17 @@ def test_a_line_through_ordinary_rows_of_several_components_is_no_cluster():
     start = {"a": [*levels, 0], "b": [0, 0, 0, 20], "sigma": [1, 1, 1, 0.03]}
     with pytest.raises(DegenerateFitError, match="collapses onto rows"):
         fit(lines(x, y, 4), initvals=start | {"w": [0.33, 0.33, 0.32, 0.02]})
+
+
+def test_a_diagnosis_names_every_state_on_a_chance_peak():
+    places = [-0.9, 0.5]
+    peaks = [evenly(stats.norm(place, 0.004), 5) for place in places]
+    y = np.concatenate([*(evenly(stats.norm(mean), 300) for mean in (0, 30, 60, 90)), *peaks])
+    model = normal_mixture(y, 4)
+    start = {"w": [0.25, 0.004, 0.004, 0.742], "mu": [0, *places, 60], "sigma": [1, 4e-3, 4e-3, 25]}
+    context = pymc_em.EM(model, objective="mle")._estimator.analysis.context
+    x = context.objective.space.layout.pack(start)
+    with np.errstate(all="ignore"):
+        run = run_at(context.objective, context.objective.space.unconstrain(x))
+        found = diagnose(context.objective, context.component_sets, run)
+    assert (found.fault, found.states, found.n_wasted) == ("collapsed", (1, 2), 2)

@@ -1,9 +1,8 @@
 """Tell whether a component has shrunk onto a few rows or a tied value, in any units."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain
 
 import numpy as np
 
@@ -26,22 +25,26 @@ class Collapse:
     unbounded: bool
     """False for a finite but spurious peak."""
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether no further narrowing can make it a real cluster."""
+        return self.unbounded or len(self.rows) <= self.fit.term.draw_size + 1
 
-def find_collapse(
+
+def find_collapses(
     objective: EMObjective,
     component_sets: Sequence[ComponentSet],
     run: Run,
     fits: Sequence[TermFit],
     shaken: np.ndarray,
-) -> Collapse | None:
-    """The first collapse among `fits`. `shaken` is their `x` with the last digits changed."""
+) -> Iterator[Collapse]:
+    """Those among `fits`. `shaken` is their `x` with the last digits changed."""
     jittered = cache(lambda: objective.marginal.posterior(shaken).fits)
     for number, fit in enumerate(fits):
         if fit.term.continuous and fit.term.response is not None:
-            rounded = _lost_in_rounding(fit, lambda number=number: jittered()[number])  # type: ignore[misc]
-            for found in chain(rounded, _collapses(objective, component_sets, run, fit)):
-                return found
-    return None
+            if _is_sharp(fit):
+                yield from _lost_in_rounding(fit, jittered()[number])
+            yield from _collapses(objective, component_sets, run, fit)
 
 
 def _by_draw(fit: TermFit) -> np.ndarray:
@@ -50,19 +53,23 @@ def _by_draw(fit: TermFit) -> np.ndarray:
     return np.broadcast_to(fit.elements, shape).reshape(-1, *shape[-2:])
 
 
-def _lost_in_rounding(fit: TermFit, jittered: Callable[[], TermFit]) -> Iterator[Collapse]:
+def _is_sharp(fit: TermFit) -> bool:
+    assert fit.term.response is not None
+    largest = np.nanmax(np.abs(fit.term.response), initial=0) or 1
+    least = SHARP - fit.term.draw_size * np.log(largest)
+    return bool(((fit.elements > least) & (fit.weights > 0.5)).any())
+
+
+def _lost_in_rounding(fit: TermFit, jittered: TermFit) -> Iterator[Collapse]:
     """The nodes whose density nothing but the limits of floating point has stopped."""
     term, elements, held = fit.term, _by_draw(fit), fit.weights > 0.5
     assert term.response is not None
     sizes = np.abs(term.response).reshape(-1, term.n_rows)
-    largest = np.nanmax(sizes, initial=0) or 1
-    if not ((elements > SHARP - term.draw_size * np.log(largest)) & held).any():
-        return
     # Numbers lie closer together near zero, where a sound density may be immense.
-    sizes = np.where(sizes > 0, sizes, largest).min(0)
+    sizes = np.where(sizes > 0, sizes, np.nanmax(sizes, initial=0) or 1).min(0)
     # Each cell of a draw, such as a step of a series, may be sound and yet narrow for its size.
     highest = max(200, 30 * term.draw_size) - term.draw_size * np.log(sizes)
-    absurd = (np.abs(elements - _by_draw(jittered())) > 0.05) | (elements > highest)
+    absurd = (np.abs(elements - _by_draw(jittered)) > 0.05) | (elements > highest)
     for node in np.flatnonzero((absurd.any(0) & held).any(1)).tolist():
         yield Collapse(fit, node, np.flatnonzero(absurd[:, node].any(0) & held[node]), True)
 

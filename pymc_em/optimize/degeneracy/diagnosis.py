@@ -9,7 +9,7 @@ from pymc_em.estep.contract import Posterior
 from pymc_em.model.properties.coordinates import find_log_scales
 from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.types.space import TransformKind
-from pymc_em.optimize.degeneracy.collapse import Collapse, find_collapse
+from pymc_em.optimize.degeneracy.collapse import Collapse, find_collapses
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.labels.components import ComponentSet, nodes_in_state
 from pymc_em.optimize.solvers import boundary
@@ -40,6 +40,11 @@ class Diagnosis:
         return bool(self.vanished.size or self.unused.size)
 
     @property
+    def n_wasted(self) -> int:
+        """About how many components have nothing real to do."""
+        return max(len(self.states) - (self.fault == "duplicated"), 1)
+
+    @property
     def wastes_a_component(self) -> bool:
         """Whether the rest of the fit is sound, so that a move may put that component to work."""
         spurious = self.collapse is not None and not self.collapse.unbounded
@@ -63,8 +68,11 @@ def diagnose(objective: EMObjective, component_sets: Sequence[ComponentSet], run
     steady = ~np.isnan(space.fixed)
     steady[space.places[space.probabilities]] = True
     shaken = np.where(steady, x, x * (1 + JITTER * np.sign(np.cos(np.arange(len(x))))))
-    if collapse := find_collapse(objective, component_sets, run, posterior.fits, shaken):
-        return Diagnosis("collapsed", collapse)
+    collapses = find_collapses(objective, component_sets, run, posterior.fits, shaken)
+    if collapse := next(collapses, None):
+        if collapse.unbounded:
+            return Diagnosis("collapsed", collapse)
+        return _spurious(component_sets, [collapse, *collapses])
     for component_set in component_sets:
         filled = [
             state for state in component_set.components if masses[component_set][state] >= EMPTY
@@ -93,6 +101,16 @@ def diagnose(objective: EMObjective, component_sets: Sequence[ComponentSet], run
     return Diagnosis(
         vanished=np.flatnonzero(vanished), unused=np.flatnonzero(unused), n_emptied=n_emptied
     )
+
+
+def _spurious(component_sets: Sequence[ComponentSet], peaks: list[Collapse]) -> Diagnosis:
+    """It names the states that sit on such peaks, so that a move can free them."""
+    term = peaks[0].fit.term
+    nodes = [peak.node for peak in peaks if peak.fit.term is term]
+    for own in component_sets:
+        if len(term.labels) == 1 and term.labels[0].latent in own.labels:
+            return Diagnosis("collapsed", peaks[0], own, tuple(dict.fromkeys(nodes)))
+    return Diagnosis("collapsed", peaks[0])
 
 
 def _masses(component_set: ComponentSet, posterior: Posterior) -> np.ndarray:
