@@ -134,11 +134,10 @@ def test_a_diagnosis_names_every_state_on_a_chance_peak():
     places = [-0.9, 0.5]
     peaks = [evenly(stats.norm(place, 0.004), 5) for place in places]
     y = np.concatenate([*(evenly(stats.norm(mean), 300) for mean in (0, 30, 60, 90)), *peaks])
-    model = normal_mixture(y, 4)
+    estimator = pymc_em.EM(normal_mixture(y, 4), objective="mle")._estimator
     start = {"w": [0.25, 0.004, 0.004, 0.742], "mu": [0, *places, 60], "sigma": [1, 4e-3, 4e-3, 25]}
-    context = pymc_em.EM(model, objective="mle")._estimator.analysis.context
-    x = context.objective.space.layout.pack(start)
-    with np.errstate(all="ignore"):
+    with estimator.working():
+        context, x = estimator.analysis.context, estimator.analysis.read_point(start)
         run = run_at(context.objective, context.objective.space.unconstrain(x))
         found = diagnose(context.objective, context.component_sets, run)
     assert (found.fault, found.states, found.n_wasted) == ("collapsed", (1, 2), 2)
