@@ -49,7 +49,7 @@ def _planes(layout: Layout, names: list[str], size: int) -> Iterator[tuple[np.nd
     """The places in `x` of each two columns of any loadings on `size` factors."""
     sets, shared = [], []
     for name in names:
-        places = layout.value(np.arange(layout.size), name)
+        places = layout.places[name]
         for axis in np.flatnonzero(np.equal(places.shape, size)):
             by_factor = np.moveaxis(places, axis, 0)
             shared.append(by_factor.reshape(size, -1))

@@ -64,7 +64,7 @@ their spread.
 JITTER = 8 * 2.0**-52
 """A density that changes when the parameters move by this share has run into rounding."""
 SHARP = 10.0
-"""None does so whose logarithm is less than this, in units of the largest value."""
+"""A log-density below this, with the largest observed value as its unit, is far from rounding."""
 NOISY = 0.1
 """In nats. An objective that the last digits of a shape move by more is rounding error."""
 SUNK, VANISHING, VANISHED = 7.0, 14.0, 36.0

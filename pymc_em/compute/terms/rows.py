@@ -109,7 +109,7 @@ def _tapes(graph: TermGraph) -> Callable[[Function, Layout, tuple], Tape | None]
 
     @lru_cache(4)
     def recorded(forward: Function, layout: Layout, contents: tuple) -> Tape | None:
-        places = layout.unpack(np.arange(layout.size))
+        places = layout.places
         arrays = [np.frombuffer(data, dtype).reshape(shape) for dtype, shape, data in contents]
         return forward.tape([places[name] for name in names], arrays)
 

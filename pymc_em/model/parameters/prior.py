@@ -31,13 +31,13 @@ class Prior:
     def _tape(self) -> Tape | None:
         if not self.factors:
             return None
-        places = self.layout.unpack(np.arange(self.layout.size))
+        places = self.layout.places
         logps = [factor.logp for factor in self.factors]
         return Function(self.layout.inputs, logps).tape(list(places.values()))
 
     @cached_property
     def _groups(self) -> list["_BatchedFactors"]:
-        places = self.layout.unpack(np.arange(self.layout.size))
+        places = self.layout.places
         where = {p.value: places[name] for name, p in self.layout.parameters.items()}
         alike: dict[Hashable, list[tuple[Variable, list[Variable]]]] = {}
         for factor in self.factors:

@@ -56,6 +56,11 @@ class Layout:
     def unpack(self, x: np.ndarray) -> Point:
         return {name: self.value(x, name) for name in self.parameters}
 
+    @property
+    def places(self) -> Point:
+        """For each parameter, the position of each of its elements."""
+        return self.unpack(np.arange(self.size))
+
     def pack(self, point: Mapping[str, Any]) -> np.ndarray:
         return np.concatenate([[], *(np.ravel(point[name]) for name in self.parameters)])
 

@@ -54,6 +54,7 @@ def _by_draw(fit: TermFit) -> np.ndarray:
 
 
 def _is_sharp(fit: TermFit) -> bool:
+    """Whether some density is high enough for rounding to matter."""
     assert fit.term.response is not None
     largest = np.nanmax(np.abs(fit.term.response), initial=0) or 1
     least = SHARP - fit.term.draw_size * np.log(largest)
@@ -75,10 +76,7 @@ def _lost_in_rounding(fit: TermFit, jittered: TermFit) -> Iterator[Collapse]:
 
 
 def _collapses(
-    objective: EMObjective,
-    component_sets: Sequence[ComponentSet],
-    run: Run,
-    fit: TermFit,
+    objective: EMObjective, component_sets: Sequence[ComponentSet], run: Run, fit: TermFit
 ) -> Iterator[Collapse]:
     term, elements = fit.term, _by_draw(fit)
     assert term.response is not None

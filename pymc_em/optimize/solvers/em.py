@@ -76,6 +76,7 @@ class AcceleratedEM:
         self.limit, self.pause, self.n_failed = np.zeros((3, len(u)), int)
         """With `tol` and `bar`, each start's `Until`."""
         self.hessians = np.zeros((len(u), objective.m_step.n_kept))
+        """Zero where a start's Hessians are yet to be measured."""
         self.leader: Run | None = None
         """A run at an optimum which the others are likely to share."""
         if runs:
@@ -85,13 +86,13 @@ class AcceleratedEM:
         """Give these starts to new runs."""
         self.u[starts], self.runs[starts] = u, runs
         self.secants.forget(starts)
-        for array in (self.grad, self.move, self.tries, self.escapes, self.n_iter, self.idle):
+        counts = self.tries, self.escapes, self.n_iter, self.n_failed, self.idle
+        for array in (self.grad, self.move, self.em_step, self.hessians, *counts):
             array[starts] = 0
-        self.em_step[starts], self.n_failed[starts] = 0, 0
         self.ended[starts], self.stretch[starts] = False, 1
         self.gain[starts] = self.left[starts] = self.left_before[starts] = np.inf
         self.value[starts], self.tol[starts] = -np.inf, np.nan
-        self.plain_until[starts], self.hessians[starts] = PLAIN_ITERATIONS, 0
+        self.plain_until[starts] = PLAIN_ITERATIONS
         for start, run in enumerate(runs, starts.start or 0):
             run.secants = self.secants.of(start)
             for own, inherited in zip(run.secants, run.parent.secants if run.parent else ()):
@@ -176,9 +177,7 @@ class AcceleratedEM:
     def _still_climbing(self, starts: np.ndarray) -> np.ndarray:
         tol, value, n_iter = self.tol[starts], self.value[starts], self.n_iter[starts]
         unvisited, ended = value == -np.inf, self.ended[starts]
-        left = np.maximum(
-            np.maximum(self.gain[starts], self.left[starts]), self.left_before[starts]
-        )
+        left = np.maximum.reduce([self.gain[starts], self.left[starts], self.left_before[starts]])
         may_end = (tol > 0) & ~(unvisited | ended)
         lag = (self.bar[starts] - value) / self.objective.weight_scale
         cannot_win = (lag > CONTENDER) | (np.abs(lag) < SHORT_TOL)
