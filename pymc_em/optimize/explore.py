@@ -206,6 +206,7 @@ class Explorer:
             self.moves = moves_from(self.initializer, self.lead, diagnosis)
             self.spares = [SpareState(own, self.lead.objective) for own in self.moves]
             self.planned = [start for spare in self.spares for start in spare.planned()]
+            self.planned += [s for own in self.moves for s in own.close_swaps(self.lead.objective)]
 
     def _round(self, size: int, first: bool) -> None:
         own_start = self.objective.model_graph.own_start
@@ -233,10 +234,10 @@ class Explorer:
         self._prepare_moves()
         is_late = self.moves and len(self.multistart.runs) >= RIVALS_AFTER
         rivals = self.multistart.rivals(self.lead) if self.lead and is_late else []
-        if rivals and not self.planned:
-            for turn in range(max(size // STARTS_PER_CLUMPS, 1)):
+        if is_late and not self.planned:
+            for turn in range(max(size // STARTS_PER_CLUMPS, 1) if rivals else 1):
                 for spare in self._spares_of(rivals) if turn % 2 else self.spares:
-                    self.planned += spare.clumps.starts()
+                    self.planned += spare.clumps.starts() if rivals or spare.is_spare() else []
         if len(self.planned) < size:
             self.planned += [start for spare in self.spares for start in spare.to_halves()]
         starts, self.planned = self.planned[:size], self.planned[size:]

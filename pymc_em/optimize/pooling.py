@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pymc_em.compute.terms.rows import LastingRows
 from pymc_em.estep.contract import Responsibilities
 from pymc_em.model.types.space import ParameterSpace, TransformKind
 from pymc_em.mstep.penalized_q import PenalizedQ, finite
@@ -37,13 +38,25 @@ def start_q(
 
 
 def possible_point(objective: Objective) -> np.ndarray:
-    """The priors' typical point, or else some point at which the data are possible."""
+    """The priors' typical point, or else one at which the data and the states are possible."""
     space = objective.space
     typical = space.unconstrain(objective.model_graph.typical)
     typical[~np.isfinite(typical)] = 0  # Equal values lie on the edge of an ordered space.
-    near = _near(space, typical, objective.model_graph.own_start)
-    possible = (u for u in near if objective.marginal.is_possible(space.constrain(u)))
-    return next(possible, typical)[None]
+    found, fewest = typical, np.inf
+    for u in _near(space, typical, objective.model_graph.own_start):
+        count = _count_ruled_out(objective, x := space.constrain(u))
+        if count < fewest and objective.marginal.is_possible(x):
+            found, fewest = u, count
+        if not fewest:
+            break
+    return found[None]
+
+
+def _count_ruled_out(objective: Objective, x: np.ndarray) -> int:
+    """The states of no weight, as the last of ``[a, b, 1 - a - b]`` is at the priors' medians."""
+    terms = (t for t in objective.problem.terms if t.labels and not (t.columns or t.effects))
+    tables = (LastingRows(objective.space.layout, t.graph, ()).table(x[None]) for t in terms)
+    return sum(int((table == -np.inf).sum()) for table in tables)
 
 
 def _near(space: ParameterSpace, typical: np.ndarray, own: np.ndarray) -> Iterator[np.ndarray]:

@@ -121,3 +121,15 @@ def test_replicates_that_need_no_second_component_count_as_no_gain():
 def test_lr_test_needs_the_same_data():
     with pytest.raises(ValueError, match="same data"):
         pymc_em.lr_test(shifted(X, False), shifted(X + 1, True))
+
+
+def test_ctrl_c_ends_a_selection_and_leaves_no_half_fitted_candidate():
+    def interrupt(point, objective, n_iter):
+        if n_iter == 2:
+            raise KeyboardInterrupt
+
+    y = np.random.default_rng(0).normal(np.repeat([0, 4], 50))
+    with pytest.raises(KeyboardInterrupt):
+        pymc_em.select(
+            lambda k: plain.normal_mixture(y, k), [2, 3], callback=interrupt, progressbar=False
+        )

@@ -5,6 +5,7 @@ import pymc as pm
 import pytest
 
 import pymc_em
+from tests import plain
 
 
 def estimates(model, name, objective="map"):
@@ -186,3 +187,39 @@ def test_components_with_their_own_zero_sum_shape_or_turn_can_be_reordered(famil
     for name in ("mu", "cov"):
         found, wanted = moved.posterior[name][0, 0], idata.posterior[name][0, 0, [2, 0, 1]]
         np.testing.assert_allclose(found, wanted, rtol=1e-12, atol=1e-12)
+
+
+def three_clusters():
+    rng = np.random.default_rng(1)
+    return rng.normal(np.array([-3, 0, 4])[rng.integers(3, size=150)])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_last_weight_that_is_what_the_others_leave_stays_with_its_mean(seed):
+    """The priors' medians leave it nothing."""
+    y = three_clusters()
+    with pm.Model() as model:
+        a, b = pm.Uniform("a"), pm.Uniform("b")
+        pm.NormalMixture(
+            "y", pm.math.stack([a, b, 1 - a - b]), pm.Flat("mu", shape=3), 1, observed=y
+        )
+    with pm.Model() as usual:
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(3)), pm.Flat("mu", shape=3), 1, observed=y)
+    found, right = (
+        plain.estimate(plain.fit(model, random_seed=seed)),
+        plain.estimate(plain.fit(usual)),
+    )
+    assert [found["a"], found["b"]] == pytest.approx(right["w"][:2], abs=1e-4)
+    assert found["mu"] == pytest.approx(right["mu"], abs=1e-3)
+
+
+def test_known_weights_go_to_the_clusters_that_they_suit_on_every_seed():
+    with pm.Model() as model:
+        z = pm.Categorical("z", [0.25, 0.25, 0.5], shape=150)
+        pm.Normal("y", pm.Flat("mu", shape=3)[z], 1, observed=three_clusters())
+    best = max(
+        plain.scalar(plain.fit(model, initvals={"mu": np.roll([-3, 0, 4], n)})) for n in range(3)
+    )
+    assert [plain.scalar(plain.fit(model, random_seed=seed)) for seed in range(4)] == pytest.approx(
+        [best] * 4
+    )

@@ -141,3 +141,39 @@ def test_a_diagnosis_names_every_state_on_a_chance_peak():
         run = run_at(context.objective, context.objective.space.unconstrain(x))
         found = diagnose(context.objective, context.component_sets, run)
     assert (found.fault, found.states, found.n_wasted) == ("collapsed", (1, 2), 2)
+
+
+@pytest.mark.parametrize("offset", [8, 1e5])
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
+def test_a_tight_line_is_found_beside_a_dummy_and_a_remote_line(offset, seed):
+    rng, z = np.random.default_rng(1), np.repeat([0, 1, 2], [150, 150, 20])
+    design = np.c_[np.ones(320), rng.normal(size=320), rng.integers(2, size=320)]
+    truth = {"w": [0.47, 0.47, 0.06], "sigma": np.array([1, 1, 0.005])}
+    truth["b"] = np.array([[0, offset, 0.3], [1, 1, 0.6], [0, 0, 0]])
+    y = rng.normal(np.vecdot(design, truth["b"].T[z]), truth["sigma"][z])
+    with pm.Model() as model:
+        parameters = design @ pm.Flat("b", shape=(3, 3)), pm.HalfFlat("sigma", shape=3)
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(3)), *parameters, observed=y)
+    assert scalar(fit(model, random_seed=seed)) > scalar(fit(model, initvals=truth)) - 0.01
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_tight_group_among_many_is_a_class(seed):
+    classes, group = np.repeat([0, 1, 2], [20, 20, 1]), np.repeat(range(41), 10)
+    mu, sigma = np.array([[0, 100, 0.5], [1, 1, 0.01]])[:, classes[group]]
+    y = np.random.default_rng(1).normal(mu, sigma)
+    with pm.Model() as model:
+        z = pm.Categorical("z", pm.Dirichlet("w", np.ones(3)), shape=41)[group]
+        pm.Normal("y", pm.Flat("mu", shape=3)[z], pm.HalfFlat("sigma", shape=3)[z], observed=y)
+    point = estimate(fit(model, random_seed=seed))
+    assert point["sigma"][1] == pytest.approx(y[-10:].std(), rel=1e-3)
+
+
+def test_counted_rows_are_judged_as_the_same_rows_written_out():
+    y = np.random.default_rng(1).normal(5.0 * (np.arange(400) % 2)).round(1)
+    values, counts = np.unique(y, return_counts=True)
+    start = {"w": [0.5, 0.495, 0.005], "mu": [0, 5, 8], "sigma": [1, 1, 0.1]}
+    whole = fit(normal_mixture(y, 3), initvals=start)
+    counted = fit(normal_mixture(values, 3), initvals=start, freq_weights=counts)
+    assert scalar(counted) == pytest.approx(scalar(whole), abs=1e-5)

@@ -84,7 +84,9 @@ def _collapses(
     if len(draws) != len(elements):
         return
     weights = fit.weights * ~np.isnan(draws).any(1)[:, None] * elements.any(1, keepdims=True)
-    mass = weights.sum(-1)
+    is_held = (weights.sum(-1) > 0.5).any(0)
+    counts = _row_weights(objective, term)
+    mass = (weights := weights * (counts / counts[counts > 0].min())).sum(-1)
     log_spread = -np.where(weights > 0, weights * elements, 0).sum(-1) / mass
     may_run_away = np.full(mass.shape, not _is_settled(objective, run))
     if term.draw_size == 1 and may_run_away.any():  # Then all of its rows are tied.
@@ -100,7 +102,7 @@ def _collapses(
         rows = np.flatnonzero(fit.weights[node] > 0.1 * fit.weights[node].max())
         return Collapse(fit, node, rows, unbounded)
 
-    for node in np.flatnonzero((mass > 0.5).any(0)).tolist():
+    for node in np.flatnonzero(is_held).tolist():
         for draw in may_run_away[:, node].nonzero()[0]:
             if _runs_away(draws[draw], weights[draw, node], log_spread[draw, node]):
                 yield collapse(node, True)
@@ -110,6 +112,10 @@ def _collapses(
                 objective, component_sets, run, fit, node, shrinkage[:, node], flatness
             ):
                 yield collapse(node, False)
+
+
+def _row_weights(objective: EMObjective, term: Term) -> np.ndarray:
+    return objective.problem.row_weights(objective.problem.terms.index(term))
 
 
 def _is_settled(objective: EMObjective, run: Run) -> bool:
@@ -174,8 +180,7 @@ def _is_spurious(
         narrowness, log_volume = min(narrowness, flatness), min(log_volume, flatness)
         log_tries = -term.draw_size * narrowness
     chance = log_tries + np.log(term.n_nodes - 1) + own.sum() + CHANCE
-    problem = objective.problem
-    counts = problem.units.weights[problem.units.of_rows[problem.terms.index(term)]]
+    counts = _row_weights(objective, term)
     least = counts[counts > 0].min()
     # The noise of a coreset or of large weights is that of fewer rows, and so is the gain.
     gain = counts @ _gains(fit.weights[node], log_volume) / max(least, objective.weight_scale)
@@ -187,7 +192,7 @@ def _is_spurious(
     held_by_prior = np.abs(pull).max() > 0.4 * fit.weights[node].sum()
     if narrowness > np.log(NARROW) or held_by_prior:
         return False
-    return distinct <= needed or not _is_isolated(fit, node, rows, counts.sum() / least)
+    return distinct <= needed or not _is_isolated(fit, node, rows, counts / least)
 
 
 @for_each_graph
@@ -222,10 +227,10 @@ def _narrowest_direction(covariances: dict[int, np.ndarray], mass: np.ndarray, n
     return float(np.log(max(ratios.real.min(), 1e-300)) / 2)
 
 
-def _is_isolated(fit: TermFit, node: int, rows: np.ndarray, n_rows: float) -> bool:
-    """Whether the rows lie further out than any other node would put one of `n_rows`."""
+def _is_isolated(fit: TermFit, node: int, rows: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether the rows lie further out than any other node would put one of all these counts."""
     table = fit.elements.reshape(-1, *fit.elements.shape[-2:]).sum(0)
-    usual = np.where(fit.weights > 0, fit.weights * table, 0).sum(1) / fit.weights.sum(1)
+    usual = np.where(fit.weights > 0, fit.weights * table, 0) @ counts / (fit.weights @ counts)
     # Row by row, since those of a regression may each lie near a different node.
     shortfalls = np.delete(usual[:, None] - table[:, rows], node, 0)
-    return bool(np.median(np.fmin.reduce(shortfalls, initial=np.inf)) > np.log(n_rows))
+    return bool(np.median(np.fmin.reduce(shortfalls, initial=np.inf)) > np.log(counts.sum()))

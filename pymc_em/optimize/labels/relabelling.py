@@ -224,7 +224,7 @@ class _Probe:
         if (indices[at] == at).all():
             return None
         same = np.isclose(self._log_likelihood(found(self.u)), self.log_likelihood, 1e-9, 1e-6)
-        return found if same else None
+        return found if same and np.isfinite(self.log_likelihood) else None
 
     def _gradients(self, order: np.ndarray) -> np.ndarray:
         """With the set's states in this order."""

@@ -131,6 +131,10 @@ class Initializer:
             return effects.refined(self.objective, labels, u, self.rng)
         return u
 
+    def logps(self, starts: Sequence[InitialAssignment]) -> np.ndarray:
+        """The objective at each start, which costs far less than a climb."""
+        return self.objective.logps(self.points(starts))
+
     def scattered(self, count: int) -> np.ndarray:
         """For a model with no labels: points around the pooled fit, the first of them on it."""
         objective, space = self.objective, self.objective.space

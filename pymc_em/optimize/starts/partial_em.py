@@ -18,15 +18,15 @@ from pymc_em.optimize.thresholds import CHANCE, NARROW
 WIDTHS = 1.2 * NARROW, 0.6
 """Those that candidates begin with, as shares of the spread within components."""
 NARROWEST = 0.3 * NARROW
-STAGES = (1, 2, 3)
+STAGES = (1, 2, 2)
 """So many steps of EM, after each of which the better quarter of the candidates goes on."""
-N_KEPT, LAST_STEPS = 40, 5
-"""At least so many go on, and then take these steps beside those of earlier searches."""
+N_KEPT, LAST_STEPS = 30, 5
+"""At least so many narrow and wide ones go on, and end beside those of earlier searches."""
 REFIT_STEPS = 6
 ALIKE = 0.9
 """Two components' shares of the sites are taken for the same if they have this cosine."""
 CANDIDATES_PER_COMPONENT, CANDIDATES_PER_SITE = 40, 3
-"""The first is for a mean and a spread. Each further parameter takes four times as many."""
+"""For a mean and a spread, and at most."""
 BLOCK_ENTRIES, MOST_ENTRIES = 2**16, 2**22
 """Candidates times sites."""
 
@@ -47,6 +47,10 @@ class _Normals(NamedTuple):
     variances: np.ndarray
     """Along each of its axes, as a share of that within components."""
 
+    @property
+    def are_narrow(self) -> np.ndarray:
+        return self.variances.min(1) < NARROW**2
+
     def take(self, numbers: np.ndarray | slice) -> "_Normals":
         return _Normals(*(part[numbers] for part in self))
 
@@ -66,9 +70,10 @@ class PartialEM:
         used = correlated | (a < self.n_slopes) | (a == b)
         self.pairs = a[used], b[used]
         self.parents = (r * self.weights[:, None]).T[r.sum(0) > 0]
-        self._whiten()
-        self.products = self._multiplied()
-        for _ in range(REFIT_STEPS):  # The others first close the gap that a freed state left.
+        for step in range(REFIT_STEPS):  # The others first close the gap that a freed state left.
+            if step in (0, 2):  # At first, a trace of some remote site may widen a component.
+                self._whiten()
+                self.products = self._multiplied()
             table = self._normals(self.parents @ self.products.T).coefficients @ self.products
             rest, self.parents = normalise(table, 0), table * self.weights
         self.weighted = (self.products * self.weights).T
@@ -100,11 +105,16 @@ class PartialEM:
         size, p = len(self.values), self.n_slopes
         moments = np.zeros((len(sums), size, size))
         moments[:, *self.pairs] = moments[:, *self.pairs[::-1]] = sums / (sums[:, :1] + 1e-300)
+        means = moments[:, :1, 1:]
+        centred = moments[:, 1:, 1:] - means.mT * means
         maps = np.zeros((len(sums), size, size - p))
-        maps[:, :p], maps[:, p:] = -moments[:, :p, p:], np.eye(size - p)
-        if p > 1:
-            maps[:, :p] = np.linalg.solve(moments[:, :p, :p] + 1e-9 * np.eye(p), maps[:, :p])
-        return maps, moments[:, p:] @ maps
+        maps[:, p:] = np.eye(size - p)
+        if n := p - 1:
+            maps[:, 1:p] = np.linalg.solve(
+                centred[:, :n, :n] + 1e-9 * np.eye(n), -centred[:, :n, n:]
+            )
+        maps[:, :1] = -means @ maps[:, 1:]
+        return maps, centred[:, n:] @ maps[:, 1:]
 
     def _normals(self, sums: np.ndarray, added: np.ndarray | float = 0) -> _Normals:
         """The M-step, with each component's weight in its density and `added` to its variances."""
@@ -148,26 +158,38 @@ class PartialEM:
 
     def search(self, rng: np.random.Generator, known: np.ndarray) -> Candidates:
         """The best among new candidates, and those with `known` shares."""
-        n_sites = len(self.weights)
-        n_places = CANDIDATES_PER_COMPONENT * len(self.parents) * 4 ** (self.n_parameters - 2)
-        count = min(n_places, CANDIDATES_PER_SITE * n_sites, MOST_ENTRIES // n_sites)
-        normals = self._through_sites(rng, count)
+        sums = self._step(self._through_sites(rng, self._n_candidates))[1]
         for n_steps in STAGES:
-            gains, normals = self._climbed(normals, n_steps)
-            normals = normals.take(slice(max(len(gains) // 4, N_KEPT)))
-        normals = normals.take(distinct(self._shares(normals))[:N_KEPT])
-        both = zip(normals, self._normals(known @ self.weighted))
-        gains, normals = self._climbed(_Normals(*map(np.concatenate, both)), LAST_STEPS)
-        return Candidates(gains, self._shares(normals))
+            _, normals, sums = self._climbed(sums, n_steps)
+            # The narrow ones, which are mostly spurious, must not crowd the others out.
+            kinds = (np.flatnonzero(normals.are_narrow == kind) for kind in (False, True))
+            kept = np.concatenate([own[: max(len(own) // 4, N_KEPT)] for own in kinds])
+            normals, sums = normals.take(np.sort(kept)), sums[np.sort(kept)]
+        sums = np.concatenate([sums[distinct(self._shares(normals))], known @ self.weighted])
+        gains, normals, _ = self._climbed(sums, LAST_STEPS)
+        kept = np.flatnonzero(~normals.are_narrow | (gains > self._chance(normals)))
+        return Candidates(gains[kept], self._shares(normals.take(kept)))
 
-    def _climbed(self, normals: _Normals, n_steps: int) -> tuple[np.ndarray, _Normals]:
-        """The gains and the candidates after so many steps, the best first, if not spurious."""
+    @property
+    def _n_candidates(self) -> int:
+        """Each parameter multiplies the places to try, and a slope most, as it needs a site."""
+        n_sites, slopes = len(self.weights), self.n_slopes
+        each = CANDIDATES_PER_COMPONENT * 4 ** (self.n_parameters - 2) * 2 ** (slopes - 1)
+        by_sites = CANDIDATES_PER_SITE * n_sites * slopes**2
+        return min(each * len(self.parents), by_sites, MOST_ENTRIES // n_sites)
+
+    def _climbed(self, sums: np.ndarray, n_steps: int) -> tuple[np.ndarray, _Normals, np.ndarray]:
+        """The gains, the candidates and their sums after so many steps, the best first."""
         for _ in range(n_steps):
-            gains, sums = self._step(normals)
-            normals = self._normals(sums)
+            gains, sums = self._step(normals := self._normals(sums))
         order = np.argsort(-gains)
-        order = order[~self._are_spurious(normals, gains)[order]]
-        return gains[order], normals.take(order)
+        return gains[order], normals.take(order), sums[order]
+
+    def _chance(self, normals: _Normals) -> np.ndarray:
+        """A little less than what a narrow component must gain to be proper."""
+        n_narrow = max(self.n_slopes, normals.variances.shape[1] * self.correlated)
+        log_tries = -n_narrow * np.log(normals.variances.min(1)) / 2
+        return (log_tries + self.n_parameters + CHANCE) * self.total / len(self.weights)
 
     def _shares(self, normals: _Normals) -> np.ndarray:
         odds = self._odds(normals)
@@ -176,13 +198,6 @@ class PartialEM:
     def gain_of(self, shares: np.ndarray) -> float:
         """That of the component which has these shares of the sites."""
         return self._step(self._normals(shares[None] @ self.weighted))[0][0]
-
-    def _are_spurious(self, normals: _Normals, gains: np.ndarray) -> np.ndarray:
-        """Whether each is plainly a narrow peak that chance explains."""
-        narrowest = np.log(normals.variances.min(1)) / 2
-        n_tries = -narrowest * max(self.n_slopes, normals.variances.shape[1] * self.correlated)
-        nats = gains * len(self.weights) / self.total
-        return (narrowest < np.log(NARROW)) & (nats < n_tries + self.n_parameters + CHANCE)
 
 
 def distinct(shares: np.ndarray, *others: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from pymc_em.optimize.thresholds import SPARE
 LONE_SITE = "lone site"
 LOCAL_MOVES = (REDRAW, LONE_SITE, CLUMP)
 """These change the best fit so little that their return to it says nothing of other optima."""
-MOST_LONE_SITES = 8
+MOST_LONE_SITES, MOST_GROUPS = 8, 50
 FEW_SITES = 3
 """For each of its parameters. A state with fewer has several optima of its own."""
 
@@ -34,8 +34,7 @@ class SpareState:
     def _cheapest(self) -> tuple[int, float]:
         moves = self.moves
         states = np.argsort(moves.loss)[:3] if moves.spare is None else [moves.spare]
-        merged = [moves.start("merge", moves.without(state)) for state in states]
-        logps = self.objective.logps(self.initializer.points(merged))
+        logps = self.initializer.logps([moves.start("merge", moves.without(s)) for s in states])
         return states[logps.argmax()], logps.max()
 
     @property
@@ -92,16 +91,22 @@ class SpareState:
         return starts
 
     def _to_lone_sites(self) -> Starts:
-        """Give it to each of the sites that fit worst, as outliers; of a few groups, to each."""
+        """Give it to the worst outliers, or to the groups that gain most; of a few, to each."""
         moves, own, problem = self.moves, self.moves.component_set, self.objective.problem
-        n_rows = max(term.n_rows for term in problem.terms)
-        collapses = self.initializer.has_own_scale(own) and n_rows < 3 * len(moves.r)
-        if collapses or own.sparse or problem.effects or not self.is_spare():
+        are_groups = max(term.n_rows for term in problem.terms) >= 3 * len(moves.r)
+        has_scale = self.initializer.has_own_scale(own)
+        if (has_scale and not are_groups) or own.sparse or problem.effects or not self.is_spare():
             return []
         usual = moves.r @ (moves.neg_logp * moves.features.weights @ moves.r / moves.mass)
         sites = np.unique(usual - moves.neg_logp, return_index=True)[1]
-        sites = sites if moves.has_few_sites else sites[:MOST_LONE_SITES]
-        return [moves.given(np.arange(len(moves.r)) == s, self.state, LONE_SITE) for s in sites]
+        if has_scale and len(sites) > 2 * MOST_GROUPS:  # A tight group fits better than usual.
+            sites = np.r_[sites[:MOST_GROUPS], sites[-MOST_GROUPS:]]
+        elif not (has_scale or moves.has_few_sites):
+            sites = sites[:MOST_LONE_SITES]
+        starts = [moves.given(np.arange(len(moves.r)) == s, self.state, LONE_SITE) for s in sites]
+        if moves.has_few_sites or len(starts) <= MOST_LONE_SITES:
+            return starts
+        return [starts[n] for n in np.argsort(-self.initializer.logps(starts))[:MOST_LONE_SITES]]
 
     def _to_alternate_steps(self) -> Starts:
         """In a chain it may take turns with another state, which no split by value shows."""

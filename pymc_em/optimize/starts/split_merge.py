@@ -1,5 +1,7 @@
 """Starts near the best fit so far: free one component, and give it better work."""
 
+from itertools import combinations, compress
+
 import numpy as np
 
 from pymc_em.optimize.degeneracy.diagnosis import Diagnosis
@@ -8,9 +10,11 @@ from pymc_em.optimize.solvers.run import Run
 from pymc_em.optimize.starts import partitions
 from pymc_em.optimize.starts.features import neg_logp
 from pymc_em.optimize.starts.initializer import InitialAssignment, Initializer
+from pymc_em.optimize.thresholds import CLOSE, SAME_OPTIMUM
 
-SPLIT, REDRAW = "split and merge", "redraw"
-KINDS = (SPLIT, "re-seed", SPLIT, "slab", "swap", "re-seed", REDRAW)
+SPLIT, SWAP, REDRAW = "split and merge", "swap", "redraw"
+MOST_SWAPPED = 8
+KINDS = (SPLIT, "re-seed", SPLIT, "slab", SWAP, "re-seed", REDRAW)
 FEW_SITES = 10
 """For each state, on average."""
 
@@ -90,10 +94,9 @@ class SplitMerge:
         if sparse and turn % 2 == 0:
             return self.start("merge", self.without(self.to_free(self.mass > 1e-6)))
         kind = KINDS[turn // (1 + sparse) % len(KINDS)]
-        if kind == "swap" and not self.initializer.labelling.interchangeable(self.component_set):
-            r, pair = self.r.copy(), self.rng.choice(len(self.states), 2, replace=False)
-            r[:, pair] = r[:, pair[::-1]]
-        elif kind == REDRAW or (kind == "swap" and self.has_few_sites):
+        if kind == SWAP and not self.initializer.labelling.interchangeable(self.component_set):
+            r = self._swapped(*self.rng.choice(len(self.states), 2, replace=False))
+        elif kind == REDRAW or (kind == SWAP and self.has_few_sites):
             kind, r = REDRAW, self._redrawn()
         else:
             r = self.without(freed := self.to_free())
@@ -109,6 +112,24 @@ class SplitMerge:
                 self._split(r, freed)
         used = (r.sum(0) > 0) | (not sparse)
         return self.start(kind, np.where(used, self.initializer.softened(r), 0))
+
+    def close_swaps(self, logp: float) -> list[InitialAssignment]:
+        """The trades of two states that change the fit's objective `logp`, but not by much."""
+        own, initializer = self.component_set, self.initializer
+        if not 1 < len(own.components) <= MOST_SWAPPED or own.sparse:
+            return []
+        if initializer.objective.problem.effects or initializer.labelling.interchangeable(own):
+            return []
+        starts = [
+            self.start(SWAP, self._swapped(*pair)) for pair in combinations(own.components, 2)
+        ]
+        losses = (logp - initializer.logps(starts)) / initializer.objective.weight_scale
+        return list(compress(starts, (np.abs(losses) > SAME_OPTIMUM) & (losses < CLOSE)))
+
+    def _swapped(self, a: int, b: int) -> np.ndarray:
+        r = self.r.copy()
+        r[:, [a, b]] = r[:, [b, a]]
+        return r
 
     def start(self, origin: str, r: np.ndarray) -> InitialAssignment:
         responsibilities = self.fit.responsibilities | {self.component_set: r}
