@@ -253,7 +253,7 @@ class MultiStart:
         runs = solver.runs
         done = min((runs[start].n_iter for start in starts), default=0)
         for pause in (pause for pause in PAUSES if pause > done) if tol else [NEVER]:
-            bar = self._bar() if drops else -np.inf
+            bar = self._bar() - CONTENDER * self.objective.weight_scale if drops else -np.inf
             solver.advance(starts, Until(tol, max_iter, pause, bar))
             if tol:
                 solver.abandon([start for start in starts if self._diverging(runs[start])])

@@ -13,7 +13,7 @@ from pymc_em.optimize.solvers import boundary, support
 from pymc_em.optimize.solvers.lbfgs import EM_STEP, GRAD, GRAD_FALL, MOVE, STEP_FALL, LBFGSMemory
 from pymc_em.optimize.solvers.quasi_newton import borrowed_axes, quasi_newton
 from pymc_em.optimize.solvers.run import Run, Status
-from pymc_em.optimize.thresholds import CONTENDER, SUNK
+from pymc_em.optimize.thresholds import SUNK
 from pymc_em.settings import SearchOptions
 
 PLAIN_ITERATIONS = 3
@@ -46,7 +46,7 @@ class Until(NamedTuple):
     """Or after so many moves, with those that failed, so all starts reach it in the same pass.
     One whose scale sinks pauses at once."""
     bar: float = -np.inf
-    """The best optimum so far. `SHORT_TOL` is enough at its very height, and well below it."""
+    """Below this objective, `SHORT_TOL` is enough."""
 
 
 class AcceleratedEM:
@@ -179,9 +179,8 @@ class AcceleratedEM:
         unvisited, ended = value == -np.inf, self.ended[starts]
         left = np.maximum.reduce([self.gain[starts], self.left[starts], self.left_before[starts]])
         may_end = (tol > 0) & ~(unvisited | ended)
-        lag = (self.bar[starts] - value) / self.objective.weight_scale
-        cannot_win = (lag > CONTENDER) | (np.abs(lag) < SHORT_TOL)
-        tol = np.maximum(tol, SHORT_TOL * self.objective.weight_scale * cannot_win)
+        short = SHORT_TOL * self.objective.weight_scale * (value < self.bar[starts])
+        tol = np.maximum(tol, short)
         arrived = may_end & (left < np.maximum(tol, ROUNDING * np.abs(value)))
         idle = may_end & (self.idle[starts] >= MOST_IDLE)
         if (arrived | idle).any():

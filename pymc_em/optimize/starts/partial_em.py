@@ -70,10 +70,9 @@ class PartialEM:
         used = correlated | (a < self.n_slopes) | (a == b)
         self.pairs = a[used], b[used]
         self.parents = (r * self.weights[:, None]).T[r.sum(0) > 0]
-        for step in range(REFIT_STEPS):  # The others first close the gap that a freed state left.
-            if step in (0, 2):  # At first, a trace of some remote site may widen a component.
-                self._whiten()
-                self.products = self._multiplied()
+        self._whiten()
+        self.products = self._multiplied()
+        for _ in range(REFIT_STEPS):  # The others first close the gap that a freed state left.
             table = self._normals(self.parents @ self.products.T).coefficients @ self.products
             rest, self.parents = normalise(table, 0), table * self.weights
         self.weighted = (self.products * self.weights).T
@@ -174,7 +173,7 @@ class PartialEM:
     def _n_candidates(self) -> int:
         """Each parameter multiplies the places to try, and a slope most, as it needs a site."""
         n_sites, slopes = len(self.weights), self.n_slopes
-        each = CANDIDATES_PER_COMPONENT * 4 ** (self.n_parameters - 2) * 2 ** (slopes - 1)
+        each = CANDIDATES_PER_COMPONENT * 4 ** (self.n_parameters - 2) * 3 ** (slopes - 1)
         by_sites = CANDIDATES_PER_SITE * n_sites * slopes**2
         return min(each * len(self.parents), by_sites, MOST_ENTRIES // n_sites)
 

@@ -14,8 +14,8 @@ LONE_SITE = "lone site"
 LOCAL_MOVES = (REDRAW, LONE_SITE, CLUMP)
 """These change the best fit so little that their return to it says nothing of other optima."""
 MOST_LONE_SITES, MOST_GROUPS = 8, 50
-FEW_SITES = 3
-"""For each of its parameters. A state with fewer has several optima of its own."""
+FEW_SITES, FEW_PER_PARAMETER = 30, 3
+"""A state with fewer sites than either has several optima of its own."""
 
 type Starts = list[InitialAssignment]
 
@@ -58,9 +58,10 @@ class SpareState:
     def planned(self) -> Starts:
         """The moves that are worth making in any case."""
         moves, starts = self.moves, self.to_dense_clusters()
+        few = np.maximum(FEW_PER_PARAMETER * moves.component_set.own.sum(1), FEW_SITES)
         if self.clumps.are_possible and self.is_spare():
             starts += self.clumps.starts(10, self.state)
-        elif (moves.mass < FEW_SITES * moves.component_set.own.sum(1)).any():
+        elif (moves.mass < few).any():
             starts += self.clumps.starts()
         starts += self._to_lone_sites() + self._to_alternate_steps()
         return starts + self.to_halves() if self._unhalved and self.is_spare() else starts

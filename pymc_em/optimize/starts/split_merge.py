@@ -147,7 +147,7 @@ class SplitMerge:
 
     def without(self, freed: int) -> np.ndarray:
         """The responsibilities with one state's sites handed to those that overlap it."""
-        heirs = self.r + 1e-6 * self.states[self.overlap[freed].argmax()]
+        heirs = self.r + 1e-6 * self.r[:, [freed]] * self.states[self.overlap[freed].argmax()]
         heirs[:, freed] = 0
         return heirs / np.maximum(heirs.sum(1, keepdims=True), 1e-300)
 
