@@ -33,7 +33,7 @@ PASS_WORK = 80_000
 STARTS_PER_CLUMPS = 8
 """A late round has one search for clumps for so many of its starts."""
 ENOUGH = 0.85
-"""Of the starts that the evidence asks for. The rest would not repay a round of their own."""
+"""Of the starts that close optima ask for. The rest would not repay a round of their own."""
 UNLABELLED_WORK = 16_000
 """The same without labels, where further starts seldom find anything."""
 
@@ -187,12 +187,11 @@ class Explorer:
         needed = FRUITLESS_STARTS * n_components**0.5 * multistart.chance_of_better()
         if multistart.best and self.is_rugged and not multistart.ranked_by_bic:
             for_moves = sum(_starts_for_moves(own, self.n_rows) for own in self.component_sets)
-            needed = max(needed, for_moves * multistart.chance_of_better(CLOSE))
+            for_moves *= multistart.chance_of_better(CLOSE)
+            needed = max(needed, for_moves if self._n_fruitless < ENOUGH * for_moves else 0)
         is_costly = self.first_size == 2 or not self.objective.marginal.traits.has_q
         if is_costly and self.objective.problem.effects and not self.is_rugged:
             needed = 10 * multistart.chance_of_better()  # Two starts that agree are then enough.
-        if self._n_fruitless > ENOUGH * needed:
-            needed = 0
         self._prepare_moves()
         if self.is_rugged and not (is_costly or multistart.ranked_by_bic):
             # Fresh starts may all agree on where a spare component goes, though it has many places.
@@ -242,9 +241,8 @@ class Explorer:
             for turn in range(max(size // STARTS_PER_CLUMPS, 1) if rivals else 1):
                 for spare in self._spares_of(rivals) if turn % 2 else self.spares:
                     self.planned += spare.clumps.starts() if rivals or spare.is_spare() else []
-        for spare in self.spares:
-            if len(self.planned) + len(spare.moves.states) <= size + 1:
-                self.planned += spare.to_halves()
+        if len(self.planned) < size:
+            self.planned += [start for spare in self.spares for start in spare.to_halves()]
         starts, self.planned = self.planned[:size], self.planned[size:]
         odds = np.array([own.n_states - 1.0 for own in self.component_sets])
         for turn in range(size - len(starts)):

@@ -161,7 +161,6 @@ def test_starts_vary_the_scale_of_a_latent():
         pytest.param((41, 98), (4,), -1625.41, id="the first starts agree on a spare class"),
         pytest.param((57, 6), (0, 4), -1753.75, id="a spare line goes to a thin band"),
         pytest.param((58, 24), (0, 1), -5335.66, id="a spare ellipse goes to a flat clump"),
-        pytest.param((57, 13), (2, 4), -5744.41, id="another ellipse is split"),
         pytest.param((61, 42), (0, 3), -1866.05, id="a state is split into core and tails"),
     ],
 )

@@ -70,9 +70,10 @@ class PartialEM:
         used = correlated | (a < self.n_slopes) | (a == b)
         self.pairs = a[used], b[used]
         self.parents = (r * self.weights[:, None]).T[r.sum(0) > 0]
-        self._whiten()
-        self.products = self._multiplied()
-        for _ in range(REFIT_STEPS):  # The others first close the gap that a freed state left.
+        for step in range(REFIT_STEPS):  # The others first close the gap that a freed state left.
+            if step in (0, REFIT_STEPS // 2):  # At first, an heir of remote sites is far too wide.
+                self._whiten()
+                self.products = self._multiplied()
             table = self._normals(self.parents @ self.products.T).coefficients @ self.products
             rest, self.parents = normalise(table, 0), table * self.weights
         self.weighted = (self.products * self.weights).T
