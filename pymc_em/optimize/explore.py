@@ -241,8 +241,9 @@ class Explorer:
             for turn in range(max(size // STARTS_PER_CLUMPS, 1) if rivals else 1):
                 for spare in self._spares_of(rivals) if turn % 2 else self.spares:
                     self.planned += spare.clumps.starts() if rivals or spare.is_spare() else []
-        if len(self.planned) < size:
-            self.planned += [start for spare in self.spares for start in spare.to_halves()]
+        for spare in self.spares:
+            if len(self.planned) + len(spare.moves.states) <= size + 1:  # They fit in this round.
+                self.planned += spare.to_halves()
         starts, self.planned = self.planned[:size], self.planned[size:]
         odds = np.array([own.n_states - 1.0 for own in self.component_sets])
         for turn in range(size - len(starts)):

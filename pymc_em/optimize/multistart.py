@@ -274,10 +274,10 @@ class MultiStart:
         if run.status != Status.RUNNING:
             return False
         logs, context = self.objective.space.where[TransformKind.LOG], self.context
-        pulls, falls = run.grad[logs] / self.objective.weight_scale, run.u - context.base_point
+        pulls = run.grad[logs] / self.objective.weight_scale
+        falls = (run.u - context.base_point)[logs]
         if not context.fault_in_data:
-            pulls = pulls * np.sign(falls[logs])
-            pulls = pulls[(np.abs(falls[logs]) > self._shrunk) & (pulls > 0)]
+            pulls = pulls[(np.abs(falls) > self._shrunk) & (pulls * falls > 0)]
         pull = np.abs(pulls).max(initial=0)
         if pull < (0.01 if self.objective.prior.factors else LEAST_PULL):
             return False

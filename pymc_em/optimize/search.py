@@ -19,6 +19,7 @@ from pymc_em.optimize.result import SearchResult, finalize
 from pymc_em.optimize.solvers.em import AcceleratedEM
 from pymc_em.optimize.solvers.run import Run, Status
 from pymc_em.optimize.stochastic.search import stochastic_search
+from pymc_em.optimize.thresholds import MOST_FINALISTS
 from pymc_em.settings import MAX_ITER, TOL, SearchOptions
 
 
@@ -103,14 +104,23 @@ def _fill(
             return
         given, n_starts = given * np.nan, n_starts - 1 if n_starts and n_starts > 1 else None
     explore(coreset_runs, rng, given, n_starts)
-    if coreset_runs is not full_runs and (finalists := choose_finalists(coreset_runs)):
-        origins = [run.origin for run in finalists]
-        shorter = np.sqrt(full_runs.objective.weight_scale / coreset_runs.objective.weight_scale)
-        for run in finalists:
-            run.axes = None if run.axes is None else shorter * run.axes
-        full_runs.enter(np.stack([run.u for run in finalists]), origins, finalists)
+    if coreset_runs is not full_runs:
+        _climb_finalists(coreset_runs, full_runs)
     if coreset_runs is not full_runs and n_starts is None and options.tol:
         climb_to_dense_clusters(coreset_runs, full_runs, rng)
+
+
+def _climb_finalists(coreset_runs: MultiStart, full_runs: MultiStart) -> None:
+    """The best may rest on a few heavy units and collapse on all rows. Then others follow."""
+    shorter = np.sqrt(full_runs.objective.weight_scale / coreset_runs.objective.weight_scale)
+    tried: list[Run] = []
+    while len(tried) < 3 * MOST_FINALISTS and (finalists := choose_finalists(coreset_runs, tried)):
+        for run in finalists:
+            run.axes = None if run.axes is None else shorter * run.axes
+        origins, tried = [run.origin for run in finalists], tried + finalists
+        full_runs.enter(np.stack([run.u for run in finalists]), origins, finalists)
+        if full_runs.best or _cut_short(full_runs):
+            return
 
 
 def _cut_short(multistart: MultiStart) -> bool:

@@ -9,7 +9,7 @@ import pymc_em
 from pymc_em import DegenerateFitError
 from pymc_em.optimize.degeneracy.diagnosis import diagnose
 from pymc_em.optimize.solvers.run import run_at
-from tests.plain import estimate, fit, normal_mixture, scalar
+from tests.plain import estimate, fit, multivariate_mixture, normal_mixture, scalar
 
 
 def evenly(distribution, n):
@@ -168,6 +168,16 @@ def test_one_tight_group_among_many_is_a_class(seed):
         pm.Normal("y", pm.Flat("mu", shape=3)[z], pm.HalfFlat("sigma", shape=3)[z], observed=y)
     point = estimate(fit(model, random_seed=seed))
     assert point["sigma"][1] == pytest.approx(y[-10:].std(), rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_clump_of_a_coreset_that_collapses_on_all_rows_gives_way_to_the_next_optimum():
+    rng = np.random.default_rng(0)
+    means, roots = 0.3 * rng.normal(size=(2, 5)), np.eye(5) + 0.03 * rng.normal(size=(2, 5, 5))
+    y = np.concatenate([means[j] + rng.normal(size=(2500, 5)) @ roots[j].T for j in range(2)])
+    idata = fit(multivariate_mixture(y, 2))
+    one_normal = stats.multivariate_normal(y.mean(0), np.cov(y.T, ddof=0)).logpdf(y).sum()
+    assert scalar(idata, "success") and scalar(idata) > one_normal
 
 
 def test_counted_rows_are_judged_as_the_same_rows_written_out():
