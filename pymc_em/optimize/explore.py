@@ -99,6 +99,8 @@ def _starts_for_moves(component_set: ComponentSet, n_rows: int) -> float:
     """Any component may take over from any other, and a few wide ones have as many places to go."""
     count, width = len(component_set.components), int(component_set.own.sum(1).max())
     n_moves = max(count * (count - 1), min(width, MOST_MOVES_BY_WIDTH) * (count > 1))
+    # A state of a chain also has its transitions, where that of a mixture has one weight.
+    width += max(int(component_set.weights.sum()) // component_set.n_states - 1, 0)
     return n_moves * STARTS_PER_MOVE * np.clip(width, 2, 4) * np.log(n_rows)
 
 

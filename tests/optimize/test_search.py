@@ -180,6 +180,18 @@ def test_a_proper_optimum_is_reached_from_starts_that_all_have_chance_peaks(monk
 
 
 @pytest.mark.slow
+def test_a_spare_state_takes_two_steps_in_a_tail_on_every_seed():
+    rng = np.random.default_rng(0)
+    y = rng.normal(3.0 * (np.cumsum(rng.random(300) < 0.1) % 2))
+    with pm.Model() as model:
+        moves = pm.Dirichlet("P", np.ones((3, 3)))
+        z = pymc_em.MarkovChain("z", moves, np.ones(3) / 3, shape=300)
+        pm.Normal("y", pm.Flat("mu", shape=3)[z], pm.HalfFlat("sigma", shape=3)[z], observed=y)
+    for seed in range(4):
+        assert scalar(fit(model, random_seed=seed)) == pytest.approx(-500.17, abs=0.01)
+
+
+@pytest.mark.slow
 def test_a_spare_state_takes_turns_with_another_on_every_seed():
     rng = np.random.default_rng(104)
     counts = rng.poisson(np.array([2, 8])[np.cumsum(rng.random(200) < 0.1) % 2])

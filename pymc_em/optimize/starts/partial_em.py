@@ -130,8 +130,9 @@ class PartialEM:
         return _Normals(weights, coefficients, variances)
 
     def _through_sites(self, rng: np.random.Generator, count: int) -> _Normals:
-        """Candidates that each pass through a few sites: those of one component, or any."""
-        sources, size = [*self.parents, self.weights], len(self.values) - 1
+        """Candidates that each pass through a few sites: of one component, any, or outlying."""
+        rest, size = self.with_rest[-1], len(self.values) - 1
+        sources = [*self.parents, self.weights, self.weights * (rest.max() - rest) ** 2]
         each = count // len(sources) + 1
         sites = np.concatenate([draw(rng, own, each * size) for own in sources]).reshape(-1, size)
         used = np.arange(size) < rng.integers(self.n_slopes, size + 1, (len(sites), 1))
