@@ -122,11 +122,17 @@ class Initializer:
     def points(self, starts: Sequence[InitialAssignment]) -> np.ndarray:
         """The point `u` of each start."""
         labels: dict[str, np.ndarray] = {}
+        space, u = self.objective.space, np.stack([start.u for start in starts])
         for own in self.component_sets:
             stacked = np.stack([start.responsibilities[own] for start in starts])
+            shares = own.weights[space.places] & (space.scale == TransformKind.SIMPLEX)
+            if own.sparse and shares.sum() == own.n_states:
+                # Q has no bound at the prior's pole, so an M-step hardly moves the other weights.
+                mass = self.features[own].weights @ stacked
+                u[:, shares] = np.log(mass / mass.max(1, keepdims=True) + 1e-12)
             ends = np.cumsum([label.size for label in own.labels])[:-1]
             labels.update(zip((label.name for label in own.labels), np.split(stacked, ends, 1)))
-        u = self.objective.start_from(labels, np.stack([start.u for start in starts]))
+        u = self.objective.start_from(labels, u)
         if self.objective.problem.effects:
             return effects.refined(self.objective, labels, u, self.rng)
         return u
