@@ -44,7 +44,7 @@ def _softmax() -> Callable[..., None]:
                 top.value = ((value > top.value) | value.differs(value)).choose(value, top.value)
             for state in assembler.range(0, n_states):
                 gap = lines.load(state * length, width) - top.value
-                lines[state * length] = share = gap.apply(elementary.exp_up_to_one)
+                lines[state * length] = share = gap.apply(elementary.exp_below_overflow)
                 mass.value += share
             mass.value = (top.value < math.inf).choose(mass.value.at_least(1), math.nan)
             factor = 1 / mass.value

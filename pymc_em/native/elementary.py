@@ -72,8 +72,8 @@ def _reduce(b: Builder, x: ir.Value, *log_two: float) -> tuple[ir.Value, ir.Valu
     return b.bitcast(b.shl(bits, like(bits, 52)), x.type), r, _polynomial(b, r, _EXP_SERIES)
 
 
-def exp_up_to_one(b: Builder, x: ir.Value) -> ir.Value:
-    """exp(x) for x <= 0, and zero for NaN. It errs by no more than rounding x would cause."""
+def exp_below_overflow(b: Builder, x: ir.Value) -> ir.Value:
+    """exp(x) for x < 709, and zero for NaN. It errs by no more than rounding x would cause."""
     power, r, series = _reduce(b, x, math.log(2))
     y = b.fmul(call(b, "fmuladd", r, series, b.pooled(x, 1.0)), power)
     return b.select(b.fcmp_ordered(">", x, b.pooled(x, UNDERFLOW)), y, like(x, 0.0))
@@ -95,7 +95,7 @@ def exp(b: Builder, x: ir.Value, minus_one: bool = False) -> ir.Value:
 def log(b: Builder, x: ir.Value, plus_one: bool = False) -> ir.Value:
     """log(x), or log(1 + x). Only a vector with an odd number in it pays for such numbers."""
     whole = b.fadd(x, b.pooled(x, 1.0)) if plus_one else x
-    y, bits = _ordinary_log(b, whole, x if plus_one else None), _bits(b, whole)
+    y, bits = ordinary_log(b, whole, x if plus_one else None), _bits(b, whole)
     # Zero, subnormal and negative numbers start below the bar, and infinity and NaN wrap around.
     odd = b.icmp_signed("<", b.add(bits, b.pooled(bits, 2**52)), b.pooled(bits, 2**53))
     lanes, before = ir.IntType(getattr(x.type, "count", 1)), b.block
@@ -107,7 +107,7 @@ def log(b: Builder, x: ir.Value, plus_one: bool = False) -> ir.Value:
     return result
 
 
-def _ordinary_log(b: Builder, x: ir.Value, less_one: ir.Value | None = None) -> ir.Value:
+def ordinary_log(b: Builder, x: ir.Value, less_one: ir.Value | None = None) -> ir.Value:
     """log(x) for positive normal x. `less_one` is x - 1 with the digits that x has lost."""
     # Split into 2**n * (1 + f), with 1 + f within a factor of root two of one.
     bits = _bits(b, x)
@@ -127,7 +127,7 @@ def _odd_log(b: Builder, x: ir.Value, never_subnormal: bool) -> ir.Value:
     """log(x) for all other x."""
     y, zero = x, like(x, 0.0)
     if not never_subnormal:
-        y = b.fsub(_ordinary_log(b, b.fmul(x, like(x, 2.0**54))), like(x, 54 * math.log(2)))
+        y = b.fsub(ordinary_log(b, b.fmul(x, like(x, 2.0**54))), like(x, 54 * math.log(2)))
         y = b.select(b.fcmp_ordered("<", x, like(x, math.inf)), y, x)
     edge = b.select(b.fcmp_ordered("==", x, zero), like(x, -math.inf), like(x, math.nan))
     return b.select(b.fcmp_ordered(">", x, zero), y, edge)

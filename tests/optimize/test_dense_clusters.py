@@ -20,7 +20,7 @@ def test_a_tight_cluster_on_a_line_is_found_with_its_own_sites():
 
 def best_candidate(rng, features, correlated):
     n_sites = len(features.weights)
-    partial_em = PartialEM(features, np.ones((n_sites, 1)), correlated)
+    partial_em = PartialEM(features, np.tile([1.0, 0], (n_sites, 1)), 1, correlated)
     gains, shares = partial_em.search(rng, known=np.empty((0, n_sites)))
     return gains[0], shares[0]
 

@@ -162,6 +162,9 @@ def test_starts_vary_the_scale_of_a_latent():
         pytest.param((57, 6), (0, 4), -1753.75, id="a spare line goes to a thin band"),
         pytest.param((58, 24), (0, 1), -5335.66, id="a spare ellipse goes to a flat clump"),
         pytest.param((61, 42), (0, 3), -1866.05, id="a state is split into core and tails"),
+        pytest.param((100, 50), (1, 2), -1042.59, id="a thin band has a thinner one inside it"),
+        pytest.param((100, 215), (2, 3), -1928.62, id="a line that seems needed is spare"),
+        pytest.param((100, 152), (4, 5), -968.42, id="a spare state takes one calm spell"),
     ],
 )
 def test_optima_that_few_fresh_starts_lead_to(monkeypatch, drawn, seeds, best):

@@ -26,7 +26,7 @@ from pymc_em.native.assembly import (
     Variable,
     pack,
 )
-from pymc_em.native.elementary import exp_up_to_one
+from pymc_em.native.elementary import exp_below_overflow
 
 MOST_UNROLLED = 36
 """Up to this many windows, loops over the pasts are written out."""
@@ -322,6 +322,6 @@ class ChainCode:
             if self.algebra == "best":
                 share = (gap >= TIE * (-100 - shift.intrinsic("fabs"))).choose(1 - total.value, 0)
             else:
-                share = gap.apply(exp_up_to_one)
+                share = gap.apply(exp_below_overflow)
             self.shares[oldest], total.value = share, total.value + share
         return total.value, top

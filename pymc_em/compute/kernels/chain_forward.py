@@ -18,7 +18,7 @@ from pymc_em.compute.kernels.chain_code import (
     transposed,
 )
 from pymc_em.native.assembly import LANES, Memory, Value, Variable
-from pymc_em.native.elementary import exp_up_to_one, log
+from pymc_em.native.elementary import exp_below_overflow, log
 
 DRIFT = 1e-30
 """Scaled probabilities are brought back to a total of one only when it falls below this."""
@@ -105,7 +105,7 @@ class _Forward(ChainCode):
             top = self.total(singles.__getitem__, Value.at_least).at_least(LOWEST)
             place[self.n_values] = top
             for value in self.each(self.n_values):
-                place[value] = (singles[value] - top).apply(exp_up_to_one)
+                place[value] = (singles[value] - top).apply(exp_below_overflow)
 
     def _attend(self, lane: Value, number: Value, position: Value) -> None:
         a, piece, tally = self.a, self.piece(number), self.tally.lane(lane)

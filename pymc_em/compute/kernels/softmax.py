@@ -79,7 +79,7 @@ def _all_or_nothing(height: Value, top: Value, taken: Value) -> Value:
 
 
 def _in_proportion(height: Value, top: Value, taken: Value) -> Value:
-    return (height - top).apply(elementary.exp_up_to_one)
+    return (height - top).apply(elementary.exp_below_overflow)
 
 
 def _fill_shares(

@@ -24,11 +24,13 @@ class Collapse:
     rows: np.ndarray
     unbounded: bool
     """False for a finite but spurious peak."""
+    n_needed: int = 0
+    """The rows that such a peak's parameters take to determine."""
 
     @property
     def is_lost(self) -> bool:
         """Whether no further narrowing can make it a real cluster."""
-        return self.unbounded or len(self.rows) <= self.fit.term.draw_size + 1
+        return self.unbounded or len(self.rows) <= max(self.n_needed, self.fit.term.draw_size + 1)
 
 
 def find_collapses(
@@ -98,9 +100,9 @@ def _collapses(
     others = mass[:, None] * ~np.eye(mass.shape[1], dtype=bool)
     shrinkage = np.fmin(log_spread - np.nansum(others * log_spread[:, None], 2) / others.sum(2), 0)
 
-    def collapse(node: int, unbounded: bool) -> Collapse:
+    def collapse(node: int, unbounded: bool, n_needed: int = 0) -> Collapse:
         rows = np.flatnonzero(fit.weights[node] > 0.1 * fit.weights[node].max())
-        return Collapse(fit, node, rows, unbounded)
+        return Collapse(fit, node, rows, unbounded, n_needed)
 
     for node in np.flatnonzero(is_held).tolist():
         for draw in may_run_away[:, node].nonzero()[0]:
@@ -108,10 +110,9 @@ def _collapses(
                 yield collapse(node, True)
         if term.n_nodes > 1 and not term.effects:
             flatness = _narrowest_direction(covariances, mass[0], node) if covariances else 0
-            if _is_spurious(
-                objective, component_sets, run, fit, node, shrinkage[:, node], flatness
-            ):
-                yield collapse(node, False)
+            widths = shrinkage[:, node], flatness
+            if n_needed := _spurious_peak(objective, component_sets, run, fit, node, *widths):
+                yield collapse(node, False, n_needed)
 
 
 def _row_weights(objective: EMObjective, term: Term) -> np.ndarray:
@@ -148,7 +149,7 @@ def _runs_away(values: np.ndarray, weights: np.ndarray, log_spread: float) -> bo
     return bool(variances[0] < 1e-11 and log_spread < plausible)
 
 
-def _is_spurious(
+def _spurious_peak(
     objective: EMObjective,
     component_sets: Sequence[ComponentSet],
     run: Run,
@@ -156,20 +157,20 @@ def _is_spurious(
     node: int,
     shrinkage: np.ndarray,
     flatness: float,
-) -> bool:
-    """Whether the node is a narrow peak that gains no more than chance would give it."""
+) -> int | None:
+    """`Collapse.n_needed`, if the node is narrow and gains no more than chance would give it."""
     term, space = fit.term, objective.space
     assert term.response is not None
     narrowness, log_volume = shrinkage.min() / term.draw_size, shrinkage.sum()
     if min(narrowness, flatness) > np.log(NARROW):
-        return False
+        return None
     rows = np.flatnonzero(fit.weights[node] > 0.2 * fit.weights[node].max())
     rows, cells = rows[:: len(rows) // 500 + 1], term.response.reshape(-1, term.n_rows)
     own = np.any([component_set.own.any(0) for component_set in component_sets], 0)
     own &= _read_at(objective, term, node, rows)
     scales = own[space.places] & (space.scale == TransformKind.LOG)
     if not scales.any():
-        return False
+        return None
     full_covariance = term.draw_size > 1 and own.sum() > 2 * len(cells)
     needed = term.draw_size + 1 if full_covariance else -(-own.sum() // len(cells))
     covariates = [column[..., rows].reshape(-1, len(rows)) for column in term.columns]
@@ -185,14 +186,14 @@ def _is_spurious(
     # The noise of a coreset or of large weights is that of fewer rows, and so is the gain.
     gain = counts @ _gains(fit.weights[node], log_volume) / max(least, objective.weight_scale)
     if distinct > 2 * needed and gain > chance:
-        return False
+        return None
 
     x = run.points[-1]
     pull = space.gradient(run.u, x, objective.prior(x)[1])[scales]
     held_by_prior = np.abs(pull).max() > 0.4 * fit.weights[node].sum()
     if narrowness > np.log(NARROW) or held_by_prior:
-        return False
-    return distinct <= needed or not _is_isolated(fit, node, rows, counts / least)
+        return None
+    return None if distinct > needed and _is_isolated(fit, node, rows, counts / least) else needed
 
 
 @for_each_graph

@@ -46,13 +46,11 @@ class Clumps:
         moves, objective, clumps = self.moves, self.initializer.objective, self.initializer.clumps
         state = next(self._turns) if state is None else state
         correlated = any(t.draw_size > 1 for t in objective.problem.terms if t.kind == "data")
-        partial_em = PartialEM(moves.features, moves.without(state), correlated)
+        partial_em = PartialEM(moves.features, moves.r, state, correlated)
         known = clumps.get(moves.component_set, moves.r.T[:0])
         gains, shares = partial_em.search(moves.rng, known)
         tried = self._tried.get(state, moves.r.T)
-        shares = shares[
-            gains > partial_em.gain_of(moves.r[:, state]) - CLOSE * objective.weight_scale
-        ]
+        shares = shares[gains > partial_em.freed_gain - CLOSE * objective.weight_scale]
         new = shares[distinct(shares, tried)[:most]]
         self._tried[state], known = np.concatenate([tried, new]), np.concatenate([new, known])
         clumps[moves.component_set] = known[distinct(known)[:MOST_KNOWN]]

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_em.compute.kernels.candidates import SURE, CandidatePass
 from pymc_em.compute.normalise import normalise
-from pymc_em.model.types.ranges import parts_of
 from pymc_em.optimize.coreset.units import draw
 from pymc_em.optimize.starts.features import ClusteringFeatures
 from pymc_em.optimize.thresholds import CHANCE, NARROW
@@ -20,14 +20,14 @@ WIDTHS = 1.2 * NARROW, 0.6
 NARROWEST = 0.3 * NARROW
 STAGES = (1, 2, 2)
 """So many steps of EM, after each of which the better quarter of the candidates goes on."""
-N_KEPT, LAST_STEPS = 30, 5
+N_KEPT, LAST_STEPS = 30, 15
 """At least so many narrow and wide ones go on, and end beside those of earlier searches."""
 REFIT_STEPS = 6
-ALIKE = 0.9
+ALIKE = 0.96
 """Two components' shares of the sites are taken for the same if they have this cosine."""
 CANDIDATES_PER_COMPONENT, CANDIDATES_PER_SITE = 40, 3
 """For a mean and a spread, and at most."""
-BLOCK_ENTRIES, MOST_ENTRIES = 2**16, 2**22
+MOST_ENTRIES = 2**22
 """Candidates times sites."""
 
 
@@ -49,36 +49,37 @@ class _Normals(NamedTuple):
 
     @property
     def are_narrow(self) -> np.ndarray:
-        return self.variances.min(1) < NARROW**2
+        return self.variances.min(0) < NARROW**2
 
-    def take(self, numbers: np.ndarray | slice) -> "_Normals":
-        return _Normals(*(part[numbers] for part in self))
+    def take(self, numbers: np.ndarray) -> "_Normals":
+        return _Normals(*(part[..., numbers] for part in self))
 
 
 class PartialEM:
-    """The other components are those that have the responsibilities `r` (site, state).
+    """The other components are those of the responsibilities `r` (site, state), but one `freed`.
 
     With `correlated` each has a full covariance, and otherwise a diagonal one. Moments are those
-    of a site's values: a one, the covariates, and the response.
+    of a site's values: a one, the covariates, and the response. Candidates are on the last axis
+    of all but their shares.
     """
 
-    def __init__(self, features: ClusteringFeatures, r: np.ndarray, correlated: bool):
+    def __init__(self, features: ClusteringFeatures, r: np.ndarray, freed: int, correlated: bool):
         y, self.weights, self.correlated = features.response, features.weights, correlated
         self.values = np.c_[np.ones(len(y)), features.with_covariates[:, y.shape[1] :], y].T
         self.n_slopes, self.total = len(self.values) - y.shape[1], self.weights.sum()
         a, b = np.triu_indices(len(self.values))
         used = correlated | (a < self.n_slopes) | (a == b)
         self.pairs = a[used], b[used]
-        self.parents = (r * self.weights[:, None]).T[r.sum(0) > 0]
-        for step in range(REFIT_STEPS):  # The others first close the gap that a freed state left.
-            if step in (0, REFIT_STEPS // 2):  # At first, an heir of remote sites is far too wide.
-                self._whiten()
-                self.products = self._multiplied()
-            table = self._normals(self.parents @ self.products.T).coefficients @ self.products
+        others, self.freed = np.delete(r.T, freed, 0), r[:, freed]
+        self.parents = others[others.sum(1) > 0] * self.weights
+        self._whiten()
+        self.products = self._multiplied()
+        for _ in range(REFIT_STEPS):  # The others first close the gap.
+            table = self._normals(self.products @ self.parents.T).coefficients.T @ self.products
             rest, self.parents = normalise(table, 0), table * self.weights
-        self.weighted = (self.products * self.weights).T
         self.with_rest = np.vstack([self.products, rest])
         """The products, and last the log-density that the other components give each site."""
+        self.e_step = CandidatePass(self.with_rest, self.weights)
 
     @property
     def n_parameters(self) -> int:
@@ -88,85 +89,82 @@ class PartialEM:
 
     def _whiten(self) -> None:
         """Give the response unit spread within components."""
-        covariances = self._regressions(self.parents @ self._multiplied().T)[1]
-        shares, response = self.parents.sum(1) / self.total, self.values[self.n_slopes :]
+        covariances = self._regressions(self._multiplied() @ self.parents.T)[1]
+        shares, response = self.parents.sum(1) / self.parents.sum(), self.values[self.n_slopes :]
         if self.correlated:
-            variances, axes = np.linalg.eigh(np.tensordot(shares, covariances, 1))
+            variances, axes = np.linalg.eigh(covariances @ shares)
             response[:] = axes.T @ response / np.sqrt(variances.clip(1e-12))[:, None]
         else:
-            logs = shares @ np.log(covariances.diagonal(0, 1, 2).clip(1e-12))
-            response /= np.exp(logs / 2)[:, None]
+            response /= np.exp(shares @ np.log(covariances.diagonal().clip(1e-12)) / 2)[:, None]
 
     def _multiplied(self) -> np.ndarray:
         return self.values[self.pairs[0]] * self.values[self.pairs[1]]
 
     def _regressions(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From sums of products, to the residuals' maps (value, response) and covariances."""
-        size, p = len(self.values), self.n_slopes
-        moments = np.zeros((len(sums), size, size))
-        moments[:, *self.pairs] = moments[:, *self.pairs[::-1]] = sums / (sums[:, :1] + 1e-300)
-        means = moments[:, :1, 1:]
-        centred = moments[:, 1:, 1:] - means.mT * means
-        maps = np.zeros((len(sums), size, size - p))
-        maps[:, p:] = np.eye(size - p)
-        if n := p - 1:
-            maps[:, 1:p] = np.linalg.solve(
-                centred[:, :n, :n] + 1e-9 * np.eye(n), -centred[:, :n, n:]
-            )
-        maps[:, :1] = -means @ maps[:, 1:]
-        return maps, centred[:, n:] @ maps[:, 1:]
+        """From sums of products, to the residuals' maps (value, response) and covariances.
+
+        Gaussian elimination takes out the mean, and then each covariate.
+        """
+        size, p, (a, b) = len(self.values), self.n_slopes, self.pairs
+        moments, maps = np.zeros((2, size, size, sums.shape[1]))
+        moments[a, b] = moments[b, a] = sums / (sums[0] + 1e-300)
+        maps[np.diag_indices(size)] = 1
+        for at in range(p):
+            later = slice(at + 1, None)
+            slopes = moments[at, later] / (np.abs(moments[at, at]) + (1e-9 if at else 1e-300))
+            moments[later, later] -= moments[later, at, None] * slopes
+            maps[: at + 1, later] -= maps[: at + 1, at, None] * slopes
+        return maps[:, p:], moments[p:, p:]
 
     def _normals(self, sums: np.ndarray, added: np.ndarray | float = 0) -> _Normals:
         """The M-step, with each component's weight in its density and `added` to its variances."""
         maps, covariances = self._regressions(sums)
-        variances = covariances.diagonal(0, 1, 2)
+        variances = covariances.diagonal()
         if self.correlated:
-            variances, axes = np.linalg.eigh(covariances)
-            maps = maps @ axes
-        variances, (a, b) = np.maximum(variances + added, NARROWEST**2), self.pairs
-        coefficients = np.vecdot((maps / variances[:, None])[:, a], maps[:, b]) / -(1 + (a == b))
-        weights = np.minimum(sums[:, 0] / self.total, 1 - 1e-9)
-        coefficients[:, 0] += np.log(weights / np.sqrt(variances.prod(1)) + 1e-300)
+            variances, axes = np.linalg.eigh(covariances.T)
+            maps = (axes.mT @ maps.T).T
+        variances, (a, b) = np.maximum(variances.T + added, NARROWEST**2), self.pairs
+        coefficients = ((maps / variances)[a] * maps[b]).sum(1) / -(1.0 + (a == b))[:, None]
+        weights = np.minimum(sums[0] / self.total, 1 - 1e-9)
+        coefficients[0] += np.log(weights / np.sqrt(variances.prod(0)) + 1e-300)
         return _Normals(weights, coefficients, variances)
+
+    def _sums(self, shares: np.ndarray) -> np.ndarray:
+        return self.products @ (shares * self.weights).T
 
     def _through_sites(self, rng: np.random.Generator, count: int) -> _Normals:
         """Candidates that each pass through a few sites: of one component, any, or outlying."""
-        rest, size = self.with_rest[-1], len(self.values) - 1
-        sources = [*self.parents, self.weights, self.weights * (rest.max() - rest) ** 2]
+        misfit, size = self.with_rest[-1].max() - self.with_rest[-1], len(self.values) - 1
+        sources = [*self.parents, *(self.weights * own for own in (self.freed, 1, misfit**2))]
         each = count // len(sources) + 1
         sites = np.concatenate([draw(rng, own, each * size) for own in sources]).reshape(-1, size)
         used = np.arange(size) < rng.integers(self.n_slopes, size + 1, (len(sites), 1))
-        sums = np.vecmat(used / used.sum(1, keepdims=True), self.products.T[sites])
+        sums = np.vecmat(used / used.sum(1, keepdims=True), self.products.T[sites]).T
         mass = (2 * self.n_parameters + 2) * self.total / len(self.weights)
-        widths = WIDTHS[0] * (WIDTHS[1] / WIDTHS[0]) ** rng.random((len(sites), 1))
+        widths = WIDTHS[0] * (WIDTHS[1] / WIDTHS[0]) ** rng.random(len(sites))
         return self._normals(mass * sums, widths**2)
 
-    def _odds(self, normals: _Normals) -> np.ndarray:
-        """(candidate, site): each one against all the others, in single precision."""
-        coefficients = np.c_[normals.coefficients, np.full(len(normals.weights), -1)]
-        coefficients[:, 0] -= np.log1p(-normals.weights)
-        logs = (coefficients @ self.with_rest).astype("float32")
-        return np.exp(np.clip(logs, -40, 60, out=logs), out=logs)
+    def _log_odds(self, normals: _Normals) -> np.ndarray:
+        """Those of each one against all the others, as coefficients of `with_rest`."""
+        coefficients = np.vstack([normals.coefficients, np.full(len(normals.weights), -1)])
+        coefficients[0] -= np.log1p(-normals.weights)
+        return coefficients
 
-    def _step(self, normals: _Normals) -> tuple[np.ndarray, np.ndarray]:
+    def _step(self, normals: _Normals, with_gains: bool) -> tuple[np.ndarray, np.ndarray]:
         """The E-step: the gain of each candidate, and its sums."""
-        gains, sums = self.total * np.log1p(-normals.weights), np.empty(normals.coefficients.shape)
-        for part in parts_of(len(gains), BLOCK_ENTRIES // len(self.weights) + 1):
-            odds = self._odds(normals.take(part))
-            sums[part] = (odds / (ratios := 1 + odds)) @ self.weighted
-            gains[part] += np.log(ratios, out=ratios) @ self.weights
-        return gains, sums
+        gains, sums = self.e_step(self._log_odds(normals), with_gains)
+        return gains + self.total * np.log1p(-normals.weights), sums[:-1]
 
     def search(self, rng: np.random.Generator, known: np.ndarray) -> Candidates:
         """The best among new candidates, and those with `known` shares."""
-        sums = self._step(self._through_sites(rng, self._n_candidates))[1]
+        sums = self._step(self._through_sites(rng, self._n_candidates), False)[1]
         for n_steps in STAGES:
             _, normals, sums = self._climbed(sums, n_steps)
             # The narrow ones, which are mostly spurious, must not crowd the others out.
             kinds = (np.flatnonzero(normals.are_narrow == kind) for kind in (False, True))
-            kept = np.concatenate([own[: max(len(own) // 4, N_KEPT)] for own in kinds])
-            normals, sums = normals.take(np.sort(kept)), sums[np.sort(kept)]
-        sums = np.concatenate([sums[distinct(self._shares(normals))], known @ self.weighted])
+            kept = np.sort(np.concatenate([own[: max(len(own) // 4, N_KEPT)] for own in kinds]))
+            normals, sums = normals.take(kept), sums[:, kept]
+        sums = np.hstack([sums[:, distinct(self._shares(normals))], self._sums(known)])
         gains, normals, _ = self._climbed(sums, LAST_STEPS)
         kept = np.flatnonzero(~normals.are_narrow | (gains > self._chance(normals)))
         return Candidates(gains[kept], self._shares(normals.take(kept)))
@@ -181,24 +179,25 @@ class PartialEM:
 
     def _climbed(self, sums: np.ndarray, n_steps: int) -> tuple[np.ndarray, _Normals, np.ndarray]:
         """The gains, the candidates and their sums after so many steps, the best first."""
-        for _ in range(n_steps):
-            gains, sums = self._step(normals := self._normals(sums))
+        for left in reversed(range(n_steps)):
+            gains, sums = self._step(normals := self._normals(sums), not left)
         order = np.argsort(-gains)
-        return gains[order], normals.take(order), sums[order]
+        return gains[order], normals.take(order), sums[:, order]
 
     def _chance(self, normals: _Normals) -> np.ndarray:
         """A little less than what a narrow component must gain to be proper."""
-        n_narrow = max(self.n_slopes, normals.variances.shape[1] * self.correlated)
-        log_tries = -n_narrow * np.log(normals.variances.min(1)) / 2
+        n_narrow = max(self.n_slopes, len(normals.variances) * self.correlated)
+        log_tries = -n_narrow * np.log(normals.variances.min(0)) / 2
         return (log_tries + self.n_parameters + CHANCE) * self.total / len(self.weights)
 
     def _shares(self, normals: _Normals) -> np.ndarray:
-        odds = self._odds(normals)
-        return (odds / (1 + odds)).astype(float)
+        odds = np.exp((self._log_odds(normals).T @ self.with_rest).clip(-SURE, SURE))
+        return odds / (1 + odds)
 
-    def gain_of(self, shares: np.ndarray) -> float:
-        """That of the component which has these shares of the sites."""
-        return self._step(self._normals(shares[None] @ self.weighted))[0][0]
+    @property
+    def freed_gain(self) -> float:
+        """What the freed component gains where it was."""
+        return self._step(self._normals(self._sums(self.freed[None])), True)[0][0]
 
 
 def distinct(shares: np.ndarray, *others: np.ndarray) -> np.ndarray:

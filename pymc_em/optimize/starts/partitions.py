@@ -62,6 +62,15 @@ def slices(rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k:
     return _one_hot(rng.permutation(k)[np.minimum((ranks * k).astype(int), k - 1)], k)
 
 
+def most_correlated(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(site, 1): the first principal component of the correlations, which a mixture gives rise to."""
+    if points.shape[1] == 1:
+        return points
+    centred = points - weights @ points / weights.sum()
+    scaled = centred / np.sqrt(weights @ centred**2 + 1e-9 * weights.sum())
+    return scaled @ np.linalg.eigh(scaled.T * weights @ scaled)[1][:, -1:]
+
+
 def _plane_distances(
     rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k: int
 ) -> np.ndarray:

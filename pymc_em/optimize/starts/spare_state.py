@@ -3,17 +3,20 @@
 from functools import cached_property
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
+from pymc_em.optimize.starts import partitions
 from pymc_em.optimize.starts.clumps import CLUMP, Clumps
 from pymc_em.optimize.starts.dense_clusters import dense_clusters, may_have_dense_clusters
 from pymc_em.optimize.starts.initializer import InitialAssignment
 from pymc_em.optimize.starts.split_merge import REDRAW, SPLIT, SplitMerge
-from pymc_em.optimize.thresholds import SPARE
+from pymc_em.optimize.thresholds import SPARE, SPARE_PER_PARAMETER
 
 LONE_SITE = "lone site"
 LOCAL_MOVES = (REDRAW, LONE_SITE, CLUMP)
 """These change the best fit so little that their return to it says nothing of other optima."""
 MOST_LONE_SITES, MOST_GROUPS = 8, 50
+SPELLS, SPELLS_OF_A_LENGTH = (4, 8, 16), 3
 FEW_SITES, FEW_PER_PARAMETER = 30, 3
 """A state with fewer sites than either has several optima of its own."""
 
@@ -47,9 +50,9 @@ class SpareState:
         return self.logp - self._cheapest[1]
 
     def is_spare(self) -> bool:
-        """Whether that is less than `SPARE` nats, and one for each of its parameters."""
+        """Whether that is little for a state with so many parameters."""
         n_parameters = self.moves.component_set.own[self.state].sum()
-        return self.loss < (SPARE + n_parameters) * self.objective.weight_scale
+        return self.loss < (SPARE + SPARE_PER_PARAMETER * n_parameters) * self.objective.weight_scale
 
     def _may_repay(self, gain: float) -> bool:
         """Whether a gain with the others held may outweigh the loss, once they all move."""
@@ -63,7 +66,8 @@ class SpareState:
             starts += self.clumps.starts(10, self.state)
         elif (moves.mass < few).any():
             starts += self.clumps.starts()
-        starts += self._to_lone_sites() + self._to_alternate_steps()
+        starts += self._to_lone_sites()
+        starts += [] if self._steps is None else self._to_alternate_steps() + self._to_spells()
         return starts + self.to_halves() if self._unhalved and self.is_spare() else starts
 
     def to_dense_clusters(self, every: bool = False) -> Starts:
@@ -85,9 +89,10 @@ class SpareState:
         return self._halves(self._unhalved.pop(0)) if self._unhalved else []
 
     def _halves(self, points: np.ndarray) -> Starts:
-        moves, starts = self.moves, []
-        for state in np.flatnonzero(moves.without(self.state).max(0) > 0.5).tolist():
-            moves.halve(r := moves.without(self.state), [state, self.state], points, True)
+        moves, starts, merged = self.moves, [], self.moves.without(self.state)
+        for state in np.flatnonzero(merged.max(0) > 0.5).tolist():
+            along = partitions.most_correlated(points, merged[:, state] * moves.features.weights)
+            moves.halve(r := merged.copy(), [state, self.state], along, True)
             starts.append(moves.start(SPLIT, self.initializer.softened(r)))
         return starts
 
@@ -109,13 +114,33 @@ class SpareState:
             return starts
         return [starts[n] for n in np.argsort(-self.initializer.logps(starts))[:MOST_LONE_SITES]]
 
-    def _to_alternate_steps(self) -> Starts:
-        """In a chain it may take turns with another state, which no split by value shows."""
+    @cached_property
+    def _steps(self) -> np.ndarray | None:
+        """The time of each site, if this is a spare state of plain chains."""
         own, problem = self.moves.component_set, self.objective.problem
         times = [label.times for label in own.labels if label.times is not None]
         if len(times) < len(own.labels) or own.sparse or problem.effects or not self.is_spare():
-            return []
-        steps = np.concatenate(times)[:, None]
+            return None
+        return np.concatenate(times)
+
+    def _to_alternate_steps(self) -> Starts:
+        """In a chain it may take turns with another state, which no split by value shows."""
+        steps = self._steps[:, None]
         # Each spell may begin with either state, so the turns are tried in two phases.
         phases = steps % 2.0, (steps + steps // 16) % 2.0
         return [start for points in phases for start in self._halves(points)]
+
+    def _to_spells(self) -> Starts:
+        """Or it may take a few steps in a row, that are more alike than the fit expects."""
+        moves, found = self.moves, []
+        for length in SPELLS:
+            if len(moves.r) < length:
+                break
+            windows = sliding_window_view(np.arange(len(moves.r)), length)
+            spread = np.log(moves.features.response[windows].var(1) + 1e-12).sum(1) / 2
+            gains = moves.neg_logp[windows].mean(1) - spread
+            for _ in range(SPELLS_OF_A_LENGTH):
+                found.append(windows[first := gains.argmax()])
+                gains[max(first - length, 0) : first + length] = -np.inf
+        sites = np.arange(len(moves.r))
+        return [moves.given(np.isin(sites, own), self.state, CLUMP) for own in found]
