@@ -7,9 +7,11 @@ log-likelihood after `n` updates.
 import warnings
 from collections.abc import Callable
 
+import numba
 import numpy as np
 import pymc as pm
 from measuring import per_iteration, run_r, timed
+from numba.core.cgutils import alloca_once
 from pymc.pytensorf import join_nonshared_inputs, rewrite_pregrad
 from scipy.special import softmax
 from scipy.stats import multivariate_normal, norm
@@ -120,3 +122,50 @@ def pymc_score(work: Workload) -> Callable[[], float]:
     function = pm.compile([theta], [likelihood, pm.pytensorf.gradient(likelihood, [theta])])
     flat = np.concatenate([point[value.name].ravel() for value in model.value_vars])
     return lambda: float(function(flat)[0])
+
+
+def hand_written_classes(work: Workload, count: int) -> tuple[float, float]:
+    """An iteration of W3 by a loop that knows its shape: two lookups of ten items, and no `exp`."""
+
+    @numba.extending.intrinsic
+    def on_stack(_):
+        """Eight numbers that LLVM can keep in a register, unlike those of `np.empty`."""
+        return numba.types.CPointer(numba.float64)(), lambda context, builder, *_: alloca_once(
+            builder, context.get_value_type(numba.float64), 8
+        )
+
+    @numba.njit(fastmath={"contract", "reassoc", "nsz", "arcp"}, error_model="numpy")
+    def sum_by_code(codes: np.ndarray, table: np.ndarray) -> tuple[float, np.ndarray]:
+        sums, joint, logp, product = np.zeros_like(table), numba.carray(on_stack(), 8), 0.0, 1.0
+        for row in range(len(codes)):
+            first, second, total = codes[row, 0], codes[row, 1], 0.0
+            for k in range(8):
+                joint[k] = table[0, first, k] * table[1, second, k]
+                total += joint[k]
+            if (product := product * total) < 1e-100:
+                logp, product = logp + np.log(product), 1.0
+            total = 1 / total
+            for k in range(8):
+                sums[0, first, k] += joint[k] * total
+            for k in range(8):
+                sums[1, second, k] += joint[k] * total
+        return logp + np.log(product), sums
+
+    codes = (work.y.reshape(-1, 2, 10) @ 2.0 ** np.arange(10)).astype("uint16")
+    bits = (np.arange(1024)[:, None] >> np.arange(10) & 1).astype(float)
+
+    def fit(n_iter: int) -> list[float]:
+        w, p, logps = work.start["w"], work.start["p"], []
+        for _ in range(n_iter + 1):
+            halves, table = p.T.reshape(2, 10, -1), np.zeros((2, 1024, 8))
+            table[..., : len(w)] = np.exp(bits @ np.log(halves) + (1 - bits) @ np.log1p(-halves))
+            table[0, :, : len(w)] *= w
+            logp, sums = sum_by_code(codes, table)
+            counts = sums[0].sum(0)[: len(w)]
+            w, p = counts / counts.sum(), ((bits.T @ sums).reshape(20, 8)[:, : len(w)] / counts).T
+            logps.append(logp)
+        return logps
+
+    fit(1)
+    seconds, logps = per_iteration(fit, 41, 4)
+    return seconds, logps[count]

@@ -23,7 +23,7 @@ from threadpoolctl import threadpool_limits
 from workloads import Workload
 
 import pymc_em
-from pymc_em.compute.threads import using_threads
+from pymc_em.compute.threads import in_threads, using_threads
 
 PEER_ITERATIONS = 5
 OUR_ITERATIONS = 41
@@ -165,6 +165,16 @@ def first(rows: float) -> Iterator[Result]:
 
 
 def threads(rows: float) -> Iterator[Result]:
+    """The first line shows what the machine's second core can give."""
+    square = np.ones((500, 500))
+
+    def products() -> float:
+        in_threads(lambda _: square @ square, range(8))
+        return np.nan
+
+    calls = [using_threads(n)(products) for n in (2, 1)]
+    times = in_turns(calls, 6, 5, time.perf_counter)
+    yield Result("Matrix products alone, two threads", "one thread", *times)
     for name, n in (("w1", 1e6), ("w2", 2e5), ("w3", 2e5)):
         work = getattr(workloads, name)(int(n * rows))
         call = score(work)
@@ -180,6 +190,17 @@ def threads(rows: float) -> Iterator[Result]:
         yield Result(f"{name.upper()} iteration, two threads", "one thread", two, one)
 
 
+def limits(rows: float) -> Iterator[Result]:
+    """W2 beside its multiplications alone, and W3 beside a loop that was written for it."""
+    work = workloads.w2(int(2e5 * rows))
+    flops, square = 4 * 8 * 153 * len(work.y), np.ones((1000, 1000))
+    seconds = timed(lambda: square @ square, 10)[0] * flops / 2e9
+    yield Result("W2 iteration", "its flops at BLAS's rate", iteration(work), (seconds, np.nan))
+    work = workloads.w3(int(2e5 * rows))
+    theirs = peers.hand_written_classes(work, PEER_ITERATIONS)
+    yield Result("W3 iteration", "a hand-written loop", iteration(work), theirs)
+
+
 def tiny(rows: float) -> Iterator[Result]:
     work = workloads.w6()
     theirs = peers.scikit_learn(work, OUR_ITERATIONS)
@@ -189,7 +210,8 @@ def tiny(rows: float) -> Iterator[Result]:
 
 
 ROWS = {
-    f.__name__: f for f in (w1, w2, w3, w4, w5, gamma, regressions, whole, first, threads, tiny)
+    f.__name__: f
+    for f in (w1, w2, w3, w4, w5, gamma, regressions, whole, first, threads, limits, tiny)
 }
 
 

@@ -9,6 +9,7 @@ from scipy.special import softmax
 from pymc_em.estep.contract import Responsibilities
 from pymc_em.model.properties.cholesky import find_cholesky_factors
 from pymc_em.model.properties.smoothness import coordinates_of
+from pymc_em.model.types.ranges import parts_of
 from pymc_em.model.types.space import ParameterSpace
 from pymc_em.mstep.step import MStep
 from pymc_em.optimize.objective import Objective
@@ -55,7 +56,7 @@ class EMObjective(Objective):
     def start_from(self, responsibilities: Responsibilities, u: np.ndarray) -> np.ndarray:
         """The M-step from each `u`, with the labels' probabilities taken as given."""
         u = self.off_boundary(u)
-        for batch in self.batches(np.arange(len(u))):
+        for batch in parts_of(len(u), self.batch_size):
             own = {name: p[batch] for name, p in responsibilities.items()}
             q = start_q(self, u[batch], own)[1]
             u[batch] = self.m_step.maximise(q, u[batch], self.weight_scale, most_sweeps=8)

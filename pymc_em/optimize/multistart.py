@@ -252,15 +252,15 @@ class MultiStart:
         """Climb, but give up on a run that heads for a collapse or a pole, and would creep on."""
         runs = solver.runs
         done = min((runs[start].n_iter for start in starts), default=0)
+        bar, margin = self._bar() if drops else -np.inf, CONTENDER * self.objective.weight_scale
         for pause in (pause for pause in PAUSES if pause > done) if tol else [NEVER]:
-            bar = self._bar() - CONTENDER * self.objective.weight_scale if drops else -np.inf
-            solver.advance(starts, Until(tol, max_iter, pause, bar))
+            solver.advance(starts, Until(tol, max_iter, pause, bar - margin))
             if tol:
-                solver.abandon([start for start in starts if self._diverging(runs[start])])
+                solver.abandon(self._diverging(runs, starts))
             going = [runs[s].status == Status.RUNNING and runs[s].n_iter < max_iter for s in starts]
             starts = starts[np.array(going, bool)]
             if drops and starts.size:
-                starts = self._hopeful(solver, starts)
+                starts = self._hopeful(solver, starts, bar := self._bar())
             if not starts.size:
                 return
 
@@ -270,20 +270,23 @@ class MultiStart:
         n_states = max((own.n_states for own in self.context.component_sets), default=1)
         return SHRUNK + np.log(max(n_states / 10, 1))
 
-    def _diverging(self, run: Run) -> bool:
-        if run.status != Status.RUNNING:
-            return False
+    def _diverging(self, runs: list[Run], starts: np.ndarray) -> list[int]:
+        if not (going := [start for start in starts if runs[start].status == Status.RUNNING]):
+            return []
         logs, context = self.objective.space.where[TransformKind.LOG], self.context
-        pulls = run.grad[logs] / self.objective.weight_scale
-        falls = (run.u - context.base_point)[logs]
+        u, grads = np.array([(runs[s].u, runs[s].grad) for s in going]).swapaxes(0, 1)
+        pulls, falls = grads[:, logs], (u - context.base_point)[:, logs]
         if not context.fault_in_data:
-            pulls = pulls[(np.abs(falls) > self._shrunk) & (pulls * falls > 0)]
-        pull = np.abs(pulls).max(initial=0)
-        if pull < (0.01 if self.objective.prior.factors else LEAST_PULL):
-            return False
-        found = self.diagnosis(run)
-        is_lost = pull > LEAST_PULL and found.collapse is not None and found.collapse.is_lost
-        return is_lost or found.fault == "prior pole"
+            pulls = np.where((np.abs(falls) > self._shrunk) & (pulls * falls > 0), pulls, 0)
+        pulls = np.abs(pulls).max(1, initial=0) / self.objective.weight_scale
+        least = 0.01 if self.objective.prior.factors else LEAST_PULL
+
+        def is_lost(found: Diagnosis, pull: float) -> bool:
+            collapses = pull > LEAST_PULL and found.collapse and found.collapse.is_lost
+            return bool(collapses) or found.fault == "prior pole"
+
+        pulled = ((start, pull) for start, pull in zip(going, pulls.tolist()) if pull >= least)
+        return [start for start, pull in pulled if is_lost(self.diagnosis(runs[start]), pull)]
 
     def _bar(self) -> float:
         """The logp of the best proper optimum that any run has come close to."""
@@ -298,8 +301,7 @@ class MultiStart:
         recent = run.objective - run.objectives[-6:][0]
         return run.objective + CONTENDER * self.objective.weight_scale + HOPE * recent
 
-    def _hopeful(self, solver: AcceleratedEM, starts: np.ndarray) -> np.ndarray:
-        bar = self._bar()
+    def _hopeful(self, solver: AcceleratedEM, starts: np.ndarray, bar: float) -> np.ndarray:
         hopes = np.array([self._hope(solver.runs[start]) for start in starts])
         if bar == -np.inf:  # Should the leader prove degenerate, `_finish` takes the others up.
             leader = max((solver.runs[start] for start in starts), key=lambda run: run.objective)

@@ -14,6 +14,7 @@ from pymc_em.model.parameters.prior import Prior
 from pymc_em.model.problem import Problem
 from pymc_em.model.properties.coordinates import find_locations, find_log_scales
 from pymc_em.model.properties.smoothness import Smoothness, find_smoothness, may_kink
+from pymc_em.model.types.ranges import parts_of
 from pymc_em.model.types.space import ParameterSpace, TransformKind
 from pymc_em.mstep.penalized_q import PenalizedQ
 
@@ -101,10 +102,14 @@ class Objective:
         """By the bytes of `x`: the score and the information at the last interior optimum."""
         return {}
 
-    def batches(self, starts: np.ndarray) -> Iterator[np.ndarray]:
+    @cached_property
+    def batch_size(self) -> int:
+        """The points that share a pass."""
         widest = max((term.n_elements for term in self.problem.terms if term.effects), default=1)
-        size = max(BATCH_ELEMENTS // (self.work * widest), 1)
-        return (starts[first : first + size] for first in range(0, len(starts), size))
+        return max(BATCH_ELEMENTS // (self.work * widest), 1)
+
+    def batches(self, starts: np.ndarray) -> Iterator[np.ndarray]:
+        return (starts[part] for part in parts_of(len(starts), self.batch_size))
 
     def penalized(self, q: Q) -> PenalizedQ:
         return PenalizedQ(self.space, q, self.prior if self.prior.factors else None)

@@ -47,27 +47,28 @@ def suits_sigma_points(term: Term) -> bool:
 def at_sigma_points(rows: Rows, weights: np.ndarray) -> OwnRows:
     """The same as ``rows.weighted(weights)``, for weights (start, node, row)."""
     lines = [array.reshape(-1, array.shape[-1]) for array in rows.arrays]
-    cells, weights = np.concatenate(lines, dtype=float).T.copy(), rows.weighted(weights).weights
-    weights = np.broadcast_to(weights, (*weights.shape[:2], len(cells)))
+    cells, weights = np.concatenate(lines, dtype=float), rows.weighted(weights).weights
+    weights = np.broadcast_to(weights, (*weights.shape[:2], cells.shape[1]))
     points = np.array([np.concatenate([_points(cells, w) for w in own]) for own in weights]).mT
     parts = np.split(points, np.cumsum([len(line) for line in lines])[:-1], 1)
     arrays = tuple(
         np.ascontiguousarray(part).reshape(len(part), *array.shape[:-1], -1)
         for part, array in zip(parts, rows.arrays)
     )
-    count = cells.shape[1] + 1
+    count = len(cells) + 1
     masses = (weights.sum(-1, keepdims=True) / count * np.eye(weights.shape[1])).repeat(count, -1)
     return OwnRows(WeightedRows(rows.on(arrays), masses))
 
 
 def _points(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """(point, cell), with the weighted mean and covariance of `cells` (row, cell)."""
-    origin, used = cells[weights.argmax()], np.flatnonzero(weights > NEGLIGIBLE * weights.max())
-    shares, offsets = weights[used] / weights.sum(), cells[used]
-    offsets -= origin  # Tied values then have no spread at all.
-    offsets -= (mean := shares @ offsets)
-    offsets *= np.sqrt(shares)[:, None]
-    return origin + mean + simplex(len(mean)) @ _root(offsets)
+    """(point, cell), with the weighted mean and covariance of `cells` (cell, row)."""
+    origin, shares = cells[:, weights.argmax()], weights / weights.sum()
+    offsets = cells - origin[:, None]  # Tied values then have no spread at all.
+    if (used := weights > NEGLIGIBLE * weights.max()).mean() < 0.7:
+        offsets, shares = offsets.compress(used, 1), shares[used]
+    offsets -= (mean := offsets @ shares)[:, None]
+    offsets *= np.sqrt(shares)
+    return origin + mean + simplex(len(mean)) @ _root(offsets.T)
 
 
 def _root(offsets: np.ndarray) -> np.ndarray:

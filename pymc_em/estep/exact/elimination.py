@@ -65,6 +65,8 @@ class CellSum:
     def marginals(self, joint: np.ndarray) -> dict[str, np.ndarray]:
         """(start, site, state), from the second result of `distribute`."""
         latent, own = self.step.latent, joint.sum(1).mT
+        if len(self.states) == 1 and np.array_equal(self.step.sites[0], np.arange(latent.size)):
+            return {latent.name: own}
         result = np.empty((len(joint), latent.size + 1, latent.n_states))
         for sites, states in zip(self.step.sites, self.states):
             result[:, sites] = SegmentSum(states, latent.n_states).sum(own)

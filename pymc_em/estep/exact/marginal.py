@@ -140,7 +140,13 @@ class ExactMarginal(Marginal):
             summed = self.elimination(tables, weights, pooled=self.pooled)
         parts = [(-weights[units], rows) for rows, units in summed.final]
         parts += [(summed.weights[number], table) for number, table in enumerate(tables)]
-        return max(-sum(float(np.where(w != 0, w * logp, 0).sum()) for w, logp in parts), 0.0)
+        return max(-sum(_weighted_sum(*part) for part in parts), 0.0)
+
+
+def _weighted_sum(weights: np.ndarray, logps: np.ndarray) -> float:
+    if np.isfinite(total := np.vecdot(*np.broadcast_arrays(weights, logps)).sum()):
+        return float(total)
+    return float(np.where(weights != 0, weights * logps, 0).sum())
 
 
 def _by_unit(summed: Summed, n_starts: int, n_units: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,11 @@ from pymc_em.estep.contract import (
     MakeMarginal,
     Marginal,
     Posterior,
+    Responsibilities,
     TermFit,
     Wrapper,
 )
+from pymc_em.estep.exact.elimination import LEAST_RESPONSIBILITY
 from pymc_em.estep.exact.marginal import label_summaries, listed, method_name
 from pymc_em.model.problem import Problem
 from pymc_em.model.types.term import Term, joint_states
@@ -205,6 +208,22 @@ class FusedMarginal(_ByRows):
             total[starts] = own.log_likelihood
             terms.append(SomeStarts(starts, own.q))
         return Evaluation(x, total, Q(terms))
+
+    def q_given(self, x: np.ndarray, responsibilities: Responsibilities) -> Q:
+        """Finite coefficients rule no state out, so no table is needed."""
+        terms = []
+        for bundle, fused in zip(self.bundles, self.passes):
+            loaded = fused.at(x)
+            if not loaded or loaded.fused.loops or not np.isfinite(loaded.coefficients).all():
+                return self.inner.q_given(x, responsibilities)
+            shares = np.ones((len(x), fused.n_nodes, fused.n_rows))
+            for label, states in bundle.states.items():
+                if (given := responsibilities.get(label.name)) is not None:
+                    for own, start in zip(shares, cycle(given)):
+                        own *= start.T[states] + LEAST_RESPONSIBILITY
+            shares *= self.problem.units.weights[bundle.units] / shares.sum(1, keepdims=True)
+            terms += fused.linear_shares(loaded.run(given_weights=shares))
+        return Q(terms)
 
     def _sum(self, x: np.ndarray, hard: bool) -> tuple[Evaluation, list[LoadedPass]] | None:
         total, terms, used = np.zeros(len(x)), [], []

@@ -9,6 +9,7 @@ import numpy as np
 
 from pymc_em.estep.contract import Evaluation, Posterior, Responsibilities, Stack, Wrapper
 from pymc_em.model.properties.smoothness import Smoothness
+from pymc_em.model.types.ranges import parts_of
 from pymc_em.model.types.space import TransformKind
 from pymc_em.optimize.batch.lockstep import Lockstep
 from pymc_em.optimize.batch.regular import are_proper, certify_regular, has_converged
@@ -100,7 +101,7 @@ class Batch:
         counts = list(map(len, points))
         which, u = np.repeat(numbers, counts), np.concatenate(points)
         joined = self.stack.joined(numbers, given)
-        for at in self.context.full.batches(np.arange(len(u))):
+        for at in parts_of(len(u), self.context.full.batch_size):
             u[at] = self._at(which[at]).start_from({n: p[at] for n, p in joined.items()}, u[at])
         return np.split(u, np.cumsum(counts)[:-1])
 

@@ -107,7 +107,7 @@ def certify_regular(
         return passed
     u, grad = np.array([run.u for run in runs]), np.array([run.grad for run in runs])
     inside = np.flatnonzero((boundary.distance(space, u) > INTERIOR).all(1))
-    size = max(len(next(context.full.batches(np.arange(4096)))) // (space.size + 2), 1)
+    size = max(min(context.full.batch_size, 4096) // (space.size + 2), 1)
     for first in range(0, len(inside), size):
         at = inside[first : first + size]
         passed[at], weak = _are_regular(context, stack, which[at], u[at], grad[at], options.tol)

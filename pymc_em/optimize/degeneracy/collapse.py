@@ -172,7 +172,7 @@ def _spurious_peak(
     if not scales.any():
         return None
     full_covariance = term.draw_size > 1 and own.sum() > 2 * len(cells)
-    needed = term.draw_size + 1 if full_covariance else -(-own.sum() // len(cells))
+    needed = term.draw_size + 1 if full_covariance else -(-int(own.sum()) // len(cells))
     covariates = [column[..., rows].reshape(-1, len(rows)) for column in term.columns]
     values = np.nan_to_num(np.vstack([cells[:, rows], *covariates]))
     distinct = np.unique(values, axis=1).shape[1]

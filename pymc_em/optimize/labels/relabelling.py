@@ -14,6 +14,7 @@ from itertools import combinations
 import numpy as np
 from scipy.spatial import KDTree
 
+from pymc_em.model.types.ranges import parts_of
 from pymc_em.model.types.space import ParameterSpace, TransformKind
 from pymc_em.mstep.newton import FD_STEP_IN_SE
 from pymc_em.optimize.em_objective import EMObjective
@@ -155,7 +156,7 @@ class _Probe:
             own = np.vstack([own, ~(own.any(0) | component_set.weights[space.places])])
             self.still += 0.1 * np.sin((own.cumsum(1) * own).sum(0))
         self.responsibilities = {
-            v.name: rng.standard_gamma(0.5, (len(self.still), v.size, v.n_states), np.float32)
+            v.name: rng.random((len(self.still), v.size, v.n_states), np.float32) ** 2
             for v in objective.problem.labels
         }
         self.before = self._gradients(np.arange(component_set.n_states))
@@ -234,7 +235,7 @@ class _Probe:
         )
         x = space.constrain(self.still)
         grad = np.empty_like(x)
-        for batch in self.objective.batches(np.arange(len(x))):
+        for batch in parts_of(len(x), self.objective.batch_size):
             given = {
                 name: own[batch][..., orders.get(name, slice(None))].astype(float)
                 for name, own in self.responsibilities.items()

@@ -29,7 +29,8 @@ UNBELIEVABLE = 10.0
 """An accelerated move that gains so many times its promise has left the region where its model
 holds, and may have landed in rounding error. A shorter one is tried."""
 HESSIAN_LIFE = 6
-"""In moves, with those that failed, so that all starts measure theirs in the same pass."""
+"""In moves, with those that failed, so that all starts measure theirs in the same pass. A wide
+one lives until the passes have cost about as much as it did."""
 PATIENCE = 20
 MOST_COORDINATES = 300
 NEVER = 2**62
@@ -273,7 +274,8 @@ class AcceleratedEM:
             return m_step.propose(q, u)
         if warm.all():
             kept, n_moves = self.hessians[starts], self.n_iter[starts] + self.n_failed[starts]
-            stale = (n_moves % HESSIAN_LIFE == 0) | ~kept.any(1)
+            life = max(HESSIAN_LIFE, m_step.newton.n_points // 4 if m_step.newton else 0)
+            stale = (n_moves % life == 0) | ~kept.any(1)
             found = m_step.propose_at_once(q, u, kept, stale)
             self.hessians[starts] = kept
             return found

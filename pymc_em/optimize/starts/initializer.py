@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import batched
 
 import numpy as np
 
@@ -121,10 +122,12 @@ class Initializer:
 
     def points(self, starts: Sequence[InitialAssignment]) -> np.ndarray:
         """The point `u` of each start."""
+        if len(starts) > (size := self.objective.batch_size) and not self.objective.problem.effects:
+            return np.concatenate([self.points(own) for own in batched(starts, size)])
         labels: dict[str, np.ndarray] = {}
         space, u = self.objective.space, np.stack([start.u for start in starts])
         for own in self.component_sets:
-            stacked = np.stack([start.responsibilities[own] for start in starts])
+            stacked = np.array([start.responsibilities[own].T for start in starts]).mT  # As tables.
             shares = own.weights[space.places] & (space.scale == TransformKind.SIMPLEX)
             if own.sparse and shares.sum() == own.n_states:
                 # Q has no bound at the prior's pole, so an M-step hardly moves the other weights.

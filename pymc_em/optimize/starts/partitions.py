@@ -35,7 +35,7 @@ def k_means(
         nearest = options[best]
     centres, states, weighted = points[sites], np.arange(k)[:, None], points * weights[:, None]
     for _ in range(min(k + 1, LLOYD_STEPS)):
-        shares = 1.0 * (_distances(points, centres).argmin(0) == states)
+        shares = 1.0 * (_distances(centres, points).argmin(1) == states)
         mass, before = (shares @ weights)[:, None], centres.tobytes()
         if np.divide(shares @ weighted, mass, centres, where=mass > 0).tobytes() == before:
             break
@@ -46,11 +46,12 @@ def random_centres(
     rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k: int
 ) -> np.ndarray:
     """Each site goes to the nearest of k sites, drawn as k-means++ draws them but more evenly."""
-    odds, distances = weights, np.empty((k, len(points)))
+    odds, nearest, states = weights, np.full(len(points), np.inf), np.zeros(len(points), int)
     for state in range(k):
-        distances[state] = _distances(points, points[draw(rng, odds, 1)])
-        odds = weights * np.sqrt(np.sqrt(distances[: state + 1].min(0)))
-    return _one_hot(distances.argmin(0), k)
+        (distances,) = _distances(points, points[draw(rng, odds, 1)])
+        states[distances < nearest], nearest = state, np.minimum(nearest, distances)
+        odds = weights * np.sqrt(np.sqrt(nearest))
+    return _one_hot(states, k)
 
 
 def slices(rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
@@ -63,7 +64,7 @@ def slices(rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, k:
 
 
 def most_correlated(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """(site, 1): the first principal component of the correlations, which a mixture gives rise to."""
+    """(site, 1): the first principal component of the correlations, which mixing creates."""
     if points.shape[1] == 1:
         return points
     centred = points - weights @ points / weights.sum()

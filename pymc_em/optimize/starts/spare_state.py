@@ -52,7 +52,9 @@ class SpareState:
     def is_spare(self) -> bool:
         """Whether that is little for a state with so many parameters."""
         n_parameters = self.moves.component_set.own[self.state].sum()
-        return self.loss < (SPARE + SPARE_PER_PARAMETER * n_parameters) * self.objective.weight_scale
+        return (
+            self.loss < (SPARE + SPARE_PER_PARAMETER * n_parameters) * self.objective.weight_scale
+        )
 
     def _may_repay(self, gain: float) -> bool:
         """Whether a gain with the others held may outweigh the loss, once they all move."""
@@ -67,7 +69,8 @@ class SpareState:
         elif (moves.mass < few).any():
             starts += self.clumps.starts()
         starts += self._to_lone_sites()
-        starts += [] if self._steps is None else self._to_alternate_steps() + self._to_spells()
+        if (steps := self._steps()) is not None:
+            starts += self._to_alternate_steps(steps[:, None]) + self._to_spells()
         return starts + self.to_halves() if self._unhalved and self.is_spare() else starts
 
     def to_dense_clusters(self, every: bool = False) -> Starts:
@@ -114,7 +117,6 @@ class SpareState:
             return starts
         return [starts[n] for n in np.argsort(-self.initializer.logps(starts))[:MOST_LONE_SITES]]
 
-    @cached_property
     def _steps(self) -> np.ndarray | None:
         """The time of each site, if this is a spare state of plain chains."""
         own, problem = self.moves.component_set, self.objective.problem
@@ -123,9 +125,8 @@ class SpareState:
             return None
         return np.concatenate(times)
 
-    def _to_alternate_steps(self) -> Starts:
+    def _to_alternate_steps(self, steps: np.ndarray) -> Starts:
         """In a chain it may take turns with another state, which no split by value shows."""
-        steps = self._steps[:, None]
         # Each spell may begin with either state, so the turns are tried in two phases.
         phases = steps % 2.0, (steps + steps // 16) % 2.0
         return [start for points in phases for start in self._halves(points)]
