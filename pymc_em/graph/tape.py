@@ -18,8 +18,8 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pymc_em.graph.numpy_ops import implement_node
 from pymc_em.graph.scalarise import NoScalarFormError, Scalariser
 from pymc_em.limits import LIMITS
-from pymc_em.native.assembly import STRIP, scratch
-from pymc_em.native.interpreter import CODES, N_COMMON, N_INPUTS, interpreter
+from pymc_em.native.assembly import scratch
+from pymc_em.native.interpreter import CODES, N_COMMON, N_INPUTS, WIDTH, interpreter
 
 SHORT_SUM = 16
 """A longer product is added up in pairs, which takes more steps but fewer runs."""
@@ -68,7 +68,7 @@ class Tape:
             room = _rooms.pop()
         except IndexError:
             room = np.empty(0)
-        if len(room) < (needed := 2 * STRIP * max(count + len(self.inputs), 1)):
+        if len(room) < (needed := 2 * WIDTH * max(count + len(self.inputs), 1)):
             room = scratch(needed)
         interpreter(self.has_rare)(
             *(id(self.runs), len(self.runs), id(self.inputs), len(self.inputs)),

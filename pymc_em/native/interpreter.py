@@ -1,7 +1,7 @@
 """One piece of machine code that runs any tape of scalar steps, and goes back for its gradient.
 
 It is compiled once in a process, so a model waits for no compiler. A register holds one number of
-the tape at each of `STRIP` points.
+the tape at each of `WIDTH` points.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_em.native.assembly import STRIP, Assembler, Memory, Value, Variable
+from pymc_em.native.assembly import Assembler, Memory, Value, Variable
 from pymc_em.native.constants import DOUBLE
 from pymc_em.native.program import OPERATIONS, TRUTH_INPUTS
 
+WIDTH = 8
+"""More lanes would mostly be idle, and take a tape out of the cache sooner."""
 COMMON = {
     1: "Neg Reciprocal Sqr Sqrt Abs Exp Log Log1p Sigmoid GammaLn DisconnectedGrad Sign "
     "IsInf IsNan Invert",
@@ -77,15 +79,15 @@ class _Writer:
         self.values = assembler.array(given.registers)
         self.first_step = given.n_places + given.n_constants
         self.n_registers = self.first_step + given.n_steps
-        self.adjoints = self.values + self.n_registers * STRIP
+        self.adjoints = self.values + self.n_registers * WIDTH
         self.runs, self.inputs, self.outputs, self.places = (
             assembler.array(address, np.int32)
             for address in (given.runs, given.inputs, given.outputs, given.places)
         )
         for number in assembler.range(0, given.n_constants):
             constant = assembler.array(given.constants)[number]
-            self.values[(given.n_places + number) * STRIP] = constant.spread(STRIP)
-        for first in assembler.range(0, given.n_points, STRIP):
+            self.values[(given.n_places + number) * WIDTH] = constant.spread(WIDTH)
+        for first in assembler.range(0, given.n_points, WIDTH):
             self._read(first)
             self._forward()
             with assembler.when(given.weights.equals(0)):
@@ -97,34 +99,34 @@ class _Writer:
 
     def _points(self, first: Value) -> Iterator[tuple[Value, Value]]:
         """A loop over the lanes that hold a point, and those points."""
-        for lane in self.assembler.range(0, (self.given.n_points - first).at_most(STRIP)):
+        for lane in self.assembler.range(0, (self.given.n_points - first).at_most(WIDTH)):
             yield lane, first + lane
 
     def _read(self, first: Value) -> None:
         """Spare lanes repeat the last point, since stray numbers may be slow ones."""
         assembler, given = self.assembler, self.given
-        for lane in assembler.range(0, STRIP):
+        for lane in assembler.range(0, WIDTH):
             x = assembler.array(given.x) + (first + lane).at_most(given.n_points - 1) * given.size
             for number in assembler.range(0, given.n_places):
-                self.values[number * STRIP + lane] = x[self.places[number]]
+                self.values[number * WIDTH + lane] = x[self.places[number]]
 
     def _write(self, first: Value) -> None:
         assembler, given = self.assembler, self.given
         for lane, point in self._points(first):
             result = assembler.array(given.result) + point * given.n_outputs
             for number in assembler.range(0, given.n_outputs):
-                result[number] = self.values[self.outputs[number] * STRIP + lane]
+                result[number] = self.values[self.outputs[number] * WIDTH + lane]
 
     def _weigh(self, first: Value) -> None:
         assembler, given = self.assembler, self.given
         for register in assembler.range(0, self.n_registers):
-            self.adjoints[register * STRIP] = assembler.number(0)
+            self.adjoints[register * WIDTH] = assembler.number(0, WIDTH)
         for lane, point in self._points(first):
             turn = point - point // given.n_weights * given.n_weights
             weights = assembler.array(given.weights) + turn * given.n_outputs
             total = Variable(assembler.number(0, 1))
             for number in assembler.range(0, given.n_outputs):
-                place, weight = self.outputs[number] * STRIP + lane, weights[number]
+                place, weight = self.outputs[number] * WIDTH + lane, weights[number]
                 total.value += weight.differs(0).choose(weight * self.values[place], 0)
                 self.adjoints.add(place, weight)
             assembler.array(given.result).add(point, total.value)
@@ -134,7 +136,7 @@ class _Writer:
         for lane, point in self._points(first):
             grad = assembler.array(given.grad) + point * given.size
             for number in assembler.range(0, given.n_places):
-                grad.add(self.places[number], self.adjoints[number * STRIP + lane])
+                grad.add(self.places[number], self.adjoints[number * WIDTH + lane])
 
     def _steps(self, run: Memory, codes: dict[str, int]) -> Iterator[tuple[str, Value, list]]:
         """A loop over a run's steps for each operation: their registers, and those they read."""
@@ -142,10 +144,10 @@ class _Writer:
         for name in self.assembler.cases(run[0], codes):
             for step in self.assembler.range(first, stop):
                 sources = [self.inputs[step * 3 + i] for i in range(N_INPUTS[name])]
-                yield name, (self.first_step + step) * STRIP, sources
+                yield name, (self.first_step + step) * WIDTH, sources
 
     def _operands(self, name: str, sources: list[Value]) -> list[Value]:
-        found = [self.values.load(source * STRIP) for source in sources]
+        found = [self.values.load(source * WIDTH, WIDTH) for source in sources]
         return [v.differs(0) if i < TRUTH_INPUTS.get(name, 0) else v for i, v in enumerate(found)]
 
     def _forward(self) -> None:
@@ -161,15 +163,15 @@ class _Writer:
         for number in self.assembler.range(0, self.given.n_runs):
             run = self.runs + (self.given.n_runs - 1 - number) * 3
             for name, own, sources in self._steps(run, smooth):
-                rule, adjoint = OPERATIONS[name].partial, self.adjoints.load(own)
+                rule, adjoint = OPERATIONS[name].partial, self.adjoints.load(own, WIDTH)
                 assert rule
-                operands = self.values.load(own), *self._operands(name, sources)
+                operands = self.values.load(own, WIDTH), *self._operands(name, sources)
                 for position, source in enumerate(sources):
                     if name == "Log":  # The reciprocal of a subnormal weight would overflow.
                         ratio = adjoint.equals(0).choose(0, adjoint / operands[1])
-                        self.adjoints.add(source * STRIP, ratio)
+                        self.adjoints.add(source * WIDTH, ratio)
                     elif (partial := rule(position, *operands)) is not None:
-                        self.adjoints.add(source * STRIP, _chained(adjoint, partial))
+                        self.adjoints.add(source * WIDTH, _chained(adjoint, partial))
 
 
 def _chained(adjoint: Value, partial: Value | float) -> Value:

@@ -75,7 +75,7 @@ rounding. The further it has shrunk, the less other evidence of a collapse is ne
 
 DENSER = 2.0
 """It is at least this much denser than the fit expects. Splitting finds what is less so."""
-SPARE, SPARE_PER_PARAMETER = 30.0, 2.0
+SPARE = 30.0
 """A component whose loss costs fewer nats might do better on a mere bump in the data. The loss is
 taken after one M-step, which may overstate it twofold."""
 VISIBLE = 100.0

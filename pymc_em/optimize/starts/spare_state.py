@@ -10,7 +10,7 @@ from pymc_em.optimize.starts.clumps import CLUMP, Clumps
 from pymc_em.optimize.starts.dense_clusters import dense_clusters, may_have_dense_clusters
 from pymc_em.optimize.starts.initializer import InitialAssignment
 from pymc_em.optimize.starts.split_merge import REDRAW, SPLIT, SplitMerge
-from pymc_em.optimize.thresholds import SPARE, SPARE_PER_PARAMETER
+from pymc_em.optimize.thresholds import SPARE
 
 LONE_SITE = "lone site"
 LOCAL_MOVES = (REDRAW, LONE_SITE, CLUMP)
@@ -50,10 +50,10 @@ class SpareState:
         return self.logp - self._cheapest[1]
 
     def is_spare(self) -> bool:
-        """Whether that is little for a state with so many parameters."""
+        """Whether that is less than `SPARE` nats, and one for each of its parameters."""
         n_parameters = self.moves.component_set.own[self.state].sum()
         return (
-            self.loss < (SPARE + SPARE_PER_PARAMETER * n_parameters) * self.objective.weight_scale
+            self.loss < (SPARE + n_parameters) * self.objective.weight_scale
         )
 
     def _may_repay(self, gain: float) -> bool:
