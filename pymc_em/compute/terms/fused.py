@@ -82,7 +82,7 @@ class FusedPass:
         Rounding counts by the rows that it touches, so a tight node with few rows does no harm.
         """
         largest = largest_coefficient(self.n_rows)
-        loaded = self._load(x, ROUGHEST)
+        loaded = self.load(x)
         if loaded and (loaded.sizes.min(1) < largest).all():
             sums = loaded.run(hard, row_weights=row_weights)
             if not (np.vecdot(sums[:, : self.n_nodes], loaded.sizes - largest) > 0).any():
@@ -92,7 +92,7 @@ class FusedPass:
 
     def at(self, x: np.ndarray) -> "LoadedPass | None":
         """The pass at `x` (start, P); None if only NumPy can keep all of its digits there."""
-        if loaded := self._load(x, largest_coefficient(self.n_rows)):
+        if loaded := self.load(x, largest_coefficient(self.n_rows)):
             return loaded
         return self._without_features.at(x) if self._without_features else None
 
@@ -109,7 +109,8 @@ class FusedPass:
                 sizes += np.abs(found[-1]).max(1)[:, nodes]
         return found, sizes
 
-    def _load(self, x: np.ndarray, largest: float) -> "LoadedPass | None":
+    def load(self, x: np.ndarray, largest: float = ROUGHEST) -> "LoadedPass | None":
+        """The pass at `x`, unless a feature's coefficient there is too large."""
         found, sizes = self._coefficients(x)
         if not sizes.max() < largest:
             return None

@@ -213,8 +213,8 @@ class FusedMarginal(_ByRows):
         """Finite coefficients rule no state out, so no table is needed."""
         terms = []
         for bundle, fused in zip(self.bundles, self.passes):
-            loaded = fused.at(x)
-            if not loaded or loaded.fused.loops or not np.isfinite(loaded.coefficients).all():
+            loaded = None if fused.loops else fused.load(x)
+            if not loaded or not np.isfinite(loaded.coefficients).all():
                 return self.inner.q_given(x, responsibilities)
             shares = np.ones((len(x), fused.n_nodes, fused.n_rows))
             for label, states in bundle.states.items():

@@ -166,7 +166,7 @@ class PartialEM:
             normals, sums = normals.take(kept), sums[:, kept]
         sums = np.hstack([sums[:, distinct(self._shares(normals))], self._sums(known)])
         gains, normals, _ = self._climbed(sums, LAST_STEPS)
-        kept = np.flatnonzero(~normals.are_narrow | (gains > self._chance(normals)))
+        kept = np.flatnonzero(~normals.are_narrow | self._beat_chance(normals, gains))
         return Candidates(gains[kept], self._shares(normals.take(kept)))
 
     @property
@@ -184,11 +184,14 @@ class PartialEM:
         order = np.argsort(-gains)
         return gains[order], normals.take(order), sums[:, order]
 
-    def _chance(self, normals: _Normals) -> np.ndarray:
-        """A little less than what a narrow component must gain to be proper."""
-        n_narrow = max(self.n_slopes, len(normals.variances) * self.correlated)
-        log_tries = -n_narrow * np.log(normals.variances.min(0)) / 2
-        return (log_tries + self.n_parameters + CHANCE) * self.total / len(self.weights)
+    def _beat_chance(self, normals: _Normals, gains: np.ndarray) -> np.ndarray:
+        """Whether each has the rows, and nearly the gain, that a narrow one needs to be proper."""
+        shrinkage, n_sites = -np.log(normals.variances.clip(max=1)) / 2, len(self.weights)
+        log_tries, n_needed = self.n_slopes * shrinkage.sum(0), self.n_slopes + 1
+        if self.correlated:
+            log_tries, n_needed = len(shrinkage) * shrinkage.max(0), len(shrinkage) + 1
+        least = (log_tries + self.n_parameters + CHANCE) * self.total / n_sites
+        return (gains > least) & (normals.weights * n_sites > n_needed + 0.5)
 
     def _shares(self, normals: _Normals) -> np.ndarray:
         odds = np.exp((self._log_odds(normals).T @ self.with_rest).clip(-SURE, SURE))
