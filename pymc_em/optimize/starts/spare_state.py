@@ -35,10 +35,7 @@ class SpareState:
 
     @cached_property
     def _cheapest(self) -> tuple[int, float]:
-        moves = self.moves
-        states = np.argsort(moves.loss)[:3] if moves.spare is None else [moves.spare]
-        logps = self.initializer.logps([moves.start("merge", moves.without(s)) for s in states])
-        return states[logps.argmax()], logps.max()
+        return self.moves.cheapest()
 
     @property
     def state(self) -> int:

@@ -15,6 +15,8 @@ from pymc_em.optimize.thresholds import CLOSE, SAME_OPTIMUM
 SPLIT, SWAP, REDRAW = "split and merge", "swap", "redraw"
 MOST_SWAPPED = 8
 KINDS = (SPLIT, "re-seed", SPLIT, "slab", SWAP, "re-seed", REDRAW)
+RENEWED = 0.9
+"""The change in a state's sites, as a share of them, that makes it a new state."""
 FEW_SITES = 10
 """For each state, on average."""
 
@@ -69,6 +71,28 @@ class SplitMerge:
         np.fill_diagonal(self.overlap, 0)
         self.loss = self.mass / self.overlap.sum(1) ** 2
         """Rises with what the fit would lose without each state."""
+        self._by_ward = apart**2 / (1 / self.mass + 1 / self.mass[:, None])
+        self._heirs: dict[int, int] = {}
+        """For a state that is best merged whole into another, that one."""
+
+    def cheapest(self) -> tuple[int, float]:
+        """The state that the fit would miss least, and the objective one M-step after its loss.
+
+        Two parts of one class need not overlap, since a probability of zero may divide them.
+        """
+        states = np.argsort(self.loss)[:3].tolist() if self.spare is None else [self.spare]
+        options = [self.without(state) for state in states]
+        if len(self.states) > 2 and self.spare is None:
+            pairs = combinations(np.argsort(self.mass).tolist(), 2)
+            lighter, heir = min(pairs, key=self._by_ward.__getitem__)
+            states, options = [*states, lighter], [*options, self._merged(lighter, heir)]
+        logps = self.initializer.logps([self.start("merge", r) for r in options])
+        if (best := int(logps.argmax())) == 3 and logps[3] > logps[:3].max() + self.initializer.objective.weight_scale:
+            self._heirs[lighter], self.loss[lighter] = heir, 0
+        return states[best], logps[best]
+
+    def _merged(self, freed: int, heir: int) -> np.ndarray:
+        return self.r + self.r[:, [freed]] * (self.states[heir] - self.states[freed])
 
     @property
     def has_few_sites(self) -> bool:
@@ -132,8 +156,12 @@ class SplitMerge:
         return r
 
     def start(self, origin: str, r: np.ndarray) -> InitialAssignment:
-        responsibilities = self.fit.responsibilities | {self.component_set: r}
-        return InitialAssignment(origin, responsibilities, self.fit.u)
+        """A state with new sites begins afresh: its old parameters might rule them out."""
+        own, initializer = self.component_set, self.initializer
+        lost = self.features.weights @ np.abs(r - self.r) > RENEWED * self.mass
+        renewed = own.own[lost].any(0)[initializer.objective.space.places]
+        u = np.where(renewed, initializer.base_point, self.fit.u)
+        return InitialAssignment(origin, self.fit.responsibilities | {own: r}, u)
 
     def _pick(self, scores: np.ndarray, n_tried: np.ndarray | int = 0) -> int:
         """An index with a high score, more often than not, unless it has often been tried."""
@@ -147,6 +175,8 @@ class SplitMerge:
 
     def without(self, freed: int) -> np.ndarray:
         """The responsibilities with one state's sites handed to those that overlap it."""
+        if freed in self._heirs:
+            return self._merged(freed, self._heirs[freed])
         heirs = self.r + 1e-6 * self.r[:, [freed]] * self.states[self.overlap[freed].argmax()]
         heirs[:, freed] = 0
         return heirs / np.maximum(heirs.sum(1, keepdims=True), 1e-300)
