@@ -19,12 +19,14 @@ WIDTHS = 1.2 * NARROW, 0.6
 """Those that candidates begin with, as shares of the spread within components."""
 NARROWEST = 0.3 * NARROW
 STAGES = (1, 2, 2)
-"""So many steps of EM, after each of which the better quarter of the candidates goes on."""
-N_KEPT, LAST_STEPS = 30, 15
+"""So many steps of EM. After each the better quarter goes on, and at last only distinct ones."""
+N_KEPT = 30
 """At least so many narrow and wide ones go on, and end beside those of earlier searches."""
+LAST_STEPS = (4, 10)
+"""They are proposed after each. One that goes on narrowing here may stop once the others move."""
 REFIT_STEPS = 6
-ALIKE = 0.96
-"""Two components' shares of the sites are taken for the same if they have this cosine."""
+ALIKE, CONVERGING = 0.96, 0.8
+"""Two components' shares of the sites with such a cosine are taken to be the same, or to end so."""
 CANDIDATES_PER_COMPONENT, CANDIDATES_PER_SITE = 40, 3
 """For a mean and a spread, and at most."""
 MOST_ENTRIES = 2**22
@@ -50,6 +52,14 @@ class _Normals(NamedTuple):
     @property
     def are_narrow(self) -> np.ndarray:
         return self.variances.min(0) < NARROW**2
+
+    def first_of_each_kind(self, numbers: np.ndarray, count: int) -> np.ndarray:
+        """`count` wide ones, and fewer narrow ones, which are mostly spurious."""
+        narrow, count = self.are_narrow[numbers], max(count, N_KEPT)
+        room = np.where(
+            narrow, max(count // 4, N_KEPT) - narrow.cumsum(), count - (~narrow).cumsum()
+        )
+        return numbers[room >= 0]
 
     def take(self, numbers: np.ndarray) -> "_Normals":
         return _Normals(*(part[..., numbers] for part in self))
@@ -135,9 +145,11 @@ class PartialEM:
     def _through_sites(self, rng: np.random.Generator, count: int) -> _Normals:
         """Candidates that each pass through a few sites: of one component, any, or outlying."""
         misfit, size = self.with_rest[-1].max() - self.with_rest[-1], len(self.values) - 1
-        sources = [*self.parents, *(self.weights * own for own in (self.freed, 1, misfit**2))]
+        sources = [*self.parents, self.weights, self.weights * misfit**2]
         each = count // len(sources) + 1
-        sites = np.concatenate([draw(rng, own, each * size) for own in sources]).reshape(-1, size)
+        sites = [draw(rng, own, each * size) for own in sources]
+        sites.append(draw(rng, self.weights * self.freed, min(each, N_KEPT) * size))
+        sites = np.concatenate(sites).reshape(-1, size)
         used = np.arange(size) < rng.integers(self.n_slopes, size + 1, (len(sites), 1))
         sums = np.vecmat(used / used.sum(1, keepdims=True), self.products.T[sites]).T
         mass = (2 * self.n_parameters + 2) * self.total / len(self.weights)
@@ -158,16 +170,19 @@ class PartialEM:
     def search(self, rng: np.random.Generator, known: np.ndarray) -> Candidates:
         """The best among new candidates, and those with `known` shares."""
         sums = self._step(self._through_sites(rng, self._n_candidates), False)[1]
-        for n_steps in STAGES:
+        for n_steps in STAGES[:-1]:
             _, normals, sums = self._climbed(sums, n_steps)
-            # The narrow ones, which are mostly spurious, must not crowd the others out.
-            kinds = (np.flatnonzero(normals.are_narrow == kind) for kind in (False, True))
-            kept = np.sort(np.concatenate([own[: max(len(own) // 4, N_KEPT)] for own in kinds]))
+            kept = normals.first_of_each_kind(np.arange(sums.shape[1]), sums.shape[1] // 4)
             normals, sums = normals.take(kept), sums[:, kept]
-        sums = np.hstack([sums[:, distinct(self._shares(normals))], self._sums(known)])
-        gains, normals, _ = self._climbed(sums, LAST_STEPS)
-        kept = np.flatnonzero(~normals.are_narrow | self._beat_chance(normals, gains))
-        return Candidates(gains[kept], self._shares(normals.take(kept)))
+        _, normals, sums = self._climbed(sums, STAGES[-1])
+        kept = normals.first_of_each_kind(distinct(self._shares(normals), alike=CONVERGING), 0)
+        sums, found = np.hstack([sums[:, kept], self._sums(known)]), []
+        for n_steps in LAST_STEPS:
+            gains, normals, sums = self._climbed(sums, n_steps)
+            kept = np.flatnonzero(~normals.are_narrow | self._beat_chance(normals, gains))
+            found.append((gains[kept], self._shares(normals.take(kept))))
+        gains, shares = map(np.concatenate, zip(*found))
+        return Candidates(gains[order := np.argsort(-gains)], shares[order])
 
     @property
     def _n_candidates(self) -> int:
@@ -203,9 +218,9 @@ class PartialEM:
         return self._step(self._normals(self._sums(self.freed[None])), True)[0][0]
 
 
-def distinct(shares: np.ndarray, *others: np.ndarray) -> np.ndarray:
+def distinct(shares: np.ndarray, *others: np.ndarray, alike: float = ALIKE) -> np.ndarray:
     """The rows of `shares` that are like none before them, and no row of the `others`."""
     both = np.concatenate([*others, shares])
     both /= np.linalg.norm(both, axis=1, keepdims=True) + 1e-300
     first = len(both) - len(shares)
-    return np.flatnonzero(~np.tril(both[first:] @ both.T > ALIKE, first - 1).any(1))
+    return np.flatnonzero(~np.tril(both[first:] @ both.T > alike, first - 1).any(1))

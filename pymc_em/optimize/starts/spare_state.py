@@ -17,7 +17,7 @@ LOCAL_MOVES = (REDRAW, LONE_SITE, CLUMP)
 """These change the best fit so little that their return to it says nothing of other optima."""
 MOST_LONE_SITES, MOST_GROUPS = 8, 50
 SPELLS, SPELLS_OF_A_LENGTH = (4, 8, 16), 3
-FEW_SITES, FEW_PER_PARAMETER = 30, 3
+FEW_SITES, FEW_PER_PARAMETER = 30, 8
 """A state with fewer sites than either has several optima of its own."""
 
 type Starts = list[InitialAssignment]
@@ -49,9 +49,7 @@ class SpareState:
     def is_spare(self) -> bool:
         """Whether that is less than `SPARE` nats, and one for each of its parameters."""
         n_parameters = self.moves.component_set.own[self.state].sum()
-        return (
-            self.loss < (SPARE + n_parameters) * self.objective.weight_scale
-        )
+        return self.loss < (SPARE + n_parameters) * self.objective.weight_scale
 
     def _may_repay(self, gain: float) -> bool:
         """Whether a gain with the others held may outweigh the loss, once they all move."""

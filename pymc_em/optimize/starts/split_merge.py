@@ -87,7 +87,9 @@ class SplitMerge:
             lighter, heir = min(pairs, key=self._by_ward.__getitem__)
             states, options = [*states, lighter], [*options, self._merged(lighter, heir)]
         logps = self.initializer.logps([self.start("merge", r) for r in options])
-        if (best := int(logps.argmax())) == 3 and logps[3] > logps[:3].max() + self.initializer.objective.weight_scale:
+        if (best := int(logps.argmax())) == 3 and logps[3] > logps[
+            :3
+        ].max() + self.initializer.objective.weight_scale:
             self._heirs[lighter], self.loss[lighter] = heir, 0
         return states[best], logps[best]
 
