@@ -180,7 +180,7 @@ def _spurious_peak(
     if full_covariance:
         narrowness, log_volume = min(narrowness, flatness), min(log_volume, flatness)
         log_tries = -term.draw_size * narrowness
-    chance = log_tries + np.log(term.n_nodes - 1) + own.sum() + CHANCE
+    chance = chance_gain(log_tries + np.log(term.n_nodes - 1), own.sum())
     counts = _row_weights(objective, term)
     least = counts[counts > 0].min()
     # The noise of a coreset or of large weights is that of fewer rows, and so is the gain.
@@ -194,6 +194,11 @@ def _spurious_peak(
     if narrowness > np.log(NARROW) or held_by_prior:
         return None
     return None if distinct > needed and _is_isolated(fit, node, rows, counts / least) else needed
+
+
+def chance_gain[T: (float, np.ndarray)](log_tries: T, n_parameters: float) -> T:
+    """In nats, what a narrow component must gain to be proper. `CHANCE` gives the reason."""
+    return log_tries + n_parameters + CHANCE
 
 
 @for_each_graph

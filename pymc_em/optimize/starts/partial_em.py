@@ -12,8 +12,9 @@ import numpy as np
 from pymc_em.compute.kernels.candidates import SURE, CandidatePass
 from pymc_em.compute.normalise import normalise
 from pymc_em.optimize.coreset.units import draw
+from pymc_em.optimize.degeneracy.collapse import chance_gain
 from pymc_em.optimize.starts.features import ClusteringFeatures
-from pymc_em.optimize.thresholds import CHANCE, NARROW
+from pymc_em.optimize.thresholds import NARROW
 
 WIDTHS = 1.2 * NARROW, 0.6
 """Those that candidates begin with, as shares of the spread within components."""
@@ -205,7 +206,7 @@ class PartialEM:
         log_tries, n_needed = self.n_slopes * shrinkage.sum(0), self.n_slopes + 1
         if self.correlated:
             log_tries, n_needed = len(shrinkage) * shrinkage.max(0), len(shrinkage) + 1
-        least = (log_tries + self.n_parameters + CHANCE) * self.total / n_sites
+        least = chance_gain(log_tries, self.n_parameters) * self.total / n_sites
         return (gains > least) & (normals.weights * n_sites > n_needed + 0.5)
 
     def _shares(self, normals: _Normals) -> np.ndarray:
