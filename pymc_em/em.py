@@ -182,7 +182,7 @@ class EM:
             If no start ends at a proper optimum.
         """
         options = {name: value for name, value in locals().items() if name != "self"}
-        idata, raised = self._estimator.fit(**options)
+        idata, raised = self._estimator.fit(**options, may_stop_early=True)
         reissue(raised)
         return idata
 

@@ -115,12 +115,12 @@ class Estimator:
         progressbar: bool = True,
         var_names: Collection[str] | None = None,
         callback: Callable[..., Any] | None = None,
-        must_finish: bool = False,
+        may_stop_early: bool = False,
         **how: Any,
     ) -> tuple[xr.DataTree, list[Warning]]:
         """As `EM.fit`, but its warnings are returned, which is safe in any thread.
 
-        With `must_finish`, Ctrl-C is passed on, since the caller has no use for half a search.
+        Unless it `may_stop_early`, Ctrl-C is passed on: only a user has a use for half a search.
         """
         options, analysis = SearchOptions(**how), self.analysis
         with self.working(), progress_bar(progressbar) as show:
@@ -134,7 +134,7 @@ class Estimator:
 
             rng = np.random.default_rng(random_seed)
             analysis, outcome = self._search_or_sample(options, given, rng, observe, checkpoint)
-            if must_finish and outcome.interrupted:
+            if outcome.interrupted and not may_stop_early:
                 raise KeyboardInterrupt
             outcome = with_infinite_estimates(outcome, analysis.context, options)
             outcome = with_parameter_count(outcome, analysis.context)

@@ -168,7 +168,7 @@ def _asymptotic(
     fits = []
     for estimator in (small, large):
         fit, raised = estimator.fit(
-            n_starts=n_starts, random_seed=rng, progressbar=False, var_names=[], must_finish=True
+            n_starts=n_starts, random_seed=rng, progressbar=False, var_names=[]
         )
         fits.append(fit)
         reissue(raised)

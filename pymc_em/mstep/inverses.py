@@ -8,6 +8,8 @@ from pymc_em.graph.tape import Recorder, Tape, record
 from pymc_em.mstep.penalized_q import finite
 
 SADDLE = 1e4
+LEAST_NOISE, MOST_NOISE, NOISE_POWER = 1e-14, 1e-4, 0.7
+"""No curvature is taken as less than this power of the differences' squared error."""
 
 
 def inverse_root(hessians: np.ndarray) -> np.ndarray:
@@ -47,7 +49,8 @@ def _by_eigenvectors(hessians: np.ndarray) -> np.ndarray:
     half = finite(hessians * unit * unit.mT) / 2
     values, vectors = np.linalg.eigh(half + half.mT)
     # Asymmetry shows the differences' error. A ridge seems to curve by its square, and no more.
-    least = np.maximum((((half - half.mT) @ vectors) ** 2).sum(-2), 1e-14).clip(max=1e-4) ** 0.7
+    noise = (((half - half.mT) @ vectors) ** 2).sum(-2)
+    least = noise.clip(LEAST_NOISE, MOST_NOISE) ** NOISE_POWER
     return vectors * unit / np.sqrt(np.maximum(np.abs(values), least))[..., None, :]
 
 
@@ -66,11 +69,13 @@ def _by_cholesky(width: int) -> Tape | None:
         half = apply("Mul", hessian, apply("Mul", apply("Mul", unit, number(0.5)), unit.T))
         factor = recorder.lower_factor(apply("Add", half, half.T))
         root = recorder.substituted(factor, number(np.eye(width))).T
-        noise = apply("Maximum", squares(apply("Sub", half, half.T)), number(1e-14))
-        least = apply("Exp", apply("Mul", apply("Log", noise), number(0.7)))
+        noise = apply("Maximum", squares(apply("Sub", half, half.T)), number(LEAST_NOISE))
+        least = apply("Exp", apply("Mul", apply("Log", noise), number(NOISE_POWER)))
         # The trace of the inverse is above its largest eigenvalue.
         bound = apply("Reciprocal", squares(root))
-        safe = apply("OR", apply("GT", bound, least), apply("GT", bound, number(1e-4**0.7)))
+        safe = apply(
+            "OR", apply("GT", bound, least), apply("GT", bound, number(MOST_NOISE**NOISE_POWER))
+        )
         return apply("Switch", safe, apply("Mul", root, unit), number(np.nan))
 
     return record(width**2, write)

@@ -48,8 +48,7 @@ def _rank(matrix: np.ndarray) -> int:
 def _planes(layout: Layout, names: list[str], size: int) -> Iterator[tuple[np.ndarray, ...]]:
     """The places in `x` of each two columns of any loadings on `size` factors."""
     sets, shared = [], []
-    for name in names:
-        places = layout.places[name]
+    for places in map(layout.places.__getitem__, names):
         for axis in np.flatnonzero(np.equal(places.shape, size)):
             by_factor = np.moveaxis(places, axis, 0)
             shared.append(by_factor.reshape(size, -1))

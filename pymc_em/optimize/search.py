@@ -104,9 +104,10 @@ def _fill(
             return
         given, n_starts = given * np.nan, n_starts - 1 if n_starts and n_starts > 1 else None
     explore(coreset_runs, rng, given, n_starts)
-    if coreset_runs is not full_runs:
-        _climb_finalists(coreset_runs, full_runs)
-    if coreset_runs is not full_runs and n_starts is None and options.tol:
+    if coreset_runs is full_runs:
+        return
+    _climb_finalists(coreset_runs, full_runs)
+    if n_starts is None and options.tol:
         climb_to_dense_clusters(coreset_runs, full_runs, rng)
 
 

@@ -50,6 +50,42 @@ def test_a_rare_tight_cluster_among_many_rows(sigma):
     assert_textbook_step(y, point)
 
 
+@pytest.mark.parametrize("in_stretches", [False, True])
+@pytest.mark.parametrize("sigma", [1e-3, 1e-7])
+def test_a_tight_state_of_a_long_chain(limits, sigma, in_stretches):
+    limits(least_plain_chain_steps=1000 if in_stretches else 10**6)
+    rng, mu, sigmas = np.random.default_rng(0), np.array([0, 100.0]), np.array([1, sigma])
+    z, P = np.cumsum(rng.random(5000) < 0.05) % 2, np.array([[0.95, 0.05], [0.05, 0.95]])
+    y = rng.normal(mu[z], sigmas[z])
+    with pm.Model():
+        state = pymc_em.MarkovChain("z", P, np.ones(2) / 2, shape=len(y))
+        means, spreads = pm.Flat("mu", shape=2), pm.HalfFlat("sigma", shape=2)
+        pm.Normal("y", means[state], spreads[state], observed=y)
+        found = pymc_em.EM(objective="mle").log_likelihood({"mu": mu, "sigma": sigmas})
+    only_path = stats.norm.logpdf(y, mu[z], sigmas[z]).sum() + np.log(P[z[:-1], z[1:]]).sum()
+    assert found == pytest.approx(only_path + np.log(0.5), abs=1e-6)
+
+
+@pytest.mark.parametrize("given", [(), ("a",), ("b", "a")])
+def test_a_start_from_responsibilities_for_two_labels_in_each_row(given):
+    rng, n = np.random.default_rng(0), 2000
+    y, counts = rng.normal(size=n), rng.integers(1, 4, n)
+    with pm.Model():
+        a, b = (pm.Categorical(v, np.ones(k) / k, shape=n) for v, k in (("a", 2), ("b", 3)))
+        pm.Normal("y", pm.Flat("mu", shape=2)[a], pm.HalfFlat("sigma", shape=3)[b], observed=y)
+        em = pymc_em.EM(objective="mle", freq_weights=counts)
+    assert "in one compiled pass" in str(em)
+    shares = {
+        v: rng.random((2, n, k)) if v in given else np.ones((2, n, k)) for v, k in zip("ab", (2, 3))
+    }
+    mu, sigma, analysis = np.array([-1.0, 2]), np.array([0.5, 1, 2]), em._estimator.analysis
+    x = np.tile(analysis.layout.pack({"mu": mu, "sigma": sigma}), (2, 1))
+    found = analysis.marginal.q_given(x, {v: shares[v] for v in given})(x)[0]
+    table = stats.norm.logpdf(y[:, None, None], mu[:, None], sigma) - np.log(6)
+    first, second = (own / own.sum(-1, keepdims=True) for own in shares.values())
+    assert_allclose(found, np.einsum("n,sna,snb,nab->s", counts, first, second, table), 1e-11)
+
+
 @pytest.mark.parametrize("n", [300, 3_000])
 def test_one_tight_start_among_others(n):
     y, w = np.random.default_rng(1).normal(size=n), np.array([0.9, 0.1])

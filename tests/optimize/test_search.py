@@ -165,6 +165,8 @@ def test_starts_vary_the_scale_of_a_latent():
         pytest.param((100, 50), (1, 2), -1042.59, id="a thin band has a thinner one inside it"),
         pytest.param((100, 215), (2, 3), -1928.62, id="a line that seems needed is spare"),
         pytest.param((100, 152), (4, 5), -968.42, id="a spare state takes one calm spell"),
+        pytest.param((100, 184), (10, 11), -4691.64, id="a class at infinity is moved"),
+        pytest.param((101, 313), (0, 10), -19625.66, id="two parts of a class do not overlap"),
     ],
 )
 def test_optima_that_few_fresh_starts_lead_to(monkeypatch, drawn, seeds, best):

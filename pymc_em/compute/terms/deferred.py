@@ -4,6 +4,7 @@ import numpy as np
 
 from pymc_em.compute.chains.trellis import PolynomialSingles, Singles
 from pymc_em.compute.terms.evaluators import CompiledPass, GeneralPass, Summarise
+from pymc_em.compute.terms.features import are_rough
 from pymc_em.compute.terms.readings import FeatureReading
 
 MOST_FEATURES = 10
@@ -21,7 +22,7 @@ class DeferredPass:
 
     def __call__(self, x: np.ndarray) -> tuple[Singles, Summarise]:
         coefficients = self.reading.coefficients(x)
-        if coefficients is None:
+        if are_rough(coefficients, self.reading.term.n_rows).any():
             return self.way(x)
         features = self.reading.features
         singles = PolynomialSingles(coefficients, features.cells(), self.features, features.scaling)

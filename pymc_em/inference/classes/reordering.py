@@ -116,7 +116,6 @@ def _refitted(fitted: Fitted, order: Any, var_name: str | None) -> xr.DataTree |
         exchange = Exchange(context, fitted.x)
         x = context.objective.space.constrain(exchange.start(own, wanted))
         refit, _ = fitted.estimator.fit(
-            must_finish=True,
             initvals=fitted.analysis.layout.unpack(x),
             assignment=idata["fit_settings"].attrs["assignment"],
             progressbar=False,

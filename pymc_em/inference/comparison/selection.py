@@ -156,9 +156,7 @@ class _Trial:
             require_in_memory(estimator.analysis, 'criterion="cv"')
         folds = held_out(units, self.n_folds, self.seed) if self.n_folds else None
         try:
-            idata, cautions = estimator.fit(
-                random_seed=self.seed, progressbar=False, must_finish=True, **self.how
-            )
+            idata, cautions = estimator.fit(random_seed=self.seed, progressbar=False, **self.how)
         except DegenerateFitError as error:
             return _Tried(None, {"success": False, "message": str(error)})
         result = idata["optimizer_result"]

@@ -180,7 +180,7 @@ def _spurious_peak(
     if full_covariance:
         narrowness, log_volume = min(narrowness, flatness), min(log_volume, flatness)
         log_tries = -term.draw_size * narrowness
-    chance = chance_gain(log_tries + np.log(term.n_nodes - 1), own.sum())
+    chance = chance_gain(log_tries + np.log(term.n_nodes - 1), int(own.sum()))
     counts = _row_weights(objective, term)
     least = counts[counts > 0].min()
     # The noise of a coreset or of large weights is that of fewer rows, and so is the gain.

@@ -148,9 +148,9 @@ class PartialEM:
         misfit, size = self.with_rest[-1].max() - self.with_rest[-1], len(self.values) - 1
         sources = [*self.parents, self.weights, self.weights * misfit**2]
         each = count // len(sources) + 1
-        sites = [draw(rng, own, each * size) for own in sources]
-        sites.append(draw(rng, self.weights * self.freed, min(each, N_KEPT) * size))
-        sites = np.concatenate(sites).reshape(-1, size)
+        drawn = [draw(rng, own, each * size) for own in sources]
+        drawn.append(draw(rng, self.weights * self.freed, min(each, N_KEPT) * size))
+        sites = np.concatenate(drawn).reshape(-1, size)
         used = np.arange(size) < rng.integers(self.n_slopes, size + 1, (len(sites), 1))
         sums = np.vecmat(used / used.sum(1, keepdims=True), self.products.T[sites]).T
         mass = (2 * self.n_parameters + 2) * self.total / len(self.weights)

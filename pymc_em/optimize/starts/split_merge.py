@@ -105,7 +105,7 @@ class SplitMerge:
         """Give a state the sites of one that another fit has, and this one lacks."""
         own, others = (r / (np.linalg.norm(r, axis=0) + 1e-300) for r in (self.r, other.r))
         alike = own.T @ others
-        freed = self._pick(-alike.max(1)) if self.rng.random() < 0.5 else self.to_free()
+        freed = self._pick(-alike.max(1)) if self.rng.random() < 0.5 else self._to_free()
         return self.given(other.r[:, self._pick(-alike.max(0))], freed, "crossover")
 
     def given(self, share: np.ndarray, freed: int, origin: str) -> InitialAssignment:
@@ -118,14 +118,14 @@ class SplitMerge:
         features, sparse = self.features, self.component_set.sparse
         turn, self.n_made = self.n_made, self.n_made + 1
         if sparse and turn % 2 == 0:
-            return self.start("merge", self.without(self.to_free(self.mass > 1e-6)))
+            return self.start("merge", self.without(self._to_free(self.mass > 1e-6)))
         kind = KINDS[turn // (1 + sparse) % len(KINDS)]
         if kind == SWAP and not self.initializer.labelling.interchangeable(self.component_set):
             r = self._swapped(*self.rng.choice(len(self.states), 2, replace=False))
         elif kind == REDRAW or (kind == SWAP and self.has_few_sites):
             kind, r = REDRAW, self._redrawn()
         else:
-            r = self.without(freed := self.to_free())
+            r = self.without(freed := self._to_free())
             if kind == "slab" and features.has_covariates:
                 inside = partitions.slab(
                     self.rng, features.with_covariates, features.weights, len(self.states)
@@ -170,7 +170,7 @@ class SplitMerge:
         odds = np.where(scores > -np.inf, 1 / (1.0 + np.argsort(np.argsort(-scores))) ** 1.3, 0)
         return int(partitions.draw(self.rng, odds / (1 + n_tried) ** 2))
 
-    def to_free(self, allowed: np.ndarray | bool = True) -> int:
+    def _to_free(self, allowed: np.ndarray | bool = True) -> int:
         """A state that the fit would miss little, more often than not."""
         loss = self.loss if self.rng.random() < 0.7 else self.mass
         return self._pick(np.where(allowed, -loss, -np.inf)) if self.spare is None else self.spare
@@ -199,7 +199,7 @@ class SplitMerge:
         scores = self.neg_logp @ weighted / mass if self.rng.random() < 0.6 else mass
         state = self._pick(np.where(mass > 1e-6, scores, -np.inf), self.n_splits)
         if self.rng.random() < 0.2:  # Two states that overlap may divide their sites in other ways.
-            state = int(self.overlap[freed].argmax())
+            state = int((self.overlap[freed] * (mass > 1e-6)).argmax())
         self.n_splits[state] += 1
         roll = self.rng.random()
         points = self.neg_logp[:, None] if roll < 0.25 else self._points()
