@@ -150,6 +150,7 @@ def test_starts_vary_the_scale_of_a_latent():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:There is no finite estimate")
 @pytest.mark.parametrize(
     ("drawn", "seeds", "best"),
     [
