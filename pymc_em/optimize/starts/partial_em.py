@@ -54,13 +54,9 @@ class _Normals(NamedTuple):
     def are_narrow(self) -> np.ndarray:
         return self.variances.min(0) < NARROW**2
 
-    def first_of_each_kind(self, numbers: np.ndarray, count: int) -> np.ndarray:
-        """`count` wide ones, and fewer narrow ones, which are mostly spurious."""
-        narrow, count = self.are_narrow[numbers], max(count, N_KEPT)
-        room = np.where(
-            narrow, max(count // 4, N_KEPT) - narrow.cumsum(), count - (~narrow).cumsum()
-        )
-        return numbers[room >= 0]
+    def kinds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The wide ones, and the narrow ones, which are mostly spurious and must not oust them."""
+        return np.flatnonzero(~self.are_narrow), np.flatnonzero(self.are_narrow)
 
     def take(self, numbers: np.ndarray) -> "_Normals":
         return _Normals(*(part[..., numbers] for part in self))
@@ -173,15 +169,17 @@ class PartialEM:
         sums = self._step(self._through_sites(rng, self._n_candidates), False)[1]
         for n_steps in STAGES[:-1]:
             _, normals, sums = self._climbed(sums, n_steps)
-            kept = normals.first_of_each_kind(np.arange(sums.shape[1]), sums.shape[1] // 4)
-            normals, sums = normals.take(kept), sums[:, kept]
+            counts = len(normals.weights) // 4, len(normals.weights) // 16
+            kept = [own[: max(count, N_KEPT)] for own, count in zip(normals.kinds(), counts)]
+            sums = sums[:, np.concatenate(kept)]
         _, normals, sums = self._climbed(sums, STAGES[-1])
-        kept = normals.first_of_each_kind(distinct(self._shares(normals), alike=CONVERGING), 0)
-        sums, found = np.hstack([sums[:, kept], self._sums(known)]), []
+        shares = self._shares(normals)
+        kept = [own[distinct(shares[own], alike=CONVERGING)[:N_KEPT]] for own in normals.kinds()]
+        sums, found = np.hstack([sums[:, np.concatenate(kept)], self._sums(known)]), []
         for n_steps in LAST_STEPS:
             gains, normals, sums = self._climbed(sums, n_steps)
-            kept = np.flatnonzero(~normals.are_narrow | self._beat_chance(normals, gains))
-            found.append((gains[kept], self._shares(normals.take(kept))))
+            proper = np.flatnonzero(~normals.are_narrow | self._beat_chance(normals, gains))
+            found.append((gains[proper], self._shares(normals.take(proper))))
         gains, shares = map(np.concatenate, zip(*found))
         return Candidates(gains[order := np.argsort(-gains)], shares[order])
 
