@@ -16,9 +16,9 @@ from pymc_em.optimize.degeneracy.collapse import chance_gain
 from pymc_em.optimize.starts.features import ClusteringFeatures
 from pymc_em.optimize.thresholds import NARROW
 
-WIDTHS = 1.2 * NARROW, 0.6
+WIDTHS = 0.3 * NARROW, 0.6
 """Those that candidates begin with, as shares of the spread within components."""
-NARROWEST = 0.3 * NARROW
+NARROWEST = 0.03 * NARROW
 STAGES = (1, 2, 2)
 """So many steps of EM. After each the better quarter goes on, and at last only distinct ones."""
 N_KEPT = 30
@@ -178,7 +178,8 @@ class PartialEM:
         sums, found = np.hstack([sums[:, np.concatenate(kept)], self._sums(known)]), []
         for n_steps in LAST_STEPS:
             gains, normals, sums = self._climbed(sums, n_steps)
-            proper = np.flatnonzero(~normals.are_narrow | self._beat_chance(normals, gains))
+            is_real = (gains > self._chance(normals)) & self._have_rows(normals)
+            proper = np.flatnonzero(is_real | ~normals.are_narrow)
             found.append((gains[proper], self._shares(normals.take(proper))))
         gains, shares = map(np.concatenate, zip(*found))
         return Candidates(gains[order := np.argsort(-gains)], shares[order])
@@ -192,20 +193,24 @@ class PartialEM:
         return min(each * len(self.parents), by_sites, MOST_ENTRIES // n_sites)
 
     def _climbed(self, sums: np.ndarray, n_steps: int) -> tuple[np.ndarray, _Normals, np.ndarray]:
-        """The gains, the candidates and their sums after so many steps, the best first."""
+        """The gains, the candidates and their sums after so many steps, the best of each kind first."""
         for left in reversed(range(n_steps)):
             gains, sums = self._step(normals := self._normals(sums), not left)
-        order = np.argsort(-gains)
+        order = np.argsort(self._chance(normals) * normals.are_narrow - gains)
         return gains[order], normals.take(order), sums[:, order]
 
-    def _beat_chance(self, normals: _Normals, gains: np.ndarray) -> np.ndarray:
-        """Whether each has the rows, and nearly the gain, that a narrow one needs to be proper."""
-        shrinkage, n_sites = -np.log(normals.variances.clip(max=1)) / 2, len(self.weights)
-        log_tries, n_needed = self.n_slopes * shrinkage.sum(0), self.n_slopes + 1
+    def _chance(self, normals: _Normals) -> np.ndarray:
+        """A little less than what each must gain to be proper, if it is narrow."""
+        shrinkage = -np.log(normals.variances.clip(max=1)) / 2
+        log_tries = self.n_slopes * shrinkage.sum(0)
         if self.correlated:
-            log_tries, n_needed = len(shrinkage) * shrinkage.max(0), len(shrinkage) + 1
-        least = chance_gain(log_tries, self.n_parameters) * self.total / n_sites
-        return (gains > least) & (normals.weights * n_sites > n_needed + 0.5)
+            log_tries = len(shrinkage) * shrinkage.max(0)
+        return chance_gain(log_tries, self.n_parameters) * self.total / len(self.weights)
+
+    def _have_rows(self, normals: _Normals) -> np.ndarray:
+        """Whether each has more than it takes to determine its parameters."""
+        n_needed = 1 + (len(normals.variances) if self.correlated else self.n_slopes)
+        return normals.weights * len(self.weights) > n_needed + 0.5
 
     def _shares(self, normals: _Normals) -> np.ndarray:
         odds = np.exp((self._log_odds(normals).T @ self.with_rest).clip(-SURE, SURE))
