@@ -128,7 +128,7 @@ class Newton:
         axes = identity = scipy.sparse.eye_array(len(own_steps), format="csr")
         steps, sheared, flat = own_steps, *np.zeros((2, len(own_steps)), bool)
         for left in reversed(range(MOST_SHEARS + 1)):
-            added, kept = conjugation(self.blocks, hessians, self.has_units & ~flat)
+            added, kept = conjugation(self.blocks, hessians, self.has_units & ~flat, sheared)
             if not (left and (kept < WEAK).any()):
                 break
             axes, sheared = axes + added @ axes, sheared | (kept < WEAK)

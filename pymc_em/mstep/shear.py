@@ -13,6 +13,9 @@ from pymc_em.mstep.penalized_q import PenalizedQ, finite
 
 WEAK = 1e-4
 """An axis that keeps less of its curvature, given the earlier ones, is made conjugate to them."""
+NOISE_MARGIN = 10
+"""So is a sheared one that keeps less than so many times the Hessian's asymmetry. Along a ridge an
+axis is refined until rounding passes for a curvature of its own."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,15 @@ def times(values: np.ndarray, matrix: scipy.sparse.sparray) -> np.ndarray:
 
 
 def conjugation(
-    blocks: tuple[np.ndarray, ...], hessians: list[np.ndarray], among: np.ndarray
+    blocks: tuple[np.ndarray, ...],
+    hessians: list[np.ndarray],
+    among: np.ndarray,
+    sheared: np.ndarray,
 ) -> tuple[scipy.sparse.csr_array, np.ndarray]:
     """By Gram-Schmidt, what to add to each weak axis, and the share of curvature that each keeps.
 
-    `hessians` are those of one start, and only the coordinates `among` take part.
+    `hessians` are those of one start, and only the coordinates `among` take part. A share that
+    their error hides is given as just below `WEAK`.
     """
     kept, entries = np.ones(len(among)), []
     for block, (hessian,) in zip(blocks, hessians):
@@ -54,10 +61,13 @@ def conjugation(
         unit = np.where(among[block] & (diagonal > 1e-300), diagonal, np.inf) ** -0.5
         scaled = finite((hessian + hessian.mT) / 2 * unit[..., None] * unit[:, None])
         rows = np.concatenate([scaled, np.broadcast_to(np.eye(width), scaled.shape)], -1)
+        errors = finite(np.abs(hessian - hessian.mT) * unit[..., None] * unit[:, None]).max(-1)
+        least = np.maximum(WEAK, NOISE_MARGIN * errors * sheared[block])
         for j in range(width - 1):
-            pivot = np.where(np.abs(rows[:, j, j]) < WEAK, np.inf, rows[:, j, j])
+            pivot = np.where(np.abs(rows[:, j, j]) < least[:, j], np.inf, rows[:, j, j])
             rows[:, j + 1 :] -= rows[:, j + 1 :, j, None] / pivot[:, None, None] * rows[:, None, j]
-        kept[block] = np.where(unit > 0, np.abs(np.diagonal(rows, 0, -2, -1)), 1)
+        shares = np.where(unit > 0, np.abs(np.diagonal(rows, 0, -2, -1)), 1)
+        kept[block] = np.where(shares < least, np.minimum(shares, WEAK / 2), shares)
         added = np.tril(rows[..., width:], -1) * (kept[block] < WEAK)[..., None]
         b, axis, other = added.nonzero()
         values = added[b, axis, other] * unit[b, other] / unit[b, axis]

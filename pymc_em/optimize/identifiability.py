@@ -38,9 +38,6 @@ def count_parameters(context: SearchContext, run: Run) -> int:
     ridges = int(run.n_weak > space.n_free - context.n_params and space.size <= MOST_MEASURED)
     for likelihood in stages:
         unread = _unread(likelihood, run.u, unread) if unread.any() else unread
-    _, found = context.full.certified.get(run.points[-1].tobytes(), (None, None))
-    if found and len(found.flat) == run.n_weak and not (objective.prior.factors or unread.any()):
-        return min(context.n_params, space.n_free - run.n_weak)  # The certificate has seen them.
     for likelihood in stages:
         ridges = ridges and _count_ridges(likelihood, run, unread, context.base_point)
     n_unread = int(np.sum(unread & ~space.references(run.u)))

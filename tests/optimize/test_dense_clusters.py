@@ -63,3 +63,16 @@ def test_the_best_band_across_a_regression_gains_at_least_what_a_planted_one_doe
     spread = np.sqrt(np.average((y - found) ** 2, weights=shares))
     assert gain_of(found, spread, shares.mean()) == pytest.approx(gain, abs=0.2)
     assert gain > gain_of(planted, 0.2, 0.1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_very_tight_line_is_found_inside_a_looser_one(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=400)
+    y = np.r_[rng.normal(size=380), rng.normal(0.5 + 0.4 * x[380:], 0.008)]
+    features = ClusteringFeatures(y[:, None], np.c_[y, x], y[:, None], np.ones(400))
+    rest = stats.norm.pdf(y, np.polyval(np.polyfit(x, y, 1), x), y.std())
+    planted = np.log(0.95 + 0.05 * stats.norm.pdf(y, 0.5 + 0.4 * x, 0.008) / rest).sum()
+    loose = np.abs(y - 0.5 - 0.4 * x) < 0.08
+    partial_em = PartialEM(features, 1.0 * np.c_[~loose, loose], 1, correlated=False)
+    assert partial_em.search(rng, known=np.empty((0, 400))).gains[0] > planted - 0.5

@@ -1,10 +1,12 @@
 """`n_params` against counts made by hand."""
 
+import warnings
 from itertools import product
 
 import numpy as np
 import pymc as pm
 import pytest
+from scipy.special import softmax
 
 import pymc_em
 from tests import plain, reference
@@ -80,3 +82,34 @@ def test_degrees_of_freedom_count_though_the_likelihood_takes_them_to_infinity(o
         result = pymc_em.fit(objective=objective, random_seed=0, progressbar=False).optimizer_result
     assert result["n_params"] == 3
     assert ("nu is on the boundary" in result["message"].item()) == (objective == "mle")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_a_softmax_without_a_baseline_stays_near_where_its_ridge_began(seed):
+    rng = np.random.default_rng(seed)
+    x = np.c_[np.ones(800), rng.normal(size=(800, 4))]
+    y = (x @ rng.normal(0, 0.5, (5, 4)) + rng.gumbel(size=(800, 4))).argmax(1)
+    with pm.Model() as model:
+        pm.Categorical("y", logit_p=x @ pm.Normal("b", 0, 10, shape=(5, 4)), observed=y)
+    idata = plain.fit(model)
+    b = plain.estimate(idata)["b"]
+    assert np.abs(b).max() < 1e4 and plain.scalar(idata, "n_params") == 15
+    np.testing.assert_allclose(x.T @ (np.eye(4)[y] - softmax(x @ b, 1)), 0, atol=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_infinite_coefficients_of_ordinal_classes_are_named_and_count(seed):
+    rng = np.random.default_rng(seed)
+    truth = np.array([[-30, -2, -1, -2, -1], [0, 1, 0, 0, 0.5], [2, 3, 30, 2, 3]])
+    y = (rng.logistic(truth[rng.integers(3, size=600)])[..., None] > [-1, 1]).sum(-1)
+    with pm.Model() as model:
+        z, gap = pm.Categorical("z", pm.Dirichlet("w", np.ones(3)), shape=600), pm.HalfFlat("gap")
+        level, cuts = pm.Flat("eta", shape=(3, 5))[z], pm.math.stack([-gap, gap])
+        pm.OrderedLogistic("y", level, cuts, observed=y, compute_p=False)
+    with warnings.catch_warnings(action="ignore", category=pymc_em.UncertaintyWarning):
+        idata = plain.fit(model)
+    n_infinite = np.sum(np.abs(plain.estimate(idata)["eta"]) > 12)
+    assert idata.optimizer_result["message"].item().count("eta[") == n_infinite
+    assert plain.scalar(idata, "n_params") == 18

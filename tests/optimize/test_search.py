@@ -207,3 +207,26 @@ def test_a_spare_state_takes_turns_with_another_on_every_seed():
         pm.Poisson("y", pm.HalfFlat("rate", shape=3)[z], observed=counts)
     for seed in range(4):
         assert scalar(fit(model, random_seed=seed)) == pytest.approx(-445.31, abs=0.01)
+
+
+@pytest.mark.slow
+def test_means_that_rise_by_construction_get_their_own_clusters_on_every_seed():
+    rng, scale_of = np.random.default_rng(0), [0, 1, 0, 1]
+    z = rng.choice(4, 1000, p=[0.2, 0.4, 0.3, 0.1])
+    y = rng.normal(3.0 * z, np.array([0.5, 1.5])[scale_of][z])
+    with pm.Model() as model:
+        mu = pm.Flat("first") + pt.concatenate([[0], pm.HalfNormal("gaps", 5, shape=3).cumsum()])
+        sigma = pm.HalfNormal("sigma", 5, shape=2)[scale_of]
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(4)), mu, sigma, observed=y)
+    densities = stats.norm.pdf(y[:, None], [0, 3, 6, 9], [0.5, 1.5, 0.5, 1.5])
+    for seed in range(12):
+        assert scalar(fit(model, random_seed=seed)) > np.log(densities @ [0.2, 0.4, 0.3, 0.1]).sum()
+
+
+@pytest.mark.slow
+def test_a_sparse_dirichlet_splits_no_component_that_it_has_emptied():
+    rng = np.random.default_rng(0)
+    y = rng.normal(rng.choice([-4, 0, 5], 1000))
+    for seed in range(6):
+        w = estimate(fit(normal_mixture(y, 6, 0.1), objective="map", random_seed=seed))["w"]
+        assert np.count_nonzero(w) == 3

@@ -14,6 +14,7 @@ from pymc_em.model.types.space import TransformKind
 from pymc_em.mstep.forms import WIDEST_BLOCK
 from pymc_em.mstep.penalized_q import finite
 from pymc_em.optimize.em_objective import EMObjective
+from pymc_em.optimize.thresholds import CERTIFIED
 
 RIDGE = 1e-8
 """A direction with less than this share of a coordinate's curvature has none."""
@@ -21,6 +22,9 @@ FADED = 1e-3
 """A direction that keeps less than this share of its curvature may have lost it."""
 LEVEL = 1e-3
 """In nats."""
+LEFT = 2e3 * CERTIFIED
+"""On an exponential tail the curvature is the gain that is left, and a climb goes about twenty
+units. So curvature times the square of that way is less than this."""
 NAMED = 0.01
 """A coordinate is named if this share of it lies in the directions that lost their curvature."""
 
@@ -125,7 +129,7 @@ def _lost(
         turns, kept, _ = np.linalg.svd(finite(basis.mT @ (now * unit * unit.mT) @ basis))
         travelled = np.vecmat(np.vecmat(size * (u - inner)[block], axes) * lengths, turns)
         level = (kept < RIDGE) | (kept < FADED) & (
-            kept * travelled**2 < LEVEL * objective.weight_scale
+            kept * travelled**2 < LEFT * objective.weight_scale
         )
         n_curved += np.sum(~level)
         directions = basis @ turns * level[:, None]

@@ -28,6 +28,10 @@ class ClusteringFeatures:
     def has_covariates(self) -> bool:
         return self.with_covariates.shape[1] > self.response.shape[1]
 
+    def order_of(self, r: np.ndarray) -> np.ndarray:
+        """The states of responsibilities (site, state), by their mean response."""
+        return np.argsort(self.weights * self.response.sum(1) @ r / (self.weights @ r + 1e-300))
+
 
 def clustering_features(
     problem: Problem, component_set: ComponentSet, pooled: Posterior

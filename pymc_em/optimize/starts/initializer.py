@@ -35,6 +35,8 @@ WITH_COVARIATES = (
     ("random centres", partitions.random_centres, "with_covariates"),
     ("planes", partitions.planes, "with_covariates"),
 )
+DIRECTIONS = (1, 0, 1, 0, -1)
+"""Whether a start's states rise or fall with their data, as a model may make them, or neither."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class Initializer:
             # A sparse prior leaves the number of components open, and few are likelier than many.
             used = round(own.n_states ** (1 - own.sparse * (GOLDEN * self.n_made % 1)))
             found = partition(self.rng, getattr(features, kind), features.weights, used)
+            if direction := DIRECTIONS[turn % len(DIRECTIONS)]:
+                found = found[:, features.order_of(found)[::direction]]
             if segments:
                 name, found = segments.vary(self.rng, turn, name, found)
             responsibilities[own] = np.zeros((own.n_states, len(found))).T

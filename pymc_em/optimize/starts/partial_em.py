@@ -193,7 +193,7 @@ class PartialEM:
         return min(each * len(self.parents), by_sites, MOST_ENTRIES // n_sites)
 
     def _climbed(self, sums: np.ndarray, n_steps: int) -> tuple[np.ndarray, _Normals, np.ndarray]:
-        """The gains, the candidates and their sums after so many steps, the best of each kind first."""
+        """The gains, the candidates and their sums after so many steps, best first by kind."""
         for left in reversed(range(n_steps)):
             gains, sums = self._step(normals := self._normals(sums), not left)
         order = np.argsort(self._chance(normals) * normals.are_narrow - gains)

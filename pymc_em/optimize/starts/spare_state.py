@@ -129,14 +129,13 @@ class SpareState:
     def _to_spells(self) -> Starts:
         """Or it may take a few steps in a row, that are more alike than the fit expects."""
         moves, found = self.moves, []
+        if len(sites := np.arange(len(moves.r))) < max(SPELLS) or not self.clumps.are_possible:
+            return []
         for length in SPELLS:
-            if len(moves.r) < length:
-                break
-            windows = sliding_window_view(np.arange(len(moves.r)), length)
+            windows = sliding_window_view(sites, length)
             spread = np.log(moves.features.response[windows].var(1) + 1e-12).sum(1) / 2
             gains = moves.neg_logp[windows].mean(1) - spread
             for _ in range(SPELLS_OF_A_LENGTH):
                 found.append(windows[first := gains.argmax()])
                 gains[max(first - length, 0) : first + length] = -np.inf
-        sites = np.arange(len(moves.r))
         return [moves.given(np.isin(sites, own), self.state, CLUMP) for own in found]

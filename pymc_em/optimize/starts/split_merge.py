@@ -120,7 +120,8 @@ class SplitMerge:
         if sparse and turn % 2 == 0:
             return self.start("merge", self.without(self._to_free(self.mass > 1e-6)))
         kind = KINDS[turn // (1 + sparse) % len(KINDS)]
-        if kind == SWAP and not self.initializer.labelling.interchangeable(self.component_set):
+        states_differ = not self.initializer.labelling.interchangeable(self.component_set)
+        if kind == SWAP and states_differ:
             r = self._swapped(*self.rng.choice(len(self.states), 2, replace=False))
         elif kind == REDRAW or (kind == SWAP and self.has_few_sites):
             kind, r = REDRAW, self._redrawn()
@@ -136,6 +137,8 @@ class SplitMerge:
             else:
                 kind = SPLIT
                 self._split(r, freed)
+            if states_differ and not sparse and turn % 2 == 0:  # The model may hold their order.
+                r[:, features.order_of(self.r)] = r[:, features.order_of(r)]
         used = (r.sum(0) > 0) | (not sparse)
         return self.start(kind, np.where(used, self.initializer.softened(r), 0))
 
