@@ -256,8 +256,7 @@ class AcceleratedEM:
     def _pause_on_sinking(self, starts: np.ndarray, u: np.ndarray) -> None:
         """A scale that collapses costs every start that shares its passes, until it is dropped."""
         if (sunk := np.abs(u - self.objective.pooled) > self._deepest).any():
-            was_clear = np.abs(self.u[starts] - self.objective.pooled) <= self._deepest
-            sunk &= was_clear | (self.n_iter[starts, None] == 0)
+            sunk &= np.abs(self.u[starts] - self.objective.pooled) <= self._deepest
             self.pause[starts[sunk.any(1) & (self.pause[starts] < NEVER)]] = 0
 
     def _m_step(

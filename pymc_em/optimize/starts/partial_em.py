@@ -49,6 +49,8 @@ class _Normals(NamedTuple):
     coefficients: np.ndarray
     variances: np.ndarray
     """Along each of its axes, as a share of that within components."""
+    have_spread: np.ndarray
+    """False on tied sites, where the variances are only their floor."""
 
     @property
     def are_narrow(self) -> np.ndarray:
@@ -81,6 +83,8 @@ class PartialEM:
         self.parents = others[others.sum(1) > 0] * self.weights
         self._whiten()
         self.products = self._multiplied()
+        self.rounding = 1e-15 * np.abs(self.products).max()
+        """That of a variance. A remote component makes it large."""
         for _ in range(REFIT_STEPS):  # The others first close the gap.
             table = self._normals(self.products @ self.parents.T).coefficients.T @ self.products
             rest, self.parents = normalise(table, 0), table * self.weights
@@ -130,11 +134,12 @@ class PartialEM:
         if self.correlated:
             variances, axes = np.linalg.eigh(covariances.T)
             maps = (axes.mT @ maps.T).T
-        variances, (a, b) = np.maximum(variances.T + added, NARROWEST**2), self.pairs
+        have_spread, (a, b) = variances.min(1) > self.rounding, self.pairs
+        variances = np.maximum(variances.T + added, max(NARROWEST**2, 300 * self.rounding))
         coefficients = ((maps / variances)[a] * maps[b]).sum(1) / -(1.0 + (a == b))[:, None]
         weights = np.minimum(sums[0] / self.total, 1 - 1e-9)
         coefficients[0] += np.log(weights / np.sqrt(variances.prod(0)) + 1e-300)
-        return _Normals(weights, coefficients, variances)
+        return _Normals(weights, coefficients, variances, have_spread)
 
     def _sums(self, shares: np.ndarray) -> np.ndarray:
         return self.products @ (shares * self.weights).T
@@ -208,9 +213,9 @@ class PartialEM:
         return chance_gain(log_tries, self.n_parameters) * self.total / len(self.weights)
 
     def _have_rows(self, normals: _Normals) -> np.ndarray:
-        """Whether each has more than it takes to determine its parameters."""
+        """Whether each has more than it takes to determine its parameters, and not all tied."""
         n_needed = 1 + (len(normals.variances) if self.correlated else self.n_slopes)
-        return normals.weights * len(self.weights) > n_needed + 0.5
+        return normals.have_spread & (normals.weights * len(self.weights) > n_needed + 0.5)
 
     def _shares(self, normals: _Normals) -> np.ndarray:
         odds = np.exp((self._log_odds(normals).T @ self.with_rest).clip(-SURE, SURE))
