@@ -141,11 +141,23 @@ class Newton:
             axes = identity + (axes - identity).multiply(~flat[:, None])
             steps = np.where(flat, own_steps, steps)
         sheared &= ~flat & (kept >= WEAK)
+        if sheared.any():
+            sheared &= self._has_curvature(ShearedQ(q, u, axes), u, grad, steps)
         if not sheared.any():
             return plain
         axes = identity + (axes - identity).multiply(sheared[:, None])
         steps = np.asarray(np.where(sheared, steps, own_steps))
         return replace(plain, shear=(axes.tocsr(), steps))
+
+    def _has_curvature(
+        self, view: ShearedQ, u: np.ndarray, grad: np.ndarray, steps: np.ndarray
+    ) -> np.ndarray:
+        """Whether that along each axis holds at a shorter step, as mere rounding does not."""
+        far, near = (self.hessians(view, u, view.along(grad), steps / n, 1)[0] for n in (1, 3))
+        holds = np.zeros(len(steps), bool)
+        for block, (a,), (b,) in zip(self.blocks, near, far):
+            holds[block] = np.isclose(a.diagonal(0, -2, -1), b.diagonal(0, -2, -1), 0.1, 0)
+        return holds
 
     @cached_property
     def _shapes(self) -> list[tuple[int, ...]]:

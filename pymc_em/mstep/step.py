@@ -9,7 +9,7 @@ import numpy as np
 from pymc_em.model.types.space import TransformKind
 from pymc_em.mstep.closed_forms import ClosedForm, Counts
 from pymc_em.mstep.forms import choose_updates
-from pymc_em.mstep.newton import Newton
+from pymc_em.mstep.newton import FD_STEP_IN_SE, Newton
 from pymc_em.mstep.penalized_q import PenalizedQ, QValue, finite
 
 NEGLIGIBLE = 1e-9
@@ -112,6 +112,12 @@ class MStep:
         if self.newton:
             steps = np.where(self.newton.has_units, self.newton.fd_steps, steps)
         return np.where(self.space.unitless, RESOLUTION, steps)
+
+    def spreads(self, u: np.ndarray, n_rows: int) -> np.ndarray:
+        """For each coordinate near `u` that has units, about its standard error from one row."""
+        steps = self.resolution(u)
+        by_newton = self.newton.has_units if self.newton else False
+        return np.where(by_newton, steps / FD_STEP_IN_SE * n_rows**0.5, steps / RESOLUTION)
 
     def sweep(self, q: PenalizedQ, u: np.ndarray, here: QValue) -> tuple[np.ndarray, QValue]:
         """Apply each update once. `here` is the penalised Q at `u`."""

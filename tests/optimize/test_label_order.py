@@ -223,3 +223,14 @@ def test_known_weights_go_to_the_clusters_that_they_suit_on_every_seed():
     assert [plain.scalar(plain.fit(model, random_seed=seed)) for seed in range(4)] == pytest.approx(
         [best] * 4
     )
+
+
+@pytest.mark.parametrize("offset", [1e3, 1e6])
+def test_states_that_differ_are_not_traded_far_from_the_origin(offset):
+    rng, w = np.random.default_rng(3), np.array([0.4, 0.3, 0.2, 0.1])
+    means = offset + np.array([12.0, 8, 4, 0])
+    y = rng.normal(rng.choice(means, 500, p=w))
+    with pm.Model() as model:
+        pm.NormalMixture("y", w, pm.Flat("mu", shape=4), pm.HalfFlat("sigma"), observed=y)
+    idata = pymc_em.fit(model, objective="mle", random_seed=0, progressbar=False)
+    np.testing.assert_allclose(idata.posterior["mu"].values.ravel(), means, rtol=0, atol=0.5)

@@ -113,3 +113,23 @@ def test_infinite_coefficients_of_ordinal_classes_are_named_and_count(seed):
     n_infinite = np.sum(np.abs(plain.estimate(idata)["eta"]) > 12)
     assert idata.optimizer_result["message"].item().count("eta[") == n_infinite
     assert plain.scalar(idata, "n_params") == 18
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_softmax_without_a_baseline_on_raw_years_fits_as_on_centred_ones(seed, gated):
+    rng = np.random.default_rng(seed)
+    years = rng.integers(1995, 2021, 500) * 1.0
+    z = (np.outer(years - 2008, [-1, 0, 1]) / 8 + rng.gumbel(size=(500, 3))).argmax(1)
+    y, fits = rng.normal(3.0 * z, 0.8), []
+    for origin in (0, 2008):
+        x = np.vander(years - origin, 3 - gated)
+        with pm.Model() as model:
+            p = pm.math.softmax(x @ pm.Normal("b", 0, 100, shape=(3 - gated, 3)), axis=1)
+            if gated:
+                pm.NormalMixture("y", p, pm.Flat("mu", shape=3), pm.HalfFlat("sigma"), observed=y)
+            else:
+                pm.Categorical("y", p, observed=z)
+        fits.append([plain.scalar(idata := plain.fit(model)), plain.scalar(idata, "n_params")])
+    np.testing.assert_allclose(fits[0], [fits[1][0], 8 if gated else 6], rtol=0, atol=1e-4)

@@ -16,7 +16,6 @@ from scipy.spatial import KDTree
 
 from pymc_em.model.types.ranges import parts_of
 from pymc_em.model.types.space import ParameterSpace, TransformKind
-from pymc_em.mstep.newton import FD_STEP_IN_SE
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.labels.components import ComponentSet
 
@@ -160,10 +159,12 @@ class _Probe:
             for v in objective.problem.labels
         }
         self.before = self._gradients(np.arange(component_set.n_states))
-        # A coefficient that pooling leaves at zero must still move enough for the data to notice.
-        newton, n_sites = objective.m_step.newton, sum(label.size for label in component_set.labels)
-        reach = newton.fd_steps / FD_STEP_IN_SE * np.sqrt(n_sites) if newton else 0
-        size = np.where(space.scale == TransformKind.IDENTITY, np.abs(pooled) + reach, 1)
+        # A move must be on the data's own scale. Further out, some states would have no rows, and
+        # any trade among those would keep the likelihood.
+        n_sites = sum(label.size for label in component_set.labels)
+        size = np.where(
+            space.scale == TransformKind.IDENTITY, objective.m_step.spreads(pooled, n_sites), 1
+        )
         self.u = pooled + rng.uniform(0.01, 0.1, space.size) * size
         """A point that every trade moves."""
         self.log_likelihood = self._log_likelihood(self.u)

@@ -10,6 +10,7 @@ import numpy as np
 from pymc_em.estep.contract import Posterior
 from pymc_em.model.types.space import TransformKind
 from pymc_em.mstep.newton import FD_STEP_IN_SE
+from pymc_em.mstep.shear import times
 from pymc_em.optimize.labels.components import ComponentSet
 from pymc_em.optimize.labels.labelling import Labelling
 from pymc_em.optimize.objective import START_MARGIN
@@ -162,4 +163,10 @@ class Initializer:
         self.n_made += count
         if objective.problem.effects:
             return effects.scattered(objective, self.base_point, spread[:, 0], self.rng)
-        return objective.off_boundary(u + spread * size * self.rng.normal(size=(count, len(u))))
+        draws, newton = spread * self.rng.normal(size=(count, len(u))), objective.m_step.newton
+        if not (newton and newton.shear):
+            return objective.off_boundary(u + size * draws)
+        # The coefficients of raw years are huge, and cancel only along these axes.
+        axes, steps = newton.shear
+        size = np.fmin(size, np.where(plain, steps / FD_STEP_IN_SE * objective.work**0.5, np.inf))
+        return objective.off_boundary(u + times(size * draws, axes))
