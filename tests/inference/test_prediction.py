@@ -431,7 +431,7 @@ def test_a_mean_and_a_spread_for_each_group():
     for row, found in zip(y, pymc_em.predict(idata, model=model)["y_sd"].values):
         weights = special.softmax(prior + sum(stats.norm.logpdf(v, b, np.exp(log_s)) for v in row))
         variance = np.sum(weights * (b**2 + np.exp(2 * log_s))) - np.sum(weights * b) ** 2
-        np.testing.assert_allclose(found, np.sqrt(variance), 5e-3)
+        np.testing.assert_allclose(found, np.sqrt(variance), 1e-3)
 
 
 def test_an_observed_parent_is_predicted_from_its_given_child():

@@ -16,7 +16,7 @@ from pymc_em.estep.quadrature.modes import find_peaks, log_claim, prior_frames
 from pymc_em.model.problem import Problem
 
 N_ALONG_A_LINE, N_POINTS = 128, 2048
-FIBONACCI = 2584, 1597
+FIBONACCI = 4181, 2584
 DEGREES = 6
 """Of the Student distribution that spreads the points, whose tails must cover the posterior's."""
 
@@ -36,7 +36,7 @@ def _even(sizes: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray]:
     if sizes[2] == 2:  # Unlike a grid, this lattice repeats no value of either coordinate.
         count, stride = FIBONACCI
         lattice = (np.arange(count)[:, None] * [1, stride] + 0.5) / count % 1
-        box = 3.2 * (2 * lattice - 1)[None, :, None]
+        box = 4.1 * (2 * lattice - 1)[None, :, None]
         return 1.5 * np.sinh(box), np.log(np.cosh(box)).sum(-1)
     levels = qmc.Sobol(sizes[2], rng=0).random(N_POINTS // 2)
     return student(stdtrit(DEGREES, np.r_[levels, 1 - levels])[None, :, None])
