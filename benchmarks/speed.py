@@ -23,7 +23,7 @@ from threadpoolctl import threadpool_limits
 from workloads import Workload
 
 import pymc_em
-from pymc_em.compute.threads import in_threads, using_threads
+from pymc_em.compute.threads import using_threads
 
 PEER_ITERATIONS = 5
 OUR_ITERATIONS = 41
@@ -165,16 +165,6 @@ def first(rows: float) -> Iterator[Result]:
 
 
 def threads(rows: float) -> Iterator[Result]:
-    """The first line shows what the machine's second core can give."""
-    square = np.ones((500, 500))
-
-    def products() -> float:
-        in_threads(lambda _: square @ square, range(8))
-        return np.nan
-
-    calls = [using_threads(n)(products) for n in (2, 1)]
-    times = in_turns(calls, 6, 5, time.perf_counter)
-    yield Result("Matrix products alone, two threads", "one thread", *times)
     for name, n in (("w1", 1e6), ("w2", 2e5), ("w3", 2e5)):
         work = getattr(workloads, name)(int(n * rows))
         call = score(work)
@@ -198,7 +188,8 @@ def limits(rows: float) -> Iterator[Result]:
     yield Result("W2 iteration", "its flops at BLAS's rate", iteration(work), (seconds, np.nan))
     work = workloads.w3(int(2e5 * rows))
     theirs = peers.hand_written_classes(work, PEER_ITERATIONS)
-    yield Result("W3 iteration", "a hand-written loop", iteration(work), theirs)
+    seconds, logps = per_iteration(plain_fit(work), 401, 4)  # Fewer are lost in the set-up.
+    yield Result("W3 iteration", "a hand-written loop", (seconds, logps[PEER_ITERATIONS]), theirs)
 
 
 def tiny(rows: float) -> Iterator[Result]:

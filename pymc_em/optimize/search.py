@@ -19,7 +19,7 @@ from pymc_em.optimize.result import SearchResult, finalize
 from pymc_em.optimize.solvers.em import AcceleratedEM
 from pymc_em.optimize.solvers.run import Run, Status
 from pymc_em.optimize.stochastic.search import stochastic_search
-from pymc_em.optimize.thresholds import MOST_FINALISTS
+from pymc_em.optimize.thresholds import FIRST_ROUND, MOST_FINALISTS
 from pymc_em.settings import MAX_ITER, TOL, SearchOptions
 
 
@@ -112,16 +112,26 @@ def _fill(
 
 
 def _climb_finalists(coreset_runs: MultiStart, full_runs: MultiStart) -> None:
-    """The best may rest on a few heavy units and collapse on all rows. Then others follow."""
+    """The best may rest on a few heavy units and collapse on all rows. Then others follow.
+
+    Moves find such clumps without end, so the optima of the first starts come last in any case.
+    """
     shorter = np.sqrt(full_runs.objective.weight_scale / coreset_runs.objective.weight_scale)
     tried: list[Run] = []
-    while len(tried) < 3 * MOST_FINALISTS and (finalists := choose_finalists(coreset_runs, tried)):
-        for run in finalists:
-            run.axes = None if run.axes is None else shorter * run.axes
-        origins, tried = [run.origin for run in finalists], tried + finalists
-        full_runs.enter(np.stack([run.u for run in finalists]), origins, finalists)
-        if full_runs.best or _cut_short(full_runs):
-            return
+
+    def have_failed(among: list[Run]) -> bool:
+        if finalists := choose_finalists(coreset_runs, among, tried):
+            for run in finalists:
+                run.axes = None if run.axes is None else shorter * run.axes
+            tried.extend(finalists)
+            origins = [run.origin for run in finalists]
+            full_runs.enter(np.stack([run.u for run in finalists]), origins, finalists)
+        return bool(finalists) and not (full_runs.best or _cut_short(full_runs))
+
+    if have_failed(coreset_runs.runs):
+        while len(tried) < 3 * MOST_FINALISTS and have_failed(coreset_runs.runs):
+            pass
+        have_failed(coreset_runs.runs[:FIRST_ROUND])
 
 
 def _cut_short(multistart: MultiStart) -> bool:

@@ -230,3 +230,13 @@ def test_a_sparse_dirichlet_splits_no_component_that_it_has_emptied():
     for seed in range(6):
         w = estimate(fit(normal_mixture(y, 6, 0.1), objective="map", random_seed=seed))["w"]
         assert np.count_nonzero(w) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 6])
+def test_clumps_of_a_coreset_s_heavy_units_do_not_oust_its_broad_optima(monkeypatch, seed):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):  # The benchmark sets these.
+        monkeypatch.setenv(name, "1")
+    model, _, peer = import_module("wide").covariances(quick=True)
+    assert scalar(fit(model, random_seed=seed)) > peer()[1]

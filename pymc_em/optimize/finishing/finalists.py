@@ -7,11 +7,11 @@ from pymc_em.optimize.solvers.run import Run
 from pymc_em.optimize.thresholds import MOST_FINALISTS
 
 
-def choose_finalists(coreset_runs: MultiStart, tried: list[Run]) -> list[Run]:
+def choose_finalists(coreset_runs: MultiStart, among: list[Run], tried: list[Run]) -> list[Run]:
     """One run for each of the best proper optima not yet `tried`, which the coreset cannot rank."""
     margin = coreset_runs.noise
     finalists: list[Run] = []
-    for run in sorted(coreset_runs.runs, key=coreset_runs.score, reverse=True):
+    for run in sorted(among, key=coreset_runs.score, reverse=True):
         lags = finalists and coreset_runs.score(run) < coreset_runs.score(finalists[0]) - margin
         if lags or len(finalists) == MOST_FINALISTS:
             break
