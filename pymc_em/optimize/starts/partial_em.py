@@ -24,7 +24,8 @@ STAGES = (1, 2, 2)
 N_KEPT = 30
 """At least so many narrow and wide ones go on, and end beside those of earlier searches."""
 LAST_STEPS = (4, 10)
-"""They are proposed after each. One that goes on narrowing here may stop once the others move."""
+"""They are proposed after each. One that goes on narrowing here may stop once the others move.
+A mean and a spread need only the first."""
 REFIT_STEPS = 6
 ALIKE, CONVERGING = 0.96, 0.8
 """Two components' shares of the sites with such a cosine are taken to be the same, or to end so."""
@@ -181,7 +182,7 @@ class PartialEM:
         shares = self._shares(normals)
         kept = [own[distinct(shares[own], alike=CONVERGING)[:N_KEPT]] for own in normals.kinds()]
         sums, found = np.hstack([sums[:, np.concatenate(kept)], self._sums(known)]), []
-        for n_steps in LAST_STEPS:
+        for n_steps in LAST_STEPS[: self.n_parameters - 1]:
             gains, normals, sums = self._climbed(sums, n_steps)
             is_real = (gains > self._chance(normals)) & self._have_rows(normals)
             proper = np.flatnonzero(is_real | ~normals.are_narrow)
