@@ -240,3 +240,18 @@ def test_clumps_of_a_coreset_s_heavy_units_do_not_oust_its_broad_optima(monkeypa
         monkeypatch.setenv(name, "1")
     model, _, peer = import_module("wide").covariances(quick=True)
     assert scalar(fit(model, random_seed=seed)) > peer()[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2])
+def test_correlated_slopes_on_calendar_years_reach_the_likelihood_of_centred_ones(seed):
+    rng, steps, found = np.random.default_rng(seed), np.arange(8) - 3.5, []
+    lines = rng.normal([10, 0.5], [2, 0.4], (30, 2))
+    y = rng.normal(lines[:, :1] + lines[:, 1:] * steps, 0.8)
+    for years in (steps, steps + 2013.5):
+        with pm.Model() as model:
+            chol = pm.LKJCholeskyCov("L", n=2, eta=1, sd_dist=pm.HalfCauchy.dist(100))[0]
+            own = pm.Flat("b", shape=2) + pm.MvNormal("u", np.zeros(2), chol=chol, shape=(30, 2))
+            pm.Normal("y", own[:, :1] + own[:, 1:] * years, pm.HalfFlat("sigma"), observed=y)
+        found.append(scalar(fit(model)))
+    assert found[1] == pytest.approx(found[0], abs=1e-3)

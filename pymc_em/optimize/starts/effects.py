@@ -27,6 +27,8 @@ LARGE_SITE = 1000
 """Effects with this many rows each soak up any offset, so EM's steps seem to have arrived."""
 PLAIN_STEPS = 2
 SCALE_SPREAD = 1.0
+VAST = 18.0
+"""In the logarithm of a scale."""
 LOADING = 0.4
 """The size of a random loading, as a share of the noise."""
 
@@ -93,7 +95,21 @@ def scattered(
     plain = space.scale == TransformKind.IDENTITY
     size = np.where(plain, np.abs(base_point) * ~objective.locations / 2, 1)
     u = _with_loadings(objective, u, rng) + spread[:, None] * size * rng.normal(size=u.shape)
+    if len(u) > 1 and objective.marginal.traits.method == "gaussian" and objective.m_step.triangles:
+        u[-1] = _unpooled(objective, base_point)
     return objective.off_boundary(u)
+
+
+def _unpooled(objective: EMObjective, u: np.ndarray) -> np.ndarray:
+    """EM's steps from a vast covariance, which give that of each group's own estimates.
+
+    Unlike a diagonal start, this does not depend on the origin of a slope's covariate.
+    """
+    entries, u = np.concatenate(objective.m_step.triangles, None), u.copy()
+    u[entries] += VAST * (objective.space.scale[entries] == TransformKind.LOG)
+    for _ in range(PLAIN_STEPS):
+        u = objective.start_from({}, u[None])[0]
+    return u
 
 
 def refined(
