@@ -47,8 +47,9 @@ def _rank(matrix: np.ndarray) -> int:
 
 def _planes(layout: Layout, names: list[str], size: int) -> Iterator[tuple[np.ndarray, ...]]:
     """The places in `x` of each two columns of any loadings on `size` factors."""
-    sets, shared = [], []
-    for places in map(layout.places.__getitem__, names):
+    sets, shared, places_of = [], [], layout.places
+    for name in names:
+        places = places_of[name]
         for axis in np.flatnonzero(np.equal(places.shape, size)):
             by_factor = np.moveaxis(places, axis, 0)
             shared.append(by_factor.reshape(size, -1))

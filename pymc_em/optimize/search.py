@@ -119,19 +119,22 @@ def _climb_finalists(coreset_runs: MultiStart, full_runs: MultiStart) -> None:
     shorter = np.sqrt(full_runs.objective.weight_scale / coreset_runs.objective.weight_scale)
     tried: list[Run] = []
 
-    def have_failed(among: list[Run]) -> bool:
-        if finalists := choose_finalists(coreset_runs, among, tried):
-            for run in finalists:
-                run.axes = None if run.axes is None else shorter * run.axes
-            tried.extend(finalists)
-            origins = [run.origin for run in finalists]
-            full_runs.enter(np.stack([run.u for run in finalists]), origins, finalists)
-        return bool(finalists) and not (full_runs.best or _cut_short(full_runs))
+    def climb(among: list[Run]) -> bool:
+        """Climb the next finalists, and say whether more are needed."""
+        if not (finalists := choose_finalists(coreset_runs, among, tried)):
+            return False
+        for run in finalists:
+            run.axes = None if run.axes is None else shorter * run.axes
+        tried.extend(finalists)
+        origins = [run.origin for run in finalists]
+        full_runs.enter(np.stack([run.u for run in finalists]), origins, finalists)
+        return not (full_runs.best or _cut_short(full_runs))
 
-    if have_failed(coreset_runs.runs):
-        while len(tried) < 3 * MOST_FINALISTS and have_failed(coreset_runs.runs):
-            pass
-        have_failed(coreset_runs.runs[:FIRST_ROUND])
+    if not (needs_more := climb(coreset_runs.runs)):
+        return
+    while needs_more and len(tried) < 3 * MOST_FINALISTS:
+        needs_more = climb(coreset_runs.runs)
+    climb(coreset_runs.runs[:FIRST_ROUND])
 
 
 def _cut_short(multistart: MultiStart) -> bool:

@@ -82,14 +82,13 @@ class SplitMerge:
         """
         states = np.argsort(self.loss)[:3].tolist() if self.spare is None else [self.spare]
         options = [self.without(state) for state in states]
-        if len(self.states) > 2 and self.spare is None:
+        if may_merge := len(self.states) > 2 and self.spare is None:
             pairs = combinations(np.argsort(self.mass).tolist(), 2)
             lighter, heir = min(pairs, key=self._by_ward.__getitem__)
             states, options = [*states, lighter], [*options, self._merged(lighter, heir)]
         logps = self.initializer.logps([self.start("merge", r) for r in options])
-        if (best := int(logps.argmax())) == 3 and logps[3] > logps[
-            :3
-        ].max() + self.initializer.objective.weight_scale:
+        best, nat = int(logps.argmax()), self.initializer.objective.weight_scale
+        if may_merge and logps[-1] > logps[:-1].max() + nat:
             self._heirs[lighter], self.loss[lighter] = heir, 0
         return states[best], logps[best]
 
