@@ -15,7 +15,7 @@ import scipy.sparse
 
 from pymc_em.mstep.inverses import inverse_root, off_saddle
 from pymc_em.mstep.penalized_q import PenalizedQ, QValue, finite
-from pymc_em.mstep.shear import WEAK, ShearedQ, conjugation, times
+from pymc_em.mstep.shear import WEAK, ShearedQ, conjugation, is_curved, times
 
 FD_STEP_IN_SE = 1e-2
 """In standard errors: small against the curvature's change, and large against rounding."""
@@ -141,23 +141,13 @@ class Newton:
             axes = identity + (axes - identity).multiply(~flat[:, None])
             steps = np.where(flat, own_steps, steps)
         sheared &= ~flat & (kept >= WEAK)
-        if sheared.any():
-            sheared &= self._has_curvature(ShearedQ(q, u, axes), u, grad, steps)
+        for at in np.flatnonzero(sheared):
+            sheared[at] = is_curved(q, u, steps[at] / FD_STEP_IN_SE * axes[[at]].toarray())
         if not sheared.any():
             return plain
         axes = identity + (axes - identity).multiply(sheared[:, None])
         steps = np.asarray(np.where(sheared, steps, own_steps))
         return replace(plain, shear=(axes.tocsr(), steps))
-
-    def _has_curvature(
-        self, view: ShearedQ, u: np.ndarray, grad: np.ndarray, steps: np.ndarray
-    ) -> np.ndarray:
-        """Whether that along each axis holds at a shorter step, as mere rounding does not."""
-        far, near = (self.hessians(view, u, view.along(grad), steps / n, 1)[0] for n in (1, 3))
-        holds = np.zeros(len(steps), bool)
-        for block, (a,), (b,) in zip(self.blocks, near, far):
-            holds[block] = np.isclose(a.diagonal(0, -2, -1), b.diagonal(0, -2, -1), 0.1, 0)
-        return holds
 
     @cached_property
     def _shapes(self) -> list[tuple[int, ...]]:

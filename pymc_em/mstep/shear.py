@@ -44,6 +44,12 @@ def times(values: np.ndarray, matrix: scipy.sparse.sparray) -> np.ndarray:
     return (values.reshape(-1, values.shape[-1]) @ matrix).reshape(values.shape)
 
 
+def is_curved(q: PenalizedQ, u: np.ndarray, axis: np.ndarray) -> bool:
+    """Whether Q's values bend along one standard error, as its gradients said that they would."""
+    below, here, above = q(u + np.multiply.outer([-0.3, 0, 0.3], axis)).value[:, 0]
+    return bool(abs(2 * here - below - above) > 0.1 * 0.3**2)
+
+
 def conjugation(
     blocks: tuple[np.ndarray, ...],
     hessians: list[np.ndarray],

@@ -1,7 +1,7 @@
 """An objective with the M-step that suits it."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.special import softmax
@@ -11,6 +11,8 @@ from pymc_em.model.properties.cholesky import find_cholesky_factors
 from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.types.ranges import parts_of
 from pymc_em.model.types.space import ParameterSpace
+from pymc_em.mstep.newton import FD_STEP_IN_SE
+from pymc_em.mstep.shear import times
 from pymc_em.mstep.step import MStep
 from pymc_em.optimize.objective import Objective
 from pymc_em.optimize.pooling import pooled_fit, possible_point, start_q
@@ -35,7 +37,7 @@ class EMObjective(Objective):
         typical = possible_point(objective)
         free, held = start_q(objective, typical, {})
         u = pooled_fit(choose(free, typical[0]), held, typical, objective.weight_scale)
-        u = objective.off_boundary(u)
+        u = objective.off_boundary(u, held)
         # Under even labels the links of ``a - d`` and ``a + d`` would cancel, and be missed.
         uneven = {
             v.name: np.broadcast_to(
@@ -45,6 +47,12 @@ class EMObjective(Objective):
         }
         return _joined(objective, choose(start_q(objective, u, uneven)[0], u[0]), u[0], objective)
 
+    @cached_property
+    def start_limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """They take in the pooled fit."""
+        low, high = super().start_limits
+        return np.minimum(low, self.pooled), np.maximum(high, self.pooled)
+
     def extended_to(self, other: Objective) -> "EMObjective":
         """Another objective in the same space, with this one's M-step."""
         return _joined(other, self.m_step, self.pooled, self.guide)
@@ -53,14 +61,24 @@ class EMObjective(Objective):
         """`in_space`, with an M-step for that space."""
         return EMObjective.prepare(self.guide.in_space(space)).extended_to(self.in_space(space))
 
+    def random_moves(self, sizes: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """The `draws` (start, coordinate) times about these `sizes`."""
+        if not ((newton := self.m_step.newton) and newton.shear):
+            return sizes * draws
+        # The coefficients of raw years are huge, and cancel only along these axes.
+        axes, steps = newton.shear
+        of_one_row = np.where(newton.has_units, steps / FD_STEP_IN_SE * self.work**0.5, np.inf)
+        return times(np.fmin(sizes, of_one_row) * draws, axes)
+
     def start_from(self, responsibilities: Responsibilities, u: np.ndarray) -> np.ndarray:
         """The M-step from each `u`, with the labels' probabilities taken as given."""
         u = self.off_boundary(u)
         for batch in parts_of(len(u), self.batch_size):
             own = {name: p[batch] for name, p in responsibilities.items()}
             q = start_q(self, u[batch], own)[1]
-            u[batch] = self.m_step.maximise(q, u[batch], self.weight_scale, most_sweeps=8)
-        return self.off_boundary(u)
+            found = self.m_step.maximise(q, u[batch], self.weight_scale, most_sweeps=8)
+            u[batch] = self.off_boundary(found, q)
+        return u
 
 
 def _joined(plain: Objective, m_step: MStep, pooled: np.ndarray, guide: Objective) -> EMObjective:

@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_em.model.types.space import TransformKind
 from pymc_em.optimize.context import SearchContext
-from pymc_em.optimize.degeneracy.infinite import infinite_estimates
+from pymc_em.optimize.degeneracy.infinite import find_infinite
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.information import measure_information
 from pymc_em.optimize.labels.components import probe_point
@@ -68,13 +68,31 @@ def _count_ridges(likelihood: EMObjective, run: Run, unread: np.ndarray, start: 
     held = (run.limits != 0) | (boundary.distance(space, run.u) < boundary.NEAR)
     # A scale of zero hides the parameters that it multiplies, which still count.
     inside = np.where(space.scale == TransformKind.LOG, start + INSIDE * run.limits, run.u)
-    u = np.where(held, likelihood.off_boundary(inside), run.u)
-    held |= np.isin(space.places, infinite_estimates(likelihood, run.points[-1]))
-    free = np.flatnonzero(~(held | unread | space.references(u)))
-    local = LocalObjective(likelihood, u)
+    q = likelihood.evaluate(run.points[-1][None]).q
+    u = np.where(held, likelihood.off_boundary(inside[None], q)[0], run.u)
+    infinite, inner = find_infinite(likelihood, run.points[-1])
+    infinite = np.isin(space.places, infinite)
+    count = _flat_at_optimum(likelihood, u, held | infinite, unread)
+    if not infinite.any():
+        return count
+    # A straight ridge may run through those too, as that of logits without a baseline does.
+    local = LocalObjective(likelihood, np.where(infinite, space.unconstrain(inner), u))
+    return max(count, len(measure_information(local, *_measured(local, held | unread)).flat))
+
+
+def _measured(local: LocalObjective, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The other coordinates that matter here, and their standard errors given the latents."""
+    free = np.flatnonzero(~(held | local.space.references(local.u)))
     spreads = local.spreads(free)
     matters = np.abs(local.falls(local.along(free, spreads))).max(0) > LEVEL
-    free, spreads = free[matters], spreads[matters]
+    return free[matters], spreads[matters]
+
+
+def _flat_at_optimum(
+    likelihood: EMObjective, u: np.ndarray, held: np.ndarray, unread: np.ndarray
+) -> int:
+    space, local = likelihood.space, LocalObjective(likelihood, u)
+    free, spreads = _measured(local, held | unread)
     found, top = measure_information(local, free, spreads), run_at(likelihood, u)
     # Off the optimum, where a prior or a held value puts it, a curved ridge is not flat.
     axes = found.axes / np.maximum(found.lengths(found.axes) / 10, 1)[:, None]

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_em.model.types.space import TransformKind
 from pymc_em.optimize.certificate import certify
 from pymc_em.optimize.context import SearchContext
 from pymc_em.optimize.degeneracy.diagnosis import Diagnosis, diagnose
@@ -273,9 +272,9 @@ class MultiStart:
     def _diverging(self, runs: list[Run], starts: np.ndarray) -> list[int]:
         if not (going := [start for start in starts if runs[start].status == Status.RUNNING]):
             return []
-        logs, context = self.objective.space.where[TransformKind.LOG], self.context
+        scales, context = self.objective.scales, self.context
         u, grads = np.array([(runs[s].u, runs[s].grad) for s in going]).swapaxes(0, 1)
-        pulls, falls = grads[:, logs], (u - context.base_point)[:, logs]
+        pulls, falls = grads[:, scales], (u - context.base_point)[:, scales]
         if not context.fault_in_data:
             pulls = np.where((np.abs(falls) > self._shrunk) & (pulls * falls > 0), pulls, 0)
         pulls = np.abs(pulls).max(1, initial=0) / self.objective.weight_scale

@@ -12,7 +12,7 @@ from pymc_em.estep.contract import MakeMarginal, Marginal
 from pymc_em.model.model_graph import ModelGraph
 from pymc_em.model.parameters.prior import Prior
 from pymc_em.model.problem import Problem
-from pymc_em.model.properties.coordinates import find_locations, find_log_scales
+from pymc_em.model.properties.coordinates import find_locations, find_log_scales, find_scales
 from pymc_em.model.properties.smoothness import Smoothness, find_smoothness, may_kink
 from pymc_em.model.types.ranges import parts_of
 from pymc_em.model.types.space import ParameterSpace, TransformKind
@@ -90,6 +90,10 @@ class Objective:
         return bool(self.smoothness.jumps) or may_kink(graphs, values)
 
     @cached_property
+    def scales(self) -> np.ndarray:
+        return find_scales(self.space, self.problem.terms)
+
+    @cached_property
     def log_scales(self) -> np.ndarray:
         return find_log_scales(self.space, [term for term in self.problem.terms if term.effects])
 
@@ -151,13 +155,27 @@ class Objective:
         model_graph = replace(self.model_graph, space=space)
         return Objective(model_graph, self.marginal, self.make_marginal, self.weight_scale)
 
-    def off_boundary(self, u: np.ndarray) -> np.ndarray:
-        """The nearest point from which EM can still move every probability."""
-        u, where = self.space.bounded(u), self.space.where
-        logits, simplex = where[TransformKind.LOGIT], where[TransformKind.SIMPLEX]
-        u[..., logits] = np.clip(u[..., logits], -START_MARGIN, START_MARGIN)
-        u[..., simplex] = np.maximum(u[..., simplex], -max(START_MARGIN, np.log(self.work)))
-        return u
+    def off_boundary(self, u: np.ndarray, q: PenalizedQ | None = None) -> np.ndarray:
+        """The nearest point from which EM can still move every probability.
+
+        A value stays if `q` pulls it back far harder than one trial at each site could: it is then
+        small by nature, as the rate of a rare event is, or a scale under a wide uniform prior.
+        """
+        u = self.space.bounded(u)
+        inside = np.clip(u, *self.start_limits)
+        if q is None or np.array_equal(inside, u):
+            return inside
+        n_sites = max((self.problem.site_weights(v).sum() for v in self.problem.labels), default=0)
+        least = 2 * np.exp(-START_MARGIN) * max(n_sites, self.problem.units.weights.sum())
+        return np.where(q(inside).gradient * np.sign(u - inside) > least, u, inside)
+
+    @cached_property
+    def start_limits(self) -> tuple[np.ndarray, np.ndarray]:
+        (low, high), where = np.outer([-np.inf, np.inf], np.ones(self.space.size)), self.space.where
+        low[where[TransformKind.LOGIT]] = -START_MARGIN
+        high[where[TransformKind.LOGIT]] = START_MARGIN
+        low[where[TransformKind.SIMPLEX]] = -max(START_MARGIN, np.log(self.work))
+        return low, high
 
 
 def _rough(make_marginal: MakeMarginal, problem: Problem) -> Marginal:

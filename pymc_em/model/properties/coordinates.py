@@ -1,27 +1,61 @@
-"""Which coordinates of `u` act as locations, and which as the logarithms of scales."""
+"""Which coordinates of `u` act as locations, which as scales, and which as their logarithms."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import pytensor.scalar as ps
-from pytensor.graph.traversal import ancestors
+from pytensor.graph import Variable
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.scalar.math import Softplus
 
 from pymc_em.graph.freeze import free_inputs
 from pymc_em.graph.stable import operands
 from pymc_em.model.properties.quadratic import curvature_inputs
 from pymc_em.model.types.space import ParameterSpace, TransformKind
-from pymc_em.model.types.term import Term
+from pymc_em.model.types.term import Term, TermGraph, for_each_graph
 
 
 def find_log_scales(space: ParameterSpace, terms: Sequence[Term]) -> np.ndarray:
     """Whether each coordinate is a logarithm: ours, or one that the model itself exponentiates."""
     graphs, flags = [term.graph.logp for term in terms], np.zeros(space.size, bool)
-    exponents = {v for power in ancestors(graphs) for v in operands(power, ps.Exp) or ()}
+    exponents = {
+        v for power in ancestors(graphs) for v in operands(power, (ps.Exp, Softplus)) or ()
+    }
     for exponent in exponents:
         roots = free_inputs([exponent])
         for name, parameter in space.layout.parameters.items():
             flags[space.blocks[name]] |= roots == {parameter.value}
     return (space.scale == TransformKind.LOG) | flags & (space.scale == TransformKind.IDENTITY)
+
+
+def find_scales(space: ParameterSpace, terms: Sequence[Term]) -> np.ndarray:
+    """Whether each coordinate may narrow a density without bound, whatever its transform."""
+    flags = space.scale == TransformKind.LOG
+    for term in terms:
+        if term.continuous or (term.effects and term.kind != "data"):
+            for name in _divisors(term.graph):
+                flags[space.blocks[name]] = True
+    return flags
+
+
+@for_each_graph
+def _divisors(graph: TermGraph) -> set[str]:
+    """The parameters that reach a divisor or a logarithm without first being added to data."""
+    names = {parameter.value: {parameter.name} for parameter in graph.parameters}
+    data = {v for v in graph.inputs if v not in names and v.dtype.startswith("float")}
+    found: set[str] = set()
+
+    def read(variables: Sequence[Variable]) -> set[str]:
+        return set().union(*(names.get(variable, ()) for variable in variables))
+
+    for node in toposort([graph.logp]):
+        out, inputs = node.outputs[0], node.inputs
+        found |= read(operands(out, ps.Log) or (operands(out, ps.TrueDiv) or [])[1:])
+        if operands(out, (ps.Add, ps.Sub)):
+            inputs = [v for v in inputs if data.intersection(inputs) <= {v}]
+        names.update(dict.fromkeys(node.outputs, read(inputs)))
+        data.update(() if data.isdisjoint(node.inputs) else node.outputs)
+    return found
 
 
 def find_locations(space: ParameterSpace, terms: Sequence[Term]) -> np.ndarray:

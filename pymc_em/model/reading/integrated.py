@@ -15,6 +15,7 @@ from pymc.distributions.continuous import FlatRV, HalfFlatRV
 from pymc.distributions.custom import CustomDistRV
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.basic import UniformRV
 
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.graph.freeze import Freezer
@@ -150,11 +151,13 @@ class _Rule:
         uses = Counter(name for potential in potentials for name in tracer(potential).names)
         parts = {p: tracer.of_frozen(p) for v in potentials for p in summands(tracer.freezer(v))}
         read = read.union(*(flow.compared for flow in parts.values()))
+        uniform = {n for n in self.values if isinstance(self.free[n].rv.owner.op, UniformRV)}
+        read |= {n for n in uniform if parts and self._has_data_for_bounds(n)}
         for logp, flow in parts.items():
             sizes = {n: self.sizes[n] for n in flow.names & self.values.keys()}
             read_elsewhere = [n for n in sizes if n in read or min(uses[n], sizes[n]) > 1]
-            own = [n for n in read_elsewhere if self._is_flat(n) and n not in flow.compared]
-            own = [n for n in own if sizes[n] == max(sizes.values())]
+            own = [n for n in read_elsewhere if self._is_flat(n) or n in uniform]
+            own = [n for n in own if sizes[n] == max(sizes.values()) and n not in flow.compared]
             for name in own:
                 self.densities[name].append(logp)
             if flow.compared and not any(sizes[name] > 1 for name in own):
@@ -164,6 +167,11 @@ class _Rule:
 
     def _is_flat(self, name: str) -> bool:
         return name in self.free and isinstance(self.free[name].rv.owner.op, FlatRV | HalfFlatRV)
+
+    def _has_data_for_bounds(self, name: str) -> bool:
+        """Whether they differ between its values, as those of rounded readings do."""
+        domain = self._domain(name)
+        return not domain.obstacle and bool(np.ptp(domain.low) or np.ptp(domain.high))
 
     def _meeting(self, logp: Variable, value: Variable) -> set[str]:
         return {v.name for v in governors(logp, {value}, set(self.values.values()))}

@@ -93,8 +93,9 @@ class Batch:
             q = start_q(self._at(which), u[which], {})[1]
             found = full.m_step.maximise(q, u[which], 1e-3 * full.weight_scale)
             sound = np.isfinite(q(found).gradient).all(1) & (np.abs(found[:, logs]) < 200).all(1)
-            u[which[sound]] = found[sound]  # The search says so if the others have no spread.
-        return full.off_boundary(u)
+            # The search says so if the others have no spread.
+            u[which[sound]] = self._at(which).off_boundary(found, q)[sound]
+        return u
 
     def start_from(self, numbers: list[int], requests: list[Any]) -> list[np.ndarray]:
         given, points = zip(*requests)

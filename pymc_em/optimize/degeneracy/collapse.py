@@ -168,7 +168,7 @@ def _spurious_peak(
     rows, cells = rows[:: len(rows) // 500 + 1], term.response.reshape(-1, term.n_rows)
     own = np.any([component_set.own.any(0) for component_set in component_sets], 0)
     own &= _read_at(objective, term, node, rows)
-    scales = own[space.places] & (space.scale == TransformKind.LOG)
+    scales = own[space.places] & objective.scales
     if not scales.any():
         return None
     full_covariance = term.draw_size > 1 and own.sum() > 2 * len(cells)

@@ -182,15 +182,20 @@ def _lost_shape(objective: EMObjective, run: Run) -> int | None:
 
 
 def _sunk_scale(objective: EMObjective, run: Run) -> int | None:
-    """Where in `x` lies a scale that has sunk far, with the likelihood still rising."""
-    if run.status == Status.CONVERGED or not any(term.effects for term in objective.problem.terms):
-        return None
-    space, fall = objective.space, run.u - objective.pooled
-    sunk = (
-        objective.log_scales
-        & (np.abs(fall) > SUNK)
-        & (run.grad * np.sign(fall) > 0.4 * objective.weight_scale)
-    )
+    """Where in `x` lies a scale that has sunk far, with the likelihood still rising.
+
+    Without effects the rows show that sooner, unless the transform's last digits stop the scale.
+    """
+    space, fall, least = objective.space, run.u - objective.pooled, 0.4 * objective.weight_scale
+    is_stopped = np.abs(space.bounded(run.u + np.sign(run.grad)) - run.u) < 0.1
+    sunk = objective.scales & space.unitless & is_stopped & (np.abs(run.grad) > least)
+    if any(term.effects for term in objective.problem.terms):
+        is_logarithm = objective.log_scales | objective.scales & space.unitless
+        sunk |= is_logarithm & (np.abs(fall) > SUNK) & (run.grad * np.sign(fall) > least)
+        is_small = np.abs(run.u) < np.exp(-SUNK) * np.abs(objective.pooled)
+        sunk |= objective.scales & is_small & (-run.u * run.grad > least)
+    if run.status == Status.CONVERGED:  # The gradient in a huge shape is mostly rounding.
+        sunk[coordinates_of(space, objective.smoothness.shapes)] = False
     return int(space.places[sunk][0]) if sunk.any() else None
 
 

@@ -39,12 +39,15 @@ def infinite_spreads(objective: EMObjective, x: np.ndarray) -> list[str]:
         return []
     space = objective.space
     u, typical = space.unconstrain(np.stack([x, objective.model_graph.typical]))
-    far = objective.log_scales & (u - typical > FAR)
+    far = objective.log_scales & (np.abs(u - typical) > FAR)
     far[coordinates_of(space, objective.smoothness.shapes)] = False
     # So wide a prior makes each unit's integrand a step, on which no rule quite settles.
-    if not (far.any() and objective.marginal.integration_error(x)):
+    if not (far.any() and (error := objective.marginal.integration_error(x))):
         return []
-    wider = u + far * np.log(FURTHER)
+    for at in np.flatnonzero(far & (u < typical)):  # A precision, or else a spread that vanishes.
+        back = np.where(np.arange(space.size) == at, typical, u)
+        far[at] = objective.marginal.integration_error(space.constrain(back)) < error / 100
+    wider = u + far * np.sign(u - typical) * np.log(FURTHER)
     shifted = np.where((space.scale == TransformKind.IDENTITY) & ~far, FURTHER * u, wider)
     here, *there = objective.logps(np.stack([u, wider, shifted]))
     is_level = max(there) > here - FALL * objective.weight_scale

@@ -66,7 +66,7 @@ class AcceleratedEM:
         self.patience = _patience(objective) if self.accelerate else np.inf
         plain = objective.space.scale == TransformKind.IDENTITY
         self._longest = np.where(plain, np.inf, LONGEST_STEP)
-        self._deepest = np.where(objective.space.scale == TransformKind.LOG, SUNK, np.inf)
+        self._deepest = np.where(objective.scales, SUNK, np.inf)
         self.runs, self.secants = [Run("")] * len(u), LBFGSMemory(*u.shape)
         self.u, self.grad, self.em_step, self.move = np.zeros((4, *u.shape))
         self.value, self.gain, self.left, self.left_before, self.stretch = np.zeros((5, len(u)))

@@ -60,11 +60,11 @@ def _located(objective: EMObjective, u: np.ndarray) -> np.ndarray:
     """Generalised least squares: the climb on the locations alone."""
     space, moving = objective.space, objective.locations
     n_sites = min(v.size for v in objective.problem.latents if not v.is_label)
-    if (objective.problem.labels or not moving.any()) and not objective.marginal.traits.has_q:
+    if not moving.any() or (objective.problem.labels and not objective.marginal.traits.has_q):
         # Each start would otherwise have to take the data's level back from the effects.
         terms = [term for term in objective.problem.terms if term.effects]
         read = coordinates_of(space, {p.name for term in terms for p in term.graph.parameters})
-        plain = (space.scale == TransformKind.IDENTITY) & ~objective.log_scales
+        plain = ~(objective.scales | objective.log_scales | space.probabilities & (space.span == 1))
         if 0 < (plain := plain & np.isin(np.arange(space.size), read)).sum() <= MOST_SOLVED:
             run, axes = run_at(objective, u), whitening_axes(objective, u, plain)
             quasi_newton(objective, run, axes, LOCATED * n_sites, 8)
@@ -94,7 +94,8 @@ def scattered(
     space, u = objective.space, np.repeat(base_point[None], len(spread), 0)
     plain = space.scale == TransformKind.IDENTITY
     size = np.where(plain, np.abs(base_point) * ~objective.locations / 2, 1)
-    u = _with_loadings(objective, u, rng) + spread[:, None] * size * rng.normal(size=u.shape)
+    u = _with_loadings(objective, u, rng)
+    u += objective.random_moves(size, spread[:, None] * rng.normal(size=u.shape))
     if len(u) > 1 and objective.marginal.traits.method == "gaussian" and objective.m_step.triangles:
         u[-1] = _unpooled(objective, base_point)
     return objective.off_boundary(u)

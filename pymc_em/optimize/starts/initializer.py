@@ -10,7 +10,6 @@ import numpy as np
 from pymc_em.estep.contract import Posterior
 from pymc_em.model.types.space import TransformKind
 from pymc_em.mstep.newton import FD_STEP_IN_SE
-from pymc_em.mstep.shear import times
 from pymc_em.optimize.labels.components import ComponentSet
 from pymc_em.optimize.labels.labelling import Labelling
 from pymc_em.optimize.objective import START_MARGIN
@@ -118,7 +117,7 @@ class Initializer:
         """Whether a state may have a spread of its own, with which it would collapse on one row."""
         space = self.objective.space
         data = (term for term in self.objective.problem.terms if term.kind == "data")
-        scales = component_set.own[:, space.places[space.scale == TransformKind.LOG]]
+        scales = component_set.own[:, space.places[self.objective.scales]]
         return bool(scales.any()) and any(term.continuous or term.response is None for term in data)
 
     def softened(self, responsibilities: np.ndarray) -> np.ndarray:
@@ -163,10 +162,5 @@ class Initializer:
         self.n_made += count
         if objective.problem.effects:
             return effects.scattered(objective, self.base_point, spread[:, 0], self.rng)
-        draws, newton = spread * self.rng.normal(size=(count, len(u))), objective.m_step.newton
-        if not (newton and newton.shear):
-            return objective.off_boundary(u + size * draws)
-        # The coefficients of raw years are huge, and cancel only along these axes.
-        axes, steps = newton.shear
-        size = np.fmin(size, np.where(plain, steps / FD_STEP_IN_SE * objective.work**0.5, np.inf))
-        return objective.off_boundary(u + times(size * draws, axes))
+        moves = objective.random_moves(size, spread * self.rng.normal(size=(count, len(u))))
+        return objective.off_boundary(u + moves)

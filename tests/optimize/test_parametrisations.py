@@ -1,0 +1,160 @@
+"""The maximum of a likelihood does not depend on how its parameters are written."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import optimize, special, stats
+
+import pymc_em
+from pymc_em import DegenerateFitError
+from tests.plain import estimate, fit, scalar
+
+SCALES = {
+    "uniform": lambda name, shape=(): pm.Uniform(name, 0, 100, shape=shape),
+    "uniform variance": lambda name, shape=(): pm.Uniform(name, 0, 1e4, shape=shape) ** 0.5,
+    "logarithm": lambda name, shape=(): pt.exp(pm.Normal(name, shape=shape)),
+    "softplus": lambda name, shape=(): pt.softplus(pm.Normal(name, shape=shape)),
+    "absolute": lambda name, shape=(): abs(pm.Normal(name, 1, shape=shape)),
+}
+GROUP = np.repeat(np.arange(15), 5)
+
+
+def positive(name, shape=()):
+    return pm.HalfFlat(name, shape=shape)
+
+
+def normals(y, k, scale):
+    with pm.Model() as model:
+        parameters = pm.Flat("mu", shape=k), scale("sigma", k)
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(k)), *parameters, observed=y)
+    return model
+
+
+@pytest.mark.parametrize("way", SCALES)
+def test_a_chance_peak_is_set_aside_under_any_scale(way):
+    y = np.random.default_rng(3).normal(size=300)
+    expected, found = (fit(normals(y, 2, scale)) for scale in (positive, SCALES[way]))
+    assert estimate(expected)["sigma"].min() > 0.1
+    assert scalar(found) == pytest.approx(scalar(expected), abs=1e-3)
+
+
+@pytest.mark.parametrize("way", ["uniform", "uniform variance"])
+def test_data_far_narrower_than_a_uniform_prior_are_fitted(way):
+    rng = np.random.default_rng(0)
+    y = rng.normal(4 * rng.integers(3, size=300))
+    expected = scalar(fit(normals(y, 3, positive))) + len(y) * np.log(1000)
+    assert scalar(fit(normals(y / 1000, 3, SCALES[way]))) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("rates", [[1e-5, 7e-5, 2e-4], [1e-5, 1e-4, 0.3]])
+def test_classes_may_differ_in_the_rate_of_a_rare_event(rates):
+    rng = np.random.default_rng(0)
+    y = rng.binomial(100_000, rng.choice(rates, 300))
+    with pm.Model() as model:
+        components = pm.Binomial.dist(100_000, pm.Beta("p", 1, 1, shape=3))
+        pm.Mixture("y", pm.Dirichlet("w", np.ones(3)), components, observed=y)
+
+    def loss(u):
+        table = stats.binom.logpmf(y[:, None], 100_000, special.expit(u[:3]))
+        return -special.logsumexp(table + special.log_softmax([0, *u[3:]]), 1).sum()
+
+    idata, best = fit(model), optimize.minimize(loss, [*special.logit(rates), 0, 0])
+    assert scalar(idata) == pytest.approx(-best.fun, abs=1e-3)
+    assert scalar(idata, "n_params") == 5
+
+
+def test_classes_may_differ_in_the_shares_of_rare_categories():
+    rng = np.random.default_rng(0)
+    z, shares = rng.integers(2, size=60), np.array([[2e-6, 3e-5, 1], [3e-5, 2e-6, 1]])
+    y = rng.multinomial(10**6, (shares / shares.sum(1, keepdims=True))[z])
+    with pm.Model() as model:
+        label = pm.Categorical("z", pm.Dirichlet("w", np.ones(2)), shape=60)
+        pm.Multinomial("y", 10**6, pm.Dirichlet("p", np.ones((2, 3)))[label], observed=y)
+    expected = [y[z == k].mean(0) / 10**6 for k in range(2)]
+    np.testing.assert_allclose(estimate(fit(model))["p"], expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("way", ["uniform", "uniform variance"])
+def test_an_exact_fit_is_refused_where_the_transform_stops_the_scale(way):
+    x = np.arange(10.0)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("a") + pm.Flat("b") * x, SCALES[way]("sigma"), observed=1 + 2 * x)
+    with pytest.raises(DegenerateFitError, match="sigma"):
+        fit(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", SCALES)
+def test_effects_that_fit_the_data_exactly_are_refused_under_any_scale(way):
+    with pm.Model() as model:
+        effects = pm.Normal("effects", pm.Flat("mu"), positive("tau"), shape=15)
+        y = np.random.default_rng(0).normal(size=15)[GROUP]
+        pm.Normal("y", effects[GROUP], SCALES[way]("sigma"), observed=y)
+    with pytest.raises(DegenerateFitError, match="sigma"):
+        fit(model)
+
+
+@pytest.mark.slow
+def test_a_precision_whose_optimum_is_zero_is_named():
+    with pm.Model() as model:
+        effects = pm.Normal("effects", pm.Flat("mu"), tau=pm.Gamma("precision", 1, 1), shape=15)
+        pm.Bernoulli("y", logit_p=effects[GROUP], observed=GROUP % 2)
+    with pytest.warns(pymc_em.ConvergenceWarning, match="no finite estimate of precision"):
+        assert not scalar(fit(model), "success")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mean", [pm.Flat, lambda name: pm.Uniform(name, -1000, 1000)])
+def test_the_precisions_of_groups_do_not_take_up_the_mean(mean):
+    rng = np.random.default_rng(0)
+    y = rng.normal(10, rng.lognormal(0, 0.9, (15, 1)), (15, 5))
+    with pm.Model() as model:
+        precisions = pm.Gamma("precisions", *pm.Exponential("ab", 0.1, shape=2), shape=15)
+        pm.Normal("y", mean("mu"), tau=precisions[GROUP], observed=y.ravel())
+
+    def loss(u):
+        scatter, df = np.exp(u[2] - u[1]) * np.eye(5), 2 * np.exp(u[1])
+        return -stats.multivariate_t(np.full(5, u[0]), scatter, df).logpdf(y).sum()
+
+    assert scalar(fit(model)) == pytest.approx(-optimize.minimize(loss, [10, 0, 0]).fun, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_every_start_of_a_mixed_model_on_raw_years_is_of_use():
+    rng, years = np.random.default_rng(0), 2000.0 + np.arange(75) % 5
+    y = rng.poisson(np.exp(2 - 0.1 * (years - 2000) + rng.normal(0, 0.5, 15)[GROUP]))
+
+    def fitted(x):
+        with pm.Model() as model:
+            effects = positive("tau") * pm.Normal("effects", shape=15)[GROUP]
+            trend = np.vander(x, 3) @ pm.Flat("b", shape=3)
+            pm.Poisson("y", pt.exp(trend + effects), observed=y)
+        return fit(model)
+
+    ends = fitted(years).optimizer_result["start_objective"].values
+    np.testing.assert_allclose(ends, scalar(fitted(years - 2002)), atol=0.01)
+
+
+@pytest.mark.slow
+def test_logits_without_a_baseline_do_not_run_along_their_ridge():
+    rng = np.random.default_rng(0)
+    y = rng.normal(3 * (np.cumsum(rng.random(300) < 0.1) % 3))
+    with pm.Model() as model:
+        moves = pt.special.softmax(pm.Normal("logits", 0, 2, shape=(3, 3)), axis=-1)
+        z = pymc_em.MarkovChain("z", moves, np.ones(3) / 3, shape=300)
+        pm.Normal("y", pm.Normal("mu", 0, 10, shape=3)[z], positive("sigma", 3)[z], observed=y)
+    with pytest.warns(match="no finite estimate"):
+        idata = fit(model)
+    assert np.abs(estimate(idata)["logits"]).max() < 1000
+    assert scalar(idata, "n_params") == 12
+
+
+def test_rounded_readings_are_integrated_over_their_intervals():
+    y = np.random.default_rng(0).normal(10, 1.2, 60).round()
+    with pm.Model() as model:
+        truth = pm.Normal.dist(pm.Flat("mu"), positive("sigma"))
+        pm.Potential("density", pm.logp(truth, pm.Uniform("exact", y - 0.5, y + 0.5)))
+    found = estimate(fit(model))
+    expected = stats.norm.fit(stats.CensoredData.interval_censored(y - 0.5, y + 0.5))
+    np.testing.assert_allclose([found["mu"], found["sigma"]], expected, rtol=1e-3)
