@@ -34,6 +34,8 @@ MOST_PREDICTORS = 8
 SETTLED, USABLE = 1e-11, 1e-4
 """The sum of the squared changes to the sites, in standard deviations."""
 MOST_SWEEPS, MOST_MATCHINGS = 60, 30
+LONGEST_MIX = 2.0
+"""In damped sweeps, once one has lost. A longer mix would lead straight back there."""
 MEMORY = 4
 """How many earlier sweeps Anderson's acceleration combines."""
 
@@ -114,7 +116,10 @@ class Propagation(Approximation):
             least, damping = np.fmin(gap, least), np.where(lost, damping / 2, damping)
             history = [(*earlier, kept & ~lost) for *earlier, kept in history[-MEMORY:]]  # type: ignore[misc]
             history.append((self.changes + damping * change, residual, ~lost))
-            proposed = np.where(lost, best + damping * update, _anderson(history))
+            move = _anderson(history) - self.changes
+            excess = _length(move) / (LONGEST_MIX * damping * _length(change) + 1e-300)
+            move /= np.where(damping < 1, np.fmax(excess, 1), 1)
+            proposed = np.where(lost, best + damping * update, self.changes + move)
             self.changes = np.where(done[:, None], self.changes, proposed)
         return np.where(alive, gap, np.inf)
 
@@ -179,6 +184,10 @@ class Propagation(Approximation):
             excess = np.expm1(logs)
             sums += total_logp([part], [np.stack([logs, excess, excess**2])])
         return np.stack([sums[0], (sums[1] ** 2 - sums[2]) / 2])
+
+
+def _length(moves: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(moves, axis=1, keepdims=True)
 
 
 def _flat(grad: np.ndarray, curvature: np.ndarray) -> np.ndarray:

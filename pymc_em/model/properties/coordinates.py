@@ -18,10 +18,8 @@ from pymc_em.model.types.term import Term, TermGraph, for_each_graph
 def find_log_scales(space: ParameterSpace, terms: Sequence[Term]) -> np.ndarray:
     """Whether each coordinate is a logarithm: ours, or one that the model itself exponentiates."""
     graphs, flags = [term.graph.logp for term in terms], np.zeros(space.size, bool)
-    exponents = {
-        v for power in ancestors(graphs) for v in operands(power, (ps.Exp, Softplus)) or ()
-    }
-    for exponent in exponents:
+    powers = (operands(variable, (ps.Exp, Softplus)) for variable in ancestors(graphs))
+    for (exponent,) in filter(None, powers):
         roots = free_inputs([exponent])
         for name, parameter in space.layout.parameters.items():
             flags[space.blocks[name]] |= roots == {parameter.value}

@@ -156,3 +156,15 @@ def test_a_long_non_centred_process_has_the_likelihood_of_its_centred_form():
     one, other = likelihood(True), likelihood(False)
     assert_allclose(one.log_likelihood, other.log_likelihood, atol=1e-6)
     assert_allclose(one.score(), other.score(), atol=1e-4)
+
+
+def test_the_sites_of_a_skewed_simplex_settle_from_nothing():
+    concentrations = np.array([4.2, 2.6, 1.2, 0.8, 0.13])
+    rng = np.random.default_rng(23)
+    counts = np.array([rng.multinomial(50, p) for p in rng.dirichlet(concentrations, 10)])
+    with pm.Model():
+        shares = pm.Dirichlet("shares", pm.HalfFlat("a", shape=5), shape=(10, 5))
+        pm.Multinomial("y", 50, shares, observed=counts)
+        found = pymc_em.EM(objective="mle").log_likelihood({"a": concentrations})
+    expected = stats.dirichlet_multinomial.logpmf(counts, concentrations, 50).sum()
+    assert found == pytest.approx(expected, abs=0.25)
