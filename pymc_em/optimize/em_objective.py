@@ -7,7 +7,6 @@ import numpy as np
 from scipy.special import softmax
 
 from pymc_em.estep.contract import Responsibilities
-from pymc_em.model.properties.cholesky import find_cholesky_factors
 from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.types.ranges import parts_of
 from pymc_em.model.types.space import ParameterSpace
@@ -32,8 +31,7 @@ class EMObjective(Objective):
     def prepare(objective: Objective) -> "EMObjective":
         """Choose the M-step, and make the pooled fit."""
         shapes = coordinates_of(objective.space, objective.smoothness.shapes)
-        triangles = find_cholesky_factors(objective.model_graph)
-        choose = partial(MStep, triangles=triangles, shapes=shapes)
+        choose = partial(MStep, triangles=objective.triangles, shapes=shapes)
         typical = possible_point(objective)
         free, held = start_q(objective, typical, {})
         u = pooled_fit(choose(free, typical[0]), held, typical, objective.weight_scale)
@@ -46,6 +44,10 @@ class EMObjective(Objective):
             for v in objective.problem.labels
         }
         return _joined(objective, choose(start_q(objective, u, uneven)[0], u[0]), u[0], objective)
+
+    @cached_property
+    def triangles(self) -> list[np.ndarray]:
+        return self.m_step.triangles
 
     @cached_property
     def start_limits(self) -> tuple[np.ndarray, np.ndarray]:

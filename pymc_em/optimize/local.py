@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from pymc_em.compute.threads import in_threads
+from pymc_em.model.properties.cholesky import below_diagonal
 from pymc_em.model.types.space import ParameterSpace
 from pymc_em.optimize.objective import Objective
 
@@ -40,13 +41,30 @@ class LocalObjective:
         return self._in_batches(lambda u: self.objective.evaluate(self.constrain(u)).value, moves)
 
     def scores(self, moves: np.ndarray) -> np.ndarray:
-        """The gradient of the marginal objective, which is that of Q at the E-step's own point."""
+        """The gradient of the marginal objective, which is that of Q at the E-step's own point.
+
+        At a correlation near 1, the column of a Cholesky factor can only grow as a whole. So the
+        moves are bent, at the second order, to keep the ratios in a column on a straight path.
+        """
+        below, heads, _ = self._below_diagonal
 
         def score(u: np.ndarray) -> np.ndarray:
             x = self.constrain(u)
             return self._gradient(u, x, self.objective.marginal.evaluate(x).score())
 
-        return self._in_batches(score, moves)
+        def bent_score(u: np.ndarray) -> np.ndarray:
+            rise, here = u[:, heads] - self.u[heads], self.u[below]
+            u[:, below] = (u[:, below] - here * rise) * (growth := np.exp(rise))
+            grad = score(u)
+            np.add.at(grad.T, heads, (grad[:, below] * (u[:, below] - here * growth)).T)
+            grad[:, below] *= growth
+            return grad
+
+        return self._in_batches(bent_score if below.size else score, moves)
+
+    @cached_property
+    def _below_diagonal(self) -> np.ndarray:
+        return below_diagonal(self.objective.triangles)
 
     @cached_property
     def score(self) -> np.ndarray:

@@ -47,7 +47,7 @@ class SignedSpace(ParameterSpace):
 def through_zero(objective: EMObjective, u: np.ndarray, limits: np.ndarray) -> list[np.ndarray]:
     """Where quasi-Newton goes from `u`, if the `limits` hold a diagonal entry with others below."""
     space, columns = objective.space, []
-    for entries in (entries for group in objective.m_step.triangles for entries in group):
+    for entries in (entries for group in objective.triangles for entries in group):
         numbers = np.tril_indices(int(np.sqrt(2 * len(entries))))[1]
         columns += [entries[numbers == number] for number in range(numbers[-1])]
     if not (columns := [column for column in columns if limits[column[0]] < 0]):

@@ -253,5 +253,8 @@ def test_correlated_slopes_on_calendar_years_reach_the_likelihood_of_centred_one
             chol = pm.LKJCholeskyCov("L", n=2, eta=1, sd_dist=pm.HalfCauchy.dist(100))[0]
             own = pm.Flat("b", shape=2) + pm.MvNormal("u", np.zeros(2), chol=chol, shape=(30, 2))
             pm.Normal("y", own[:, :1] + own[:, 1:] * years, pm.HalfFlat("sigma"), observed=y)
-        found.append(scalar(fit(model)))
+        idata = fit(model)
+        table = pymc_em.summary(idata, model=model, var_names=["b", "L_stds"])
+        slope = table.loc[["b[1]", "L_stds[1]"], "se"]
+        found.append([scalar(idata), scalar(idata, "n_params"), *slope])
     assert found[1] == pytest.approx(found[0], abs=1e-3)

@@ -48,3 +48,14 @@ def find_cholesky_factors(model_graph: ModelGraph) -> list[np.ndarray]:
                 taken.update(entries)
                 found.setdefault(size, []).append(entries)
     return [np.array(group) for group in found.values()]
+
+
+def below_diagonal(triangles: list[np.ndarray]) -> np.ndarray:
+    """(3, entry): where such entries lie, and the diagonal ones of their columns and their rows."""
+    found = [np.empty((3, 0), int)]
+    for group in triangles:
+        rows, columns = np.tril_indices(int(np.sqrt(2 * group.shape[1])))
+        below, diagonal = rows > columns, group[:, rows == columns]
+        parts = group[:, below], diagonal[:, columns[below]], diagonal[:, rows[below]]
+        found.append(np.reshape(parts, (3, -1)))
+    return np.hstack(found)

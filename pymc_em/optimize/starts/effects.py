@@ -7,6 +7,7 @@ could begin on its plateau near zero, and loadings of zero are a saddle that EM 
 import numpy as np
 
 from pymc_em.estep.contract import Responsibilities
+from pymc_em.model.properties.cholesky import below_diagonal
 from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.types.space import ParameterSpace, TransformKind
 from pymc_em.mstep.newton import FD_STEP_IN_SE
@@ -48,6 +49,9 @@ def find_base_point(objective: EMObjective) -> np.ndarray:
             break
     for _ in range(PLAIN_STEPS if objective.marginal.traits.has_q else 1):
         u = objective.start_from({}, u[None])[0]
+    if objective.marginal.traits.method == "gaussian" and objective.triangles:
+        rivals = np.stack([u, _unpooled(objective, u)])
+        u = rivals[objective.logps(rivals).argmax()]
     u = scan_plateaus(objective, u).best
     return (
         u
@@ -95,10 +99,11 @@ def scattered(
     plain = space.scale == TransformKind.IDENTITY
     size = np.where(plain, np.abs(base_point) * ~objective.locations / 2, 1)
     u = _with_loadings(objective, u, rng)
-    u += objective.random_moves(size, spread[:, None] * rng.normal(size=u.shape))
-    if len(u) > 1 and objective.marginal.traits.method == "gaussian" and objective.m_step.triangles:
-        u[-1] = _unpooled(objective, base_point)
-    return objective.off_boundary(u)
+    below, columns, rows = below_diagonal(objective.triangles)
+    size[below] = np.exp(base_point[rows])
+    moves = objective.random_moves(size, spread[:, None] * rng.normal(size=u.shape))
+    u[:, below] *= np.exp(moves[:, columns])  # The columns of a Cholesky factor grow as a whole.
+    return objective.off_boundary(u + moves)
 
 
 def _unpooled(objective: EMObjective, u: np.ndarray) -> np.ndarray:
@@ -106,7 +111,7 @@ def _unpooled(objective: EMObjective, u: np.ndarray) -> np.ndarray:
 
     Unlike a diagonal start, this does not depend on the origin of a slope's covariate.
     """
-    entries, u = np.concatenate(objective.m_step.triangles, None), u.copy()
+    entries, u = np.concatenate(objective.triangles, None), u.copy()
     u[entries] += VAST * (objective.space.scale[entries] == TransformKind.LOG)
     for _ in range(PLAIN_STEPS):
         u = objective.start_from({}, u[None])[0]
