@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_em.model.types.space import TransformKind
 from pymc_em.optimize.context import SearchContext
-from pymc_em.optimize.degeneracy.infinite import find_infinite
+from pymc_em.optimize.degeneracy.infinite import find_infinite, infinite_estimates
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.information import measure_information
 from pymc_em.optimize.labels.components import probe_point
@@ -73,11 +73,11 @@ def _count_ridges(likelihood: EMObjective, run: Run, unread: np.ndarray, start: 
     infinite, inner = find_infinite(likelihood, run.points[-1])
     infinite = np.isin(space.places, infinite)
     count = _flat_at_optimum(likelihood, u, held | infinite, unread)
-    if not infinite.any():
+    if not (held | infinite).any():
         return count
     # A straight ridge may run through those too, as that of logits without a baseline does.
     local = LocalObjective(likelihood, np.where(infinite, space.unconstrain(inner), u))
-    return max(count, len(measure_information(local, *_measured(local, held | unread)).flat))
+    return max(count, len(measure_information(local, *_measured(local, unread)).flat))
 
 
 def _measured(local: LocalObjective, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -98,6 +98,7 @@ def _flat_at_optimum(
     axes = found.axes / np.maximum(found.lengths(found.axes) / 10, 1)[:, None]
     quasi_newton(likelihood, top, axes, 1e-11, 100 + 5 * len(free))
     ran_off = (space.scale == TransformKind.LOG) & (np.abs(top.u - u) > FAR)
+    ran_off |= np.isin(space.places, infinite_estimates(likelihood, top.points[-1]))
     if ((ran_off | (boundary.distance(space, top.u) < boundary.NEAR)) & ~held).any():
         return len(found.flat)  # That optimum is on a boundary, where more is flat.
     return len(measure_information(replace(local, u=top.u), free, spreads).flat)

@@ -158,3 +158,16 @@ def test_rounded_readings_are_integrated_over_their_intervals():
     found = estimate(fit(model))
     expected = stats.norm.fit(stats.CensoredData.interval_censored(y - 0.5, y + 0.5))
     np.testing.assert_allclose([found["mu"], found["sigma"]], expected, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_logits_that_only_their_prior_keeps_finite_are_counted():
+    rng = np.random.default_rng(1)
+    shares = rng.beta(0.5, 0.5, (3, 7))
+    with pm.Model() as model:
+        z = pm.Categorical("z", pm.Dirichlet("w", np.ones(3)), shape=300)
+        logits = pm.Normal("logits", 0, 2, shape=(3, 7))[z]
+        pm.Bernoulli(
+            "y", logit_p=logits, observed=rng.binomial(1, shares[rng.integers(3, size=300)])
+        )
+    assert scalar(fit(model, objective="map"), "n_params") == 2 + 3 * 7
