@@ -33,11 +33,11 @@ class Prober:
     def __init__(self, q: PenalizedQ, u: np.ndarray):
         self.q, self.likelihood = q, replace(q, prior=None)
         self.space, rng = q.space, np.random.default_rng(0)
-        plain = self.space.scale == TransformKind.IDENTITY
+        plain = (self.space.scale == TransformKind.IDENTITY) | self.space.intervals
         self.shift = rng.uniform(0.5, 1, len(u)) * np.where(plain, 1e-3 * np.abs(u) + 1e-6, 0.3)
         self._shorten(u, np.flatnonzero(plain))
         self.u = np.where(plain | (self.space.scale == TransformKind.OTHER), u + self.shift, u)
-        bounded = self.space.probabilities
+        bounded = self.space.probabilities & ~plain
         self.u[bounded] = np.clip(u[bounded], -3, 3) + self.shift[bounded]
 
     def _shorten(self, u: np.ndarray, plain: np.ndarray) -> None:
@@ -187,7 +187,8 @@ def choose_updates(
             left[mean.coordinates] = False
     for block in space.blocks.values():
         for scale in (TransformKind.SIMPLEX, TransformKind.LOGIT, TransformKind.LOG):
-            own = block.start + np.flatnonzero(left[block] & (space.scale[block] == scale))
+            own = left[block] & (space.scale[block] == scale) & ~space.intervals[block]
+            own = block.start + np.flatnonzero(own)
             find = prober.counts_form if scale == TransformKind.SIMPLEX else prober.scalar_form
             if own.size and (found := find(own)):
                 forms.append(found)
@@ -247,8 +248,9 @@ def _in_blocks(
         for piece in np.array_split(members, -(-len(members) // WIDEST_BLOCK)):
             by_width.setdefault(len(piece), []).append(piece)
     has_units, coordinates = np.zeros(len(prober.u), bool), np.r_[single, linked, border]
-    has_units[coordinates] = ~prober.space.unitless[coordinates]
+    unitless, steps = prober.space.unitless, np.full(len(prober.u), FIXED_FD_STEP)
+    has_units[coordinates] = (~unitless | prober.space.intervals)[coordinates]
     blocks = tuple(np.array(pieces) for pieces in by_width.values())
     blocks += (border[None],) * bool(border.size)
-    newton = Newton(blocks, has_units, np.full(len(prober.u), FIXED_FD_STEP), bool(border.size))
+    newton = Newton(blocks, has_units, unitless, steps, bool(border.size))
     return newton.tuned(prober.q, prober.u[None])

@@ -19,7 +19,8 @@ from pymc_em.mstep.shear import WEAK, ShearedQ, conjugation, is_curved, times
 
 FD_STEP_IN_SE = 1e-2
 """In standard errors: small against the curvature's change, and large against rounding."""
-FIXED_FD_STEP = 1e-5
+FIXED_FD_STEP, LONGEST_FD_STEP = 1e-5, 1e-3
+"""For a logarithm or a logit."""
 LONGEST_STEP = 3.0
 """For a logarithm or a logit, where Q is far from quadratic."""
 LEAST_GRADIENT = 1e-16
@@ -36,6 +37,8 @@ class Newton:
     blocks: tuple[np.ndarray, ...]
     has_units: np.ndarray
     """Whether each coordinate of `u` is on the data's scale, so that its step must adapt."""
+    unitless: np.ndarray
+    """Whether it is a logarithm or a logit. That of a wide interval has units too."""
     fd_steps: np.ndarray
     bordered: bool = False
     """Whether the last array is a single block, which Q may link with every other."""
@@ -105,6 +108,8 @@ class Newton:
         unsuited = (unsuited | (size < 1e-6) & (np.abs(grad) > 1e-30)) & self.has_units
         scaled = fd_steps * np.minimum(np.maximum(FD_STEP_IN_SE / size, 1e-4), 1e4)
         suited = np.where(self.has_units & ((size > 0) | unsuited), scaled, fd_steps)
+        unsuited &= ~self.unitless | (size > largest)
+        suited = np.where(self.unitless, np.minimum(suited, LONGEST_FD_STEP), suited)
         again = (unsuited.any(1) & np.isfinite(grad).all(1)).nonzero()[0]
         if tries > 1 and again.size:
             redone, suited[again] = self.hessians(
@@ -119,7 +124,7 @@ class Newton:
         grad = q(u).gradient
         hessians, (own_steps,) = self.hessians(q, u, grad, self.fd_steps, 8)
         plain = replace(self, fd_steps=own_steps)
-        if self.has_units[self.coordinates].all():
+        if not self.unitless[self.coordinates].any():
             far = self.hessians(q, u, grad, own_steps * 1e3, 1)[0]
             same = (np.allclose(a, b, 1e-7, 1e-9 * np.abs(a).max()) for a, b in zip(hessians, far))
             plain = replace(plain, quadratic=all(same))
@@ -190,7 +195,7 @@ class Newton:
         if self.shear:
             grad = times(grad, self.shear[0].T)
         else:  # The step ignores scale, and would move a logit on which next to nothing depends.
-            matters = self.has_units | (np.abs(grad) > LEAST_GRADIENT * np.abs(here.value)[:, None])
+            matters = ~self.unitless | (np.abs(grad) > LEAST_GRADIENT * np.abs(here.value)[:, None])
             grad = np.where(matters, grad, 0)
         step, grad = np.zeros(grad.shape), finite(grad)
         if self.bordered:
@@ -199,15 +204,16 @@ class Newton:
             step[:, block] = np.matvec(root, finite(np.vecmat(grad[:, block], root)))
         if self.bordered:
             step -= np.matvec(factored[-1], step[:, self.blocks[-1][0]])
+        step = times(step, self.shear[0]) if self.shear else step
         for block in self._limited:
             move = step[:, block]
-            longest = np.abs(np.where(self.has_units[block], 0, move)).max(-1, keepdims=True)
+            longest = np.abs(np.where(self.unitless[block], move, 0)).max(-1, keepdims=True)
             step[:, block] = move / np.maximum(longest / LONGEST_STEP, 1)
-        return times(step, self.shear[0]) if self.shear else step
+        return step
 
     @cached_property
     def _limited(self) -> list[np.ndarray]:
-        return [block for block in self.blocks if not self.has_units[block].all()]
+        return [block for block in self.blocks if self.unitless[block].any()]
 
 
 def _stepped(u: np.ndarray, fd_steps: np.ndarray) -> np.ndarray:

@@ -111,13 +111,17 @@ class MStep:
             steps[form.coordinates] = RESOLUTION * np.abs(form.fd_step(u[None])[0])
         if self.newton:
             steps = np.where(self.newton.has_units, self.newton.fd_steps, steps)
-        return np.where(self.space.unitless, RESOLUTION, steps)
+        return np.where(self.space.unitless & ~self._has_units, RESOLUTION, steps)
 
     def spreads(self, u: np.ndarray, n_rows: int) -> np.ndarray:
-        """For each coordinate near `u` that has units, about its standard error from one row."""
+        """For each coordinate near `u`, about its standard error from one row."""
         steps = self.resolution(u)
-        by_newton = self.newton.has_units if self.newton else False
-        return np.where(by_newton, steps / FD_STEP_IN_SE * n_rows**0.5, steps / RESOLUTION)
+        spreads = np.where(self._has_units, steps / FD_STEP_IN_SE * n_rows**0.5, steps / RESOLUTION)
+        return np.where(self.space.unitless, np.minimum(spreads, 1), spreads)
+
+    @property
+    def _has_units(self) -> np.ndarray:
+        return self.newton.has_units if self.newton else np.zeros(self.space.size, bool)
 
     def sweep(self, q: PenalizedQ, u: np.ndarray, here: QValue) -> tuple[np.ndarray, QValue]:
         """Apply each update once. `here` is the penalised Q at `u`."""

@@ -66,7 +66,8 @@ class EMObjective(Objective):
     def random_moves(self, sizes: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """The `draws` (start, coordinate) times about these `sizes`."""
         if not ((newton := self.m_step.newton) and newton.shear):
-            return sizes * draws
+            of_one_row = self.m_step.spreads(self.pooled, self.work)
+            return np.where(self.space.intervals, np.fmin(sizes, of_one_row), sizes) * draws
         # The coefficients of raw years are huge, and cancel only along these axes.
         axes, steps = newton.shear
         of_one_row = np.where(newton.has_units, steps / FD_STEP_IN_SE * self.work**0.5, np.inf)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pymc_em.optimize.context import SearchContext
-from pymc_em.optimize.jumps import scan_periodic
+from pymc_em.optimize.jumps import scan_for_peaks
 from pymc_em.optimize.labels.components import ComponentSet
 from pymc_em.optimize.labels.ordering import favoured
 from pymc_em.optimize.multistart import MultiStart
@@ -44,7 +44,7 @@ def explore(
     """Add starts to the search. `given` is `x` from `initvals`, NaN where there is none."""
     Explorer(multistart, rng, given).run(n_starts and n_starts + len(multistart.runs))
     if n_starts is None and multistart.options.tol:
-        scan_periodic(multistart)
+        scan_for_peaks(multistart)
     _climb_relabelled(multistart)
 
 

@@ -1,8 +1,11 @@
 """Search along single coordinates without a gradient, where the likelihood jumps or ripples.
 
 EM cannot move a threshold, whose gradient is zero, nor widen a support, since the rows outside it
-have no responsibility. A frequency has a peak at every turn.
+have no responsibility. A frequency has a peak at every turn, and a knot may have several.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -17,30 +20,49 @@ from pymc_em.optimize.solvers.run import Run, Status
 MOST_COORDINATES = 40
 MOST_ROUNDS = 12
 MOST_RUNS = 4
-GRID = 200
+GRID, KNOTS = 200, 25
 PEAKS = 3
 ZOOMS = 9
 CLEARANCE = 1e-11
 """A bound stays this far from a row, so that rounding does not put the row outside it."""
 
 
-def scan_periodic(multistart: MultiStart) -> None:
-    """Add starts at the other peaks along each rippling coordinate, for as long as one wins."""
-    objective, logp = multistart.objective, -np.inf
-    coordinates = _scanned(objective.space, objective.smoothness.periodic)
-    while (
-        coordinates.size
-        and (best := multistart.best)
-        and best.objective > logp + objective.weight_scale
-    ):
+def scan_for_peaks(multistart: MultiStart) -> None:
+    """Add starts at the other peaks along each frequency and knot, for as long as one wins."""
+    objective, smoothness, logp = multistart.objective, multistart.objective.smoothness, -np.inf
+    lines: list[tuple[Callable, int]] = [
+        (_at_frequencies, at) for at in _scanned(objective.space, smoothness.periodic)
+    ]
+    knots = _scanned(objective.space, smoothness.hinges | smoothness.jumps)
+    lines += [(partial(_at_knots, knots), at) for at in knots]
+    while lines and (best := multistart.best) and best.objective > logp + objective.weight_scale:
         starts, logp = [], best.objective
-        for coordinate in coordinates:
-            points = _along(best.u, coordinate, _grid(objective, best.u, coordinate, 3 * GRID))
+        for line, coordinate in lines:
+            points = line(objective, best.u, coordinate)
             logps = np.pad(objective.logps(points), 1, constant_values=-np.inf)
             peaks = np.flatnonzero((logps[1:-1] > logps[:-2]) & (logps[1:-1] >= logps[2:]))
             starts += list(points[peaks[np.argsort(-logps[1:][peaks])[:PEAKS]]])
         if starts:
             multistart.enter(np.array(starts), ["scan"] * len(starts))
+
+
+def _at_frequencies(objective: EMObjective, u: np.ndarray, coordinate: int) -> np.ndarray:
+    return _along(u, coordinate, _grid(objective, u, coordinate, 3 * GRID))
+
+
+def _at_knots(
+    knots: np.ndarray, objective: EMObjective, u: np.ndarray, coordinate: int
+) -> np.ndarray:
+    """M-steps from knots across the data. The slopes begin afresh, as those at `u` may cancel."""
+    space, values = objective.space, _at_data(objective, u, coordinate, KNOTS)[::2]
+    afresh = (space.scale == TransformKind.IDENTITY) | space.intervals
+    afresh[knots] = False
+    points = _along(objective.off_boundary(u), coordinate, np.union1d(values, u[coordinate]))
+    for batch in objective.batches(np.arange(len(points))):
+        q = objective.evaluate(space.constrain(points[batch])).q
+        starts = np.where(afresh, space.unconstrain(objective.model_graph.typical), points[batch])
+        points[batch] = objective.m_step.maximise(q, starts, objective.weight_scale / 10, 30)
+    return points
 
 
 def cross_jumps(multistart: MultiStart) -> None:
@@ -73,10 +95,12 @@ def _scanned(space: ParameterSpace, names: frozenset[str]) -> np.ndarray:
 def _alternate(multistart: MultiStart, run: Run, coordinates: np.ndarray) -> None:
     objective, space = multistart.objective, multistart.objective.space
     for turn in range(MOST_ROUNDS):
-        u = run.u
+        # The bound of a component with no weight has no effect.
+        points = np.unique([run.u, objective.off_boundary(run.u)], axis=0)
         for coordinate in coordinates:
-            u = _best_along(objective, u, coordinate)
-        gain = objective.logps(u[None])[0] - run.objective
+            points = np.array([_best_along(objective, u, coordinate) for u in points])
+        logps = objective.logps(points)
+        u, gain = points[logps.argmax()], logps.max() - run.objective
         if gain < 1e-6 * objective.weight_scale and (turn or run.status == Status.CONVERGED):
             return
         x, fixed = space.constrain(u), space.fixed.copy()
@@ -99,7 +123,9 @@ def _alternate(multistart: MultiStart, run: Run, coordinates: np.ndarray) -> Non
 
 def _best_along(objective: EMObjective, u: np.ndarray, coordinate: int) -> np.ndarray:
     """The highest point of a grid, and then of ever finer ones around it."""
-    values = np.union1d(_grid(objective, u, coordinate, GRID), _at_data(objective, u, coordinate))
+    values = np.union1d(
+        _grid(objective, u, coordinate, GRID), _at_data(objective, u, coordinate, GRID // 2)
+    )
     for _ in range(ZOOMS):
         logps = objective.logps(_along(u, coordinate, values))
         level = np.flatnonzero(logps >= logps.max())
@@ -127,14 +153,14 @@ def _grid(objective: EMObjective, u: np.ndarray, coordinate: int, size: int) -> 
     return np.union1d(values, here)
 
 
-def _at_data(objective: EMObjective, u: np.ndarray, coordinate: int) -> np.ndarray:
+def _at_data(objective: EMObjective, u: np.ndarray, coordinate: int, count: int) -> np.ndarray:
     """The values that put the parameter just either side of some data, the extremes among them."""
     space = objective.space
     if space.scale[coordinate] == TransformKind.OTHER:
         return u[[coordinate]]
     columns = [c[np.isfinite(c)] for term in objective.problem.terms for c in term.columns]
     columns = [np.unique(c).astype(float) for c in columns if c.size]
-    data = np.concatenate([c[np.linspace(0, len(c) - 1, GRID // 2).astype(int)] for c in columns])
+    data = np.concatenate([c[np.linspace(0, len(c) - 1, count).astype(int)] for c in columns])
     data = np.unique([data + side * CLEARANCE * np.abs(data) for side in (-1, 1)])
     x = np.repeat(space.constrain(u)[None], len(data), 0)
     x[:, space.places[coordinate]] = data

@@ -28,22 +28,26 @@ class Smoothness:
     """Compared with the data, as a threshold or a bound of the support is."""
     periodic: frozenset[str]
     """Inside a periodic function of the data, as a frequency is."""
+    hinges: frozenset[str]
+    """Set against the data in a maximum or a minimum, as the knot of a broken line is."""
     shapes: frozenset[str]
     """Inside a log-gamma function, whose differences lose their digits as it grows."""
 
 
 def find_smoothness(terms: Sequence[Term]) -> Smoothness:
     """Read it from the terms' graphs."""
-    jumps, periodic, shapes = set[str](), set[str](), set[str]()
+    jumps, periodic, hinges, shapes = (set[str]() for _ in range(4))
     for graph in (term.graph for term in terms):
         for variable in ancestors([graph.logp]):
             if sides := operands(variable, COMPARISONS):
                 jumps |= _set_against_data(graph, sides)
             elif (angle := operands(variable, (ps.Sin, ps.Cos))) and _reads_data(graph, angle):
                 periodic |= _parameters(graph, angle)
+            elif sides := operands(variable, (ps.Maximum, ps.Minimum, ps.Clip)):
+                hinges |= _set_against_data(graph, sides)
             elif argument := operands(variable, GammaLn):
                 shapes |= _parameters(graph, argument)
-    return Smoothness(frozenset(jumps), frozenset(periodic), frozenset(shapes))
+    return Smoothness(*map(frozenset, (jumps, periodic, hinges, shapes)))
 
 
 def has_jumps(output: Variable, variable: Variable | None) -> bool:

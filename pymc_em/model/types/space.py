@@ -200,6 +200,11 @@ class ParameterSpace:
         """Whether each coordinate of `u` is a logit, alone or in a simplex."""
         return (self.scale == TransformKind.LOGIT) | (self.scale == TransformKind.SIMPLEX)
 
+    @cached_property
+    def intervals(self) -> np.ndarray:
+        """Whether each is the logit of some other range than 0 to 1, which may be far too wide."""
+        return (self.scale == TransformKind.LOGIT) & (self.span > 1)
+
     def shortened(self, moves: np.ndarray, longest: float) -> np.ndarray:
         """Each move, scaled down until no logarithm or logit changes by more than `longest`."""
         reach = np.abs(moves[..., self.unitless]).max(-1, keepdims=True, initial=0)

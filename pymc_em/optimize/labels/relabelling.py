@@ -154,6 +154,7 @@ class _Probe:
             own = component_set.own[:, space.places]
             own = np.vstack([own, ~(own.any(0) | component_set.weights[space.places])])
             self.still += 0.1 * np.sin((own.cumsum(1) * own).sum(0))
+        self.still[:, space.intervals] /= space.span[space.intervals]
         self.responsibilities = {
             v.name: rng.random((len(self.still), v.size, v.n_states), np.float32) ** 2
             for v in objective.problem.labels
@@ -162,9 +163,8 @@ class _Probe:
         # A move must be on the data's own scale. Further out, some states would have no rows, and
         # any trade among those would keep the likelihood.
         n_sites = sum(label.size for label in component_set.labels)
-        size = np.where(
-            space.scale == TransformKind.IDENTITY, objective.m_step.spreads(pooled, n_sites), 1
-        )
+        size = objective.m_step.spreads(pooled, n_sites)
+        size[space.scale == TransformKind.OTHER] = 1
         self.u = pooled + rng.uniform(0.01, 0.1, space.size) * size
         """A point that every trade moves."""
         self.log_likelihood = self._log_likelihood(self.u)
