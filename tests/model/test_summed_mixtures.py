@@ -31,6 +31,10 @@ def longhand(y, w, mu, sigma):
     return pt.logsumexp(pt.log(w) - z * z / 2 - pt.log(sigma), 1) - np.log(2 * np.pi) / 2
 
 
+def densities(y, mu, sigma):
+    return pt.exp(-(((y[:, None] - mu) / sigma) ** 2) / 2) / (sigma * np.sqrt(2 * np.pi))
+
+
 FORMS = {
     "logsumexp": lambda *a: pt.logsumexp(table(*a), 1),
     "total": lambda *a: pt.logsumexp(table(*a), -1, keepdims=True).sum(),
@@ -39,6 +43,9 @@ FORMS = {
     "logaddexp": lambda *a: pt.logaddexp(pt.logaddexp(*(c := columns(*a))[:2]), c[2]),
     "unshifted": lambda *a: pt.log(pt.exp(table(*a)).sum(1)),
     "longhand": longhand,
+    "products": lambda y, w, *a: pt.log((w * densities(y, *a)).sum(1)),
+    "matrix product": lambda y, w, *a: pt.log(densities(y, *a) @ w),
+    "added": lambda y, w, *a: pt.log(sum(w[k] * densities(y, *a)[:, k] for k in range(3))),
     "logp": lambda y, *a: pm.logp(pm.NormalMixture.dist(*a), y),
 }
 
@@ -133,3 +140,25 @@ def test_a_scale_in_other_units_is_no_collapse(unit):
         normal = pm.Normal.dist(pm.Normal("mu"), pm.HalfNormal("s"))
         pm.Potential("y", pm.logp(normal, unit * Y).sum())
     assert_allclose(plain.fit(model).posterior["s"], unit * Y.std(), 1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_peak_is_found_on_a_background_that_was_added_to_its_density(seed):
+    rng = np.random.default_rng(2)
+    y = np.r_[rng.normal(125_300, 150, 40), rng.uniform(1e5, 1.6e5, 1500)]
+    with pm.Model() as model:
+        share = pm.Beta("share", 1, 1)
+        peak = pm.Normal.dist(pm.Uniform("mu", 1e5, 1.6e5), pm.Uniform("sigma", 0, 1e4))
+        pm.Potential("y", pt.log(share * pt.exp(pm.logp(peak, y)) + (1 - share) / 6e4).sum())
+    at_truth = np.log((40 * stats.norm.pdf(y, 125_300, 150) + 1500 / 6e4) / len(y)).sum()
+    assert at_truth < plain.scalar(plain.fit(model, random_seed=seed)) < at_truth + 5
+
+
+def test_a_term_that_may_be_negative_is_no_component():
+    y = np.random.default_rng(0).uniform(-5, 5, 1000)
+    y = y[np.abs(y) > 0.3]
+    with pm.Model() as model:
+        share = pm.Uniform("share", -0.1, 1)
+        dip = pt.exp(pm.logp(pm.Normal.dist(pm.Normal("mu"), 0.5), y))
+        pm.Potential("y", pt.log(share * dip + (1 - share) / 10))
+    assert plain.estimate(plain.fit(model))["share"] < -0.03

@@ -171,3 +171,71 @@ def test_logits_that_only_their_prior_keeps_finite_are_counted():
             "y", logit_p=logits, observed=rng.binomial(1, shares[rng.integers(3, size=300)])
         )
     assert scalar(fit(model, objective="map"), "n_params") == 2 + 3 * 7
+
+
+def counts_on_two_lines(x, centre):
+    rng = np.random.default_rng(1)
+    lines = np.exp(np.array([3, 3.5]) + np.array([0.03, -0.04]) * (x[:, None] - centre))
+    return rng.poisson(lines[np.arange(len(x)), 1 * (rng.random(len(x)) < 0.3)])
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("centre", "bound"), [(45, 5), (2005, 500)])
+def test_wide_uniform_priors_on_coefficients_change_nothing(centre, bound, seed):
+    x = np.random.default_rng(0).uniform(centre - 15, centre + 15, 400)
+
+    def fitted(prior):
+        with pm.Model() as model:
+            z = pm.Bernoulli("z", pm.Uniform("w"), shape=len(x))
+            rate = pt.exp(prior("a", 500)[z] + prior("b", bound)[z] * x)
+            pm.Poisson("y", rate, observed=counts_on_two_lines(x, centre))
+        idata = fit(model, random_seed=seed)
+        return scalar(idata), *estimate(idata)["a"], estimate(idata)["w"]
+
+    expected = fitted(lambda name, _: pm.Flat(name, shape=2))
+    found = fitted(lambda name, size: pm.Uniform(name, -size, size, shape=2))
+    np.testing.assert_allclose(found, expected, atol=0.01)
+
+
+@pytest.mark.slow
+def test_abilities_may_be_on_a_reporting_scale():
+    rng = np.random.default_rng(0)
+    y = rng.logistic(rng.normal(size=(500, 1)), size=(500, 5)) > np.linspace(-2, 2, 5)
+
+    def fitted(mean, sd):
+        with pm.Model() as model:
+            lead = pm.Normal("ability", mean, sd, shape=(500, 1))
+            lead -= pm.Uniform("difficulty", mean - 10 * sd, mean + 10 * sd, shape=5)
+            pm.Bernoulli("y", logit_p=pm.Uniform("slope", 0, 5, shape=5) * lead, observed=y)
+        return fit(model, max_iter=60)
+
+    assert scalar(fitted(500, 100)) == pytest.approx(scalar(fitted(0, 1)), abs=1e-3)
+
+
+KNOTS = {"maximum": lambda gap: pt.maximum(gap, 0), "comparison": lambda gap: gap * (gap > 0)}
+
+
+@pytest.mark.parametrize("form", KNOTS)
+@pytest.mark.parametrize("level", [5, 9])
+def test_the_knot_of_a_poisson_trend_in_raw_years_is_found(form, level):
+    years = np.arange(1900.0, 2020)
+    rate = np.exp(level + 0.01 * (years - 1900) - 0.03 * np.maximum(years - 1991.4, 0))
+    y = np.random.default_rng(0).poisson(rate)
+    with pm.Model() as model:
+        b, knot = pm.Normal("b", 0, 100, shape=3), pm.Uniform("knot", 1900, 2020)
+        pm.Poisson("y", pt.exp(b[0] + b[1] * years + b[2] * KNOTS[form](years - knot)), observed=y)
+    assert 0 < scalar(fit(model)) - stats.poisson.logpmf(y, rate).sum() < 6
+
+
+@pytest.mark.slow
+def test_the_threshold_of_a_tail_is_found_after_the_tail_has_lost_its_weight():
+    rng = np.random.default_rng(0)
+    y = np.where(
+        rng.random(800) < 0.1, 1e5 * (1 + rng.pareto(1.5, 800)), rng.lognormal(10, 0.6, 800)
+    )
+    with pm.Model() as model:
+        body = pm.LogNormal.dist(pm.Normal("mu", 0, 100), pm.HalfNormal("sigma", 5))
+        tail = pm.Pareto.dist(pm.HalfNormal("alpha", 5), pm.LogNormal("threshold", 10, 3))
+        pm.Mixture("y", pm.Dirichlet("w", np.ones(2)), [body, tail], observed=y)
+    truth = 0.9 * stats.lognorm.pdf(y, 0.6, 0, np.exp(10)) + 0.1 * stats.pareto.pdf(y, 1.5, 0, 1e5)
+    assert scalar(fit(model, random_seed=1)) > np.log(truth).sum()

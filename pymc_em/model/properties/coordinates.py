@@ -16,14 +16,18 @@ from pymc_em.model.types.term import Term, TermGraph, for_each_graph
 
 
 def find_log_scales(space: ParameterSpace, terms: Sequence[Term]) -> np.ndarray:
-    """Whether each coordinate is a logarithm: ours, or one that the model itself exponentiates."""
+    """Whether each coordinate is a logarithm: ours, or one that the model itself exponentiates.
+
+    The logit of a wide interval that begins at zero is one too, but for its far end.
+    """
     graphs, flags = [term.graph.logp for term in terms], np.zeros(space.size, bool)
     powers = (operands(variable, (ps.Exp, Softplus)) for variable in ancestors(graphs))
     for (exponent,) in filter(None, powers):
         roots = free_inputs([exponent])
         for name, parameter in space.layout.parameters.items():
             flags[space.blocks[name]] |= roots == {parameter.value}
-    return (space.scale == TransformKind.LOG) | flags & (space.scale == TransformKind.IDENTITY)
+    ours = (space.scale == TransformKind.LOG) | space.intervals & (space.origin == 0)
+    return ours | flags & (space.scale == TransformKind.IDENTITY)
 
 
 def find_scales(space: ParameterSpace, terms: Sequence[Term]) -> np.ndarray:

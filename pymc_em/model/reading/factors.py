@@ -17,6 +17,7 @@ from pymc_em.graph.freeze import Freezer, ShapeMismatchError, constant, free_inp
 from pymc_em.graph.replace import with_values
 from pymc_em.model.reading.chains import read_chain
 from pymc_em.model.reading.constraints import FiniteValues
+from pymc_em.model.reading.domains import read_domain
 from pymc_em.model.reading.gaps import splits_draws
 from pymc_em.model.reading.marginals import density
 from pymc_em.model.reading.mixtures import (
@@ -111,13 +112,23 @@ class FactorReader:
         self, name: str, logp: Variable, dims: tuple | None, empty: np.ndarray | None = None
     ) -> tuple[list[Factor], Variable]:
         """If `logp` sums a mixture by hand, the factor of a new label and `logp` given that."""
-        if (mixture := find_mixture(logp)) is None:
+        if (mixture := find_mixture(logp, self._upper_limit)) is None:
             return [], logp
         names = (f"{name}_component{number if number > 1 else ''}" for number in count(1))
         free = next(n for n in names if n not in self.model.named_vars | self.roles.latents)
         label = self._label(free, logp.type.shape, dims, mixture.n_components)
         log_weight, rest = mixture.given(label.value, empty)
         return [Factor(free, "latent", log_weight)], rest
+
+    def _upper_limit(self, value: Variable) -> float:
+        """That of a parameter which cannot be negative, and NaN for anything else."""
+        for source in self.roles.sources:
+            if source.name in self.roles.parameters and self.roles.values[source.name] is value:
+                transform = self.model.rvs_to_transforms[source.handle]
+                domain = read_domain(source.rv, transform, source.shape, Freezer())
+                if np.min(domain.low) >= 0:
+                    return 1.0 if domain.simplex else np.max(domain.high)
+        return np.nan
 
     def _observation(self, source: ModelVariable) -> Observation:
         gaps = self.roles.gaps.get(source.name)

@@ -18,6 +18,7 @@ from pytensor.tensor.math import Sum
 
 from pymc_em.graph.freeze import Freezer, constant, free_inputs
 from pymc_em.graph.stable import operands, single_value
+from pymc_em.model.reading.densities import Limit, log_terms
 from pymc_em.model.reading.mixtures import pick
 
 
@@ -52,17 +53,17 @@ class SummedMixture:
         return freezer(log_weight), freezer(self.around(chosen))
 
 
-def find_mixture(logp: Variable) -> SummedMixture | None:
-    """The mixture of each element of a frozen array, if it was written with a log-sum-exp."""
+def find_mixture(logp: Variable, limit: Limit) -> SummedMixture | None:
+    """The mixture of each element of a frozen array, if it is the logarithm of a sum."""
     node, shape = logp.owner, logp.type.shape
     if node is None or not shape or None in shape:
         return None
-    if (table := summed_table(logp)) is not None:
+    if (table := summed_table(logp)) is not None or (table := log_terms(logp, limit)) is not None:
         # The last step of a forward recursion is such a sum too, but over no components.
         recursive = any(isinstance(step.op, Scan) for step in toposort([table]))
         return None if recursive or table.type.shape[-1] < 2 else SummedMixture(table, lambda v: v)
     for at in _passed_on(logp):
-        if node.inputs[at].type.shape == shape and (inner := find_mixture(node.inputs[at])):
+        if node.inputs[at].type.shape == shape and (inner := find_mixture(node.inputs[at], limit)):
             break
     else:
         return None

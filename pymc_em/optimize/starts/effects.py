@@ -68,7 +68,7 @@ def _located(objective: EMObjective, u: np.ndarray) -> np.ndarray:
         # Each start would otherwise have to take the data's level back from the effects.
         terms = [term for term in objective.problem.terms if term.effects]
         read = coordinates_of(space, {p.name for term in terms for p in term.graph.parameters})
-        plain = ~(objective.scales | objective.log_scales | space.probabilities & (space.span == 1))
+        plain = ~(objective.scales | objective.log_scales | space.probabilities & ~space.intervals)
         if 0 < (plain := plain & np.isin(np.arange(space.size), read)).sum() <= MOST_SOLVED:
             run, axes = run_at(objective, u), whitening_axes(objective, u, plain)
             quasi_newton(objective, run, axes, LOCATED * n_sites, 8)
