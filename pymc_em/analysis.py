@@ -21,6 +21,7 @@ from pymc_em.optimize.context import SearchContext
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.objective import Objective
 from pymc_em.optimize.order import keep_needed_order
+from pymc_em.optimize.pooling import ruled_out_states
 from pymc_em.settings import ModelOptions
 
 
@@ -131,6 +132,12 @@ class Analysis:
 
     def _refuse_impossible(self, x: np.ndarray) -> NoReturn:
         """Name the first value that no state of the latents can produce."""
+        for name, flags in ruled_out_states(self.whole, x):
+            if flags.all():
+                raise ValueError(
+                    f"No state of '{name}' is possible. Its probabilities must be at least 0 and "
+                    "add up to 1: use a Dirichlet, or divide them by their sum."
+                )
         posterior = self.posterior(x)
         for fit in posterior.fits:
             term = fit.term

@@ -44,7 +44,8 @@ def possible_point(objective: Objective) -> np.ndarray:
     typical[~np.isfinite(typical)] = 0  # Equal values lie on the edge of an ordered space.
     found, fewest = typical, np.inf
     for u in _near(space, typical, objective.model_graph.own_start):
-        count = _count_ruled_out(objective, x := space.constrain(u))
+        x = space.constrain(u)
+        count = sum(int(flags.sum()) for _, flags in ruled_out_states(objective, x))
         if count < fewest and objective.marginal.is_possible(x):
             found, fewest = u, count
         if not fewest:
@@ -52,11 +53,12 @@ def possible_point(objective: Objective) -> np.ndarray:
     return found[None]
 
 
-def _count_ruled_out(objective: Objective, x: np.ndarray) -> int:
-    """The states of no weight, as the last of ``[a, b, 1 - a - b]`` is at the priors' medians."""
-    terms = (t for t in objective.problem.terms if t.labels and not (t.columns or t.effects))
-    tables = (LastingRows(objective.space.layout, t.graph, ()).table(x[None]) for t in terms)
-    return sum(int((table == -np.inf).sum()) for table in tables)
+def ruled_out_states(objective: Objective, x: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """For each label, its states of no weight: the last of ``[a, b, 1 - a - b]`` at first."""
+    for term in objective.problem.terms:
+        if term.labels and not (term.columns or term.effects):
+            rows = LastingRows(objective.space.layout, term.graph, ())
+            yield term.name, rows.table(x[None]) == -np.inf
 
 
 def _near(space: ParameterSpace, typical: np.ndarray, own: np.ndarray) -> Iterator[np.ndarray]:

@@ -138,3 +138,19 @@ def test_a_minibatch():
         pm.Normal("y", means(1), 1, observed=pm.Minibatch(d.y, batch_size=5), total_size=d.n)
 
     assert "minibatch" in refusal(write, 20)
+
+
+def test_weights_that_do_not_add_up_are_named_and_not_the_data():
+    with pm.Model():
+        z = pm.Categorical("z", pm.Gamma("w", 1, 1, shape=2), shape=20)
+        pm.Normal("y", pm.Normal("mu", shape=2)[z], observed=np.arange(20.0))
+        with pytest.raises(ValueError, match=r"No state of 'z' is possible.*add up to 1"):
+            pymc_em.fit(progressbar=False)
+
+
+def test_a_weight_that_is_held_at_zero_is_named_and_not_the_data():
+    with pm.Model():
+        w = pm.Dirichlet("w", np.ones(3))
+        pm.NormalMixture("y", w, pm.Normal("mu", 0, 10, shape=3), 1, observed=np.arange(20.0))
+        with pytest.raises(pymc_em.DegenerateFitError, match="`fixed` holds a weight at 0"):
+            pymc_em.fit(fixed={"w": [np.nan, np.nan, 0]}, n_starts=3, progressbar=False)

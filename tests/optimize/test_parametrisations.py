@@ -239,3 +239,11 @@ def test_the_threshold_of_a_tail_is_found_after_the_tail_has_lost_its_weight():
         pm.Mixture("y", pm.Dirichlet("w", np.ones(2)), [body, tail], observed=y)
     truth = 0.9 * stats.lognorm.pdf(y, 0.6, 0, np.exp(10)) + 0.1 * stats.pareto.pdf(y, 1.5, 0, 1e5)
     assert scalar(fit(model, random_seed=1)) > np.log(truth).sum()
+
+
+def test_logits_that_sum_to_zero_are_named_and_counted_beside_an_unused_category():
+    y = np.random.default_rng(0).multinomial(100, [0.7, 0.2, 0.1, 0], 50)
+    with pm.Model() as model:
+        pm.Multinomial("y", 100, pm.math.softmax(pm.ZeroSumNormal("logits", shape=4)), observed=y)
+    with pytest.warns(match="no finite estimate of logits"):
+        assert scalar(fit(model), "n_params") == 3

@@ -58,7 +58,8 @@ def read_support(
         return Support(scale, 0 * ones, ones)
     transformed = _through_graph(parameter, rv, transform, layout, freezer)
     kinds = isinstance(transform, CircularTransform), isinstance(last, transforms.Ordered)
-    return Support(TransformKind.OTHER * ones, 0 * ones, ones, transformed, 0, *kinds)
+    linear = isinstance(transform, transforms.ZeroSumTransform)
+    return Support(TransformKind.OTHER * ones, 0 * ones, ones, transformed, 0, *kinds, linear)
 
 
 def _through_graph(

@@ -40,7 +40,7 @@ def _terms(total: Variable, freezer: Freezer) -> list[Variable]:
     if not (node := total.owner):
         return []
     if isinstance(node.op, Sum) and len(axes := node.op.axis or ()) == 1:
-        return [freezer(pt.moveaxis(node.inputs[0], axes[0], -1))]
+        return [freezer(pt.moveaxis(node.inputs[0], min(axes), -1))]
     if isinstance(node.op, DimShuffle) and (product := node.inputs[0].owner) and total.ndim == 1:
         op, shape = getattr(product.op, "core_op", product.op), product.outputs[0].type.shape
         if isinstance(op, Dot) and shape == (*total.type.shape, 1):

@@ -106,6 +106,8 @@ class Support:
     """Whether the elements are angles, which wrap around at -pi and pi."""
     monotone: bool = False
     """Whether `transformed` keeps the last axis in order."""
+    linear: bool = False
+    """Whether it is linear, as that of values which sum to zero is."""
 
 
 def shortest_turn(gap: np.ndarray) -> np.ndarray:

@@ -35,6 +35,12 @@ def describe(objective: EMObjective, diagnosis: Diagnosis) -> str:
         return _describe_collapse(diagnosis.collapse)
     if diagnosis.component_set:
         name, n_states = diagnosis.component_set.name, diagnosis.component_set.n_states
+        is_held = (objective.space.fixed[diagnosis.component_set.weights] == 0).any()
+        if is_held and diagnosis.fault == "empty":
+            return (
+                f"A component of '{name}' has no rows, and `fixed` holds a weight at 0. Leave that "
+                "component out of the model."
+            )
         what = "two of them are identical" if diagnosis.fault == "duplicated" else "one has no rows"
         return (
             f"The data support fewer than the {n_states} components of '{name}': {what}. Use "

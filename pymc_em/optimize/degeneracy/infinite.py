@@ -10,6 +10,7 @@ from itertools import compress
 
 import numpy as np
 
+from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.types.space import TransformKind
 from pymc_em.mstep.forms import WIDEST_BLOCK
 from pymc_em.mstep.penalized_q import finite
@@ -75,14 +76,16 @@ def _outer_ends(objective: EMObjective, x: np.ndarray) -> np.ndarray:
 
 
 def _unbounded(objective: EMObjective, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`find_infinite`, among the parameters that have no transform."""
+    """`find_infinite`, among the parameters that have no transform, or a linear one."""
     none = np.empty(0, int), x
     space, prior = objective.space, objective.prior
     if not objective.m_step.newton:
         return none
     u, typical = space.unconstrain(np.stack([x, objective.model_graph.typical]))
     free = np.isin(np.arange(space.size), objective.m_step.newton.coordinates)
-    free &= (space.scale == TransformKind.IDENTITY) & ~objective.log_scales
+    plain = (space.scale == TransformKind.IDENTITY) & ~objective.log_scales
+    plain[coordinates_of(space, (name for name, own in space.supports.items() if own.linear))] = 1
+    free &= plain
     free &= prior(space.constrain(u))[1][space.places] == 0
     if not free.any():
         return none
