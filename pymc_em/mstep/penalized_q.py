@@ -38,6 +38,8 @@ class PenalizedQ:
     prior: LogPrior | None
     held: np.ndarray | None = None
     """(start, P): values that the prior reads in place of those in `x`; NaN elsewhere."""
+    pinned: np.ndarray | None = None
+    """The coordinates that are given no gradient, so that an M-step leaves them."""
 
     def _prior(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         assert self.prior
@@ -54,14 +56,20 @@ class PenalizedQ:
             log_prior, prior_slope = self._prior(x)
             value, grad = value + log_prior, grad + prior_slope
         counts = (x * grad).take(self.space.places[self.space.where[TransformKind.SIMPLEX]], -1)
-        return QValue(value, self.space.gradient(u, x, grad), counts)
+        return QValue(value, self._gradient(u, x, grad), counts)
 
     def grads(self, u: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
         """The gradient at `u`, right only in these coordinates."""
         x = self.space.constrain(u)
         self.q.add_grad(grad := np.zeros(x.shape), x, self.space.moved_by(coordinates))
-        return self.space.gradient(u, x, grad + self._prior(x)[1] if self.prior else grad)
+        return self._gradient(u, x, grad + self._prior(x)[1] if self.prior else grad)
+
+    def _gradient(self, u: np.ndarray, x: np.ndarray, grad: np.ndarray) -> np.ndarray:
+        grad = self.space.gradient(u, x, grad)
+        if self.pinned is not None:
+            grad[..., self.pinned] = 0
+        return grad
 
     def take(self, starts: np.ndarray) -> "PenalizedQ":
         held = None if self.held is None else self.held[starts]
-        return PenalizedQ(self.space, self.q.take(starts), self.prior, held)
+        return PenalizedQ(self.space, self.q.take(starts), self.prior, held, self.pinned)

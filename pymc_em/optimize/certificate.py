@@ -98,11 +98,11 @@ class _Certificate:
         if scan.limits.any() and self._approached_limits():
             return None
         outward = boundary.inward(space, run.u) * run.grad <= 0
-        arrived = outward & (boundary.distance(space, run.u) < boundary.NEAR)
-        arrived &= np.abs(run.grad) < self.tolerance * objective.weight_scale
+        gaps, pulls = boundary.distance(space, run.u), np.abs(run.grad) / objective.weight_scale
+        arrived = outward & (gaps < boundary.NEAR) & (pulls < self.tolerance)
         arrived |= scan.limits != 0
         arrived[objective.m_step.at_cap(run.u)] = True
-        arrived |= boundary.distance(space, run.u) < 1e-12
+        arrived |= (gaps < 1e-12) & ((pulls < DOUBTFUL) | bool(objective.prior.factors))
         free = np.flatnonzero(~(arrived | jumps | space.references(run.u)))
         u = np.where(arrived, scan.inner, run.u)
         grad = run.grad if np.array_equal(u, run.u) else run_at(objective, u).grad

@@ -65,13 +65,17 @@ class EMObjective(Objective):
 
     def random_moves(self, sizes: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """The `draws` (start, coordinate) times about these `sizes`."""
-        if not ((newton := self.m_step.newton) and newton.shear):
+        space, newton = self.space, self.m_step.newton
+        # An interval around zero is a vague prior on a coefficient. Any other says where to look.
+        is_vague = space.intervals & (space.origin < 0) & (space.origin + space.span > 0)
+        if not (newton and newton.shear):
             of_one_row = self.m_step.spreads(self.pooled, self.work)
-            return np.where(self.space.intervals, np.fmin(sizes, of_one_row), sizes) * draws
+            return np.where(is_vague, np.fmin(sizes, of_one_row), sizes) * draws
         # The coefficients of raw years are huge, and cancel only along these axes.
         axes, steps = newton.shear
-        of_one_row = np.where(newton.has_units, steps / FD_STEP_IN_SE * self.work**0.5, np.inf)
-        return times(np.fmin(sizes, of_one_row) * draws, axes)
+        of_one_row, moves = steps / FD_STEP_IN_SE * self.work**0.5, sizes * draws
+        is_plain = newton.has_units & (is_vague | ~space.unitless)
+        return times(is_plain * np.fmin(sizes, of_one_row) * draws, axes) + ~is_plain * moves
 
     def start_from(self, responsibilities: Responsibilities, u: np.ndarray) -> np.ndarray:
         """The M-step from each `u`, with the labels' probabilities taken as given."""

@@ -18,6 +18,8 @@ from pymc_em.optimize.solvers.run import Run, run_at
 MOST_MEASURED = 500
 LEVEL = 1e-4
 """In nats, over a standard error of the complete data."""
+PULL = 0.1
+"""In nats for each unit of a logit. One event gives several times as much."""
 FAR = 4.0
 """A logarithm that moves so far once its prior is dropped is on its way to a limit."""
 INSIDE = 2.0
@@ -50,7 +52,8 @@ def _unread(likelihood: EMObjective, u: np.ndarray, among: np.ndarray) -> np.nda
     grad = space.gradient(space.unconstrain(x), x, likelihood.marginal.q_given(x, {})(x)[1])[0]
     if not (unread := among & (grad == 0)).any():
         return unread
-    u, rng = likelihood.off_boundary(u), np.random.default_rng(0)
+    u = np.where(_on_boundary(likelihood, u), likelihood.off_boundary(u), u)
+    rng = np.random.default_rng(0)
     far = rng.uniform(0.5, 1, space.size) * np.where(space.unitless, 1, np.abs(u) + 1)
 
     def level(moves: np.ndarray) -> np.ndarray:
@@ -65,11 +68,10 @@ def _unread(likelihood: EMObjective, u: np.ndarray, among: np.ndarray) -> np.nda
 def _count_ridges(likelihood: EMObjective, run: Run, unread: np.ndarray, start: np.ndarray) -> int:
     """The flat directions at the likelihood's own optimum, apart from any that a boundary makes."""
     space = likelihood.space
-    held = (run.limits != 0) | (boundary.distance(space, run.u) < boundary.NEAR)
+    held = (run.limits != 0) | _on_boundary(likelihood, run.u)
     # A scale of zero hides the parameters that it multiplies, which still count.
     inside = np.where(space.scale == TransformKind.LOG, start + INSIDE * run.limits, run.u)
-    q = likelihood.evaluate(run.points[-1][None]).q
-    u = np.where(held, likelihood.off_boundary(inside[None], q)[0], run.u)
+    u = np.where(held, likelihood.off_boundary(inside), run.u)
     infinite, inner = find_infinite(likelihood, run.points[-1])
     infinite = np.isin(space.places, infinite)
     count = _flat_at_optimum(likelihood, u, held | infinite, unread)
@@ -78,6 +80,15 @@ def _count_ridges(likelihood: EMObjective, run: Run, unread: np.ndarray, start: 
     # A straight ridge may run through those too, as that of logits without a baseline does.
     local = LocalObjective(likelihood, np.where(infinite, space.unconstrain(inner), u))
     return max(count, len(measure_information(local, *_measured(local, unread)).flat))
+
+
+def _on_boundary(likelihood: EMObjective, u: np.ndarray) -> np.ndarray:
+    """Whether each probability is near a bound, and not just small: nothing pulls it back."""
+    inward = boundary.inward(likelihood.space, u)
+    if not (near := boundary.distance(likelihood.space, u) < boundary.NEAR).any():
+        return near
+    pull = inward * run_at(likelihood, u - near * inward).grad
+    return near & (pull < PULL * likelihood.weight_scale)
 
 
 def _measured(local: LocalObjective, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -99,6 +110,6 @@ def _flat_at_optimum(
     quasi_newton(likelihood, top, axes, 1e-11, 100 + 5 * len(free))
     ran_off = (space.scale == TransformKind.LOG) & (np.abs(top.u - u) > FAR)
     ran_off |= np.isin(space.places, infinite_estimates(likelihood, top.points[-1]))
-    if ((ran_off | (boundary.distance(space, top.u) < boundary.NEAR)) & ~held).any():
+    if ((ran_off | _on_boundary(likelihood, top.u)) & ~held).any():
         return len(found.flat)  # That optimum is on a boundary, where more is flat.
     return len(measure_information(replace(local, u=top.u), free, spreads).flat)

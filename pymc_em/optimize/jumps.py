@@ -5,11 +5,12 @@ have no responsibility. A frequency has a peak at every turn, and a knot may hav
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from pymc_em.model.properties.smoothness import coordinates_of
+from pymc_em.model.properties.smoothness import coordinates_of, shared_data
 from pymc_em.model.types.space import ParameterSpace, TransformKind
 from pymc_em.mstep.penalized_q import finite
 from pymc_em.optimize.em_objective import EMObjective
@@ -53,13 +54,14 @@ def _at_frequencies(objective: EMObjective, u: np.ndarray, coordinate: int) -> n
 def _at_knots(
     knots: np.ndarray, objective: EMObjective, u: np.ndarray, coordinate: int
 ) -> np.ndarray:
-    """M-steps from knots across the data. The slopes begin afresh, as those at `u` may cancel."""
-    space, values = objective.space, _at_data(objective, u, coordinate, KNOTS)[::2]
+    """M-steps with the knot held across the data. Slopes begin afresh: those at `u` may cancel."""
+    space, values = objective.space, _at_data(objective, u, coordinate, KNOTS)
+    values = (values[1:-1:2] + values[2::2]) / 2  # A difference step must not cross a row.
     afresh = (space.scale == TransformKind.IDENTITY) | space.intervals
     afresh[knots] = False
     points = _along(objective.off_boundary(u), coordinate, np.union1d(values, u[coordinate]))
     for batch in objective.batches(np.arange(len(points))):
-        q = objective.evaluate(space.constrain(points[batch])).q
+        q = replace(objective.evaluate(space.constrain(points[batch])).q, pinned=knots)
         starts = np.where(afresh, space.unconstrain(objective.model_graph.typical), points[batch])
         points[batch] = objective.m_step.maximise(q, starts, objective.weight_scale / 10, 30)
     return points
@@ -158,7 +160,9 @@ def _at_data(objective: EMObjective, u: np.ndarray, coordinate: int, count: int)
     space = objective.space
     if space.scale[coordinate] == TransformKind.OTHER:
         return u[[coordinate]]
-    columns = [c[np.isfinite(c)] for term in objective.problem.terms for c in term.columns]
+    terms = objective.problem.terms
+    columns = [c for term in terms for c in (*term.columns, *shared_data([term.graph.logp]))]
+    columns = [c[np.isfinite(c)] for c in columns]
     columns = [np.unique(c).astype(float) for c in columns if c.size]
     data = np.concatenate([c[np.linspace(0, len(c) - 1, count).astype(int)] for c in columns])
     data = np.unique([data + side * CLEARANCE * np.abs(data) for side in (-1, 1)])

@@ -16,7 +16,7 @@ from pymc_em.model.properties.cholesky import find_cholesky_factors
 from pymc_em.model.properties.coordinates import find_locations, find_log_scales, find_scales
 from pymc_em.model.properties.smoothness import Smoothness, find_smoothness, may_kink
 from pymc_em.model.types.ranges import parts_of
-from pymc_em.model.types.space import ParameterSpace, TransformKind
+from pymc_em.model.types.space import LOGIT_LIMIT, ParameterSpace, TransformKind
 from pymc_em.mstep.penalized_q import PenalizedQ
 
 BATCH_ELEMENTS = 2_000_000
@@ -172,7 +172,8 @@ class Objective:
             return inside
         n_sites = max((self.problem.site_weights(v).sum() for v in self.problem.labels), default=0)
         least = 2 * np.exp(-START_MARGIN) * max(n_sites, self.problem.units.weights.sum())
-        return np.where(q(inside).gradient * np.sign(u - inside) > least, u, inside)
+        is_pulled = q(inside).gradient * np.sign(u - inside) > least
+        return np.where(is_pulled & (np.abs(u) < LOGIT_LIMIT - 1), u, inside)
 
     @cached_property
     def start_limits(self) -> tuple[np.ndarray, np.ndarray]:

@@ -71,7 +71,7 @@ def scan_plateaus(objective: Objective, u: np.ndarray, skipped: np.ndarray | boo
 def _is_level(objective: Objective, u: np.ndarray) -> np.ndarray:
     """Whether each coordinate has a limit, and still no gradient after all such have moved."""
     space, scale = objective.space, objective.weight_scale
-    logits = (space.scale == TransformKind.LOGIT) & (np.abs(u) > 5)
+    logits = space.scale == TransformKind.LOGIT
     bounded = objective.log_scales | logits | (space.scale == TransformKind.OTHER) & ~space.circular
     if not bounded.any():
         return bounded

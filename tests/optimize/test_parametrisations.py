@@ -247,3 +247,57 @@ def test_logits_that_sum_to_zero_are_named_and_counted_beside_an_unused_category
         pm.Multinomial("y", 100, pm.math.softmax(pm.ZeroSumNormal("logits", shape=4)), observed=y)
     with pytest.warns(match="no finite estimate of logits"):
         assert scalar(fit(model), "n_params") == 3
+
+
+@pytest.mark.parametrize("objective", ["mle", "map"])
+def test_a_step_is_found_under_a_prior_that_lies_beyond_the_data(objective):
+    rng = np.random.default_rng(0)
+    x = rng.lognormal(6, 1, 150)
+    y = rng.normal(50 + 0.01 * x + 20 * (x > 900), 5)
+    with pm.Model() as model:
+        a, b, step = pm.Normal("b", 0, 300, shape=3)
+        mean = a + b * x + step * (x > pm.HalfNormal("cut", 30_000))
+        pm.Normal("y", mean, pm.HalfNormal("sigma", 30), observed=y)
+    np.testing.assert_array_equal(x > estimate(fit(model, objective=objective))["cut"], x > 900)
+
+
+def test_a_step_is_found_along_times_that_all_rows_share():
+    times = np.arange(100, 900, 50.0)
+    y = np.random.default_rng(0).normal(280 - 30 * (times > 620), 10, (15, 16))
+    with pm.Model() as model:
+        mean = pm.Flat("level") + pm.Flat("step") * (times > pm.Normal("cut", 300, 200))
+        pm.Normal("y", mean, positive("sigma"), observed=y)
+    assert 600 <= estimate(fit(model))["cut"] < 650
+
+
+def test_a_rate_is_found_though_the_middle_of_its_range_leaves_no_signal():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(1e4, 5e5, 40)
+    y = rng.normal(4 * x * np.exp(-5e-6 * x), 4e4)
+    with pm.Model() as model:
+        mean = pm.Uniform("a", 0, 100) * x * pt.exp(-pm.Uniform("b", 0, 1) * x)
+        pm.Normal("y", mean, pm.Uniform("sigma", 0, 1e6), observed=y)
+    expected = optimize.curve_fit(lambda x, a, b: a * x * np.exp(-b * x), x, y, [4, 5e-6])[0]
+    idata = fit(model)
+    np.testing.assert_allclose([estimate(idata)[name] for name in "ab"], expected, rtol=1e-3)
+    assert scalar(idata, "n_params") == 3
+
+
+@pytest.mark.parametrize("custom", [False, True])
+def test_hazards_that_add_up_are_no_mixture(custom):
+    ages, truth = np.linspace(0, 130, 9999), np.array([3e-3, 3e-5, 0.1])
+    draws = np.random.default_rng(0).exponential(size=1500)
+    y = np.interp(draws, 3e-3 * ages + 3e-4 * np.expm1(0.1 * ages), ages)
+
+    def logp(y, c, a, b, math=pt):
+        return math.log(c + a * math.exp(b * y)) - c * y - a / b * (math.exp(b * y) - 1)
+
+    with pm.Model() as model:
+        parameters = [pm.Uniform(name) for name in "cab"]
+        if custom:
+            pm.CustomDist("y", *parameters, logp=logp, observed=y)
+        else:
+            pm.Potential("y", logp(y, *parameters).sum())
+    idata = fit(model, random_seed=1)
+    assert not idata.latent_posterior.data_vars
+    assert 0 < scalar(idata) - logp(y, *truth, np).sum() < 6

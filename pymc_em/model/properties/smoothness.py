@@ -9,6 +9,7 @@ from pytensor.gradient import DisconnectedGrad
 from pytensor.graph import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scalar.math import GammaLn, Sigmoid, Softplus
+from pytensor.tensor import TensorConstant
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_em.graph.stable import ROUNDING_OPS, operands
@@ -110,4 +111,10 @@ def _parameters(graph: TermGraph, variables: Sequence[Variable]) -> set[str]:
 
 
 def _reads_data(graph: TermGraph, variables: Sequence[Variable]) -> bool:
-    return not set(ancestors(variables)).isdisjoint(graph.columns)
+    return bool(shared_data(variables)) or not set(ancestors(variables)).isdisjoint(graph.columns)
+
+
+def shared_data(variables: Sequence[Variable]) -> list[np.ndarray]:
+    """The arrays among their inputs that all rows share, such as the times of a panel."""
+    arrays = (v.data for v in ancestors(variables) if isinstance(v, TensorConstant))
+    return [own for own in arrays if own.size > 3 and np.unique(own).size > 3]

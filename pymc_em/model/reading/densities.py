@@ -81,8 +81,10 @@ def _upper_bound(variable: Variable, limit: Limit) -> float:
         return _upper_bound(node.inputs[0], limit)
     if (pair := operands(variable, ps.Sub)) and single_value(pair[0]) == 1:
         return 1.0 if _upper_bound(pair[1], limit) <= 1 else np.nan
+    if ratio := operands(variable, ps.TrueDiv):  # The divisor makes a density integrate to one.
+        return np.inf + _upper_bound(ratio[0], limit)
     # A sum of densities inside a term might underflow.
     may_vanish = any(operands(v, ps.Exp) for v in ancestors([variable]))
-    if parts := operands(variable, (ps.Mul, ps.TrueDiv, *[ps.Add] * (not may_vanish))):
+    if parts := operands(variable, (ps.Mul, *[ps.Add] * (not may_vanish))):
         return np.inf + sum(_upper_bound(part, limit) for part in parts)
     return np.nan

@@ -1,5 +1,6 @@
 """The complete-data log-probability as a list of factors, each a frozen graph."""
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import count
 
@@ -97,11 +98,12 @@ class FactorReader:
     def _of_data(self, name: str, logp: Variable, dims: tuple | None) -> Iterator[Factor]:
         """A likelihood whose rows and observed values only its graph can tell."""
         parts = list(summands(logp))
+        is_alone = sum(math.prod(part.type.shape) > 1 for part in parts) == 1
         for part in parts:
             while part.owner and isinstance(part.owner.op, DimShuffle) and part.owner.op.augment:
                 part = part.owner.inputs[0]  # As `keepdims` leaves it.
             own = dims if part.type.shape == logp.type.shape[: part.ndim] else None
-            label_factors, rest = self._with_label(name, part, own)
+            label_factors, rest = self._with_label(name, part, own, is_alone=is_alone)
             yield from label_factors
             labelled = len(parts) == 1 and any(v.is_label for v in self._latents_in(rest))
             yield Factor(
@@ -109,10 +111,15 @@ class FactorReader:
             )
 
     def _with_label(
-        self, name: str, logp: Variable, dims: tuple | None, empty: np.ndarray | None = None
+        self,
+        name: str,
+        logp: Variable,
+        dims: tuple | None,
+        empty: np.ndarray | None = None,
+        is_alone: bool = True,
     ) -> tuple[list[Factor], Variable]:
         """If `logp` sums a mixture by hand, the factor of a new label and `logp` given that."""
-        if (mixture := find_mixture(logp, self._upper_limit)) is None:
+        if (mixture := find_mixture(logp, self._upper_limit if is_alone else None)) is None:
             return [], logp
         names = (f"{name}_component{number if number > 1 else ''}" for number in count(1))
         free = next(n for n in names if n not in self.model.named_vars | self.roles.latents)

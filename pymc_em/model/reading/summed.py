@@ -53,15 +53,23 @@ class SummedMixture:
         return freezer(log_weight), freezer(self.around(chosen))
 
 
-def find_mixture(logp: Variable, limit: Limit) -> SummedMixture | None:
-    """The mixture of each element of a frozen array, if it is the logarithm of a sum."""
+def find_mixture(logp: Variable, limit: Limit | None) -> SummedMixture | None:
+    """The mixture of each element of a frozen array, if it is the logarithm of a sum.
+
+    Given a `limit`, plain terms may be densities too, unless more is added to each row: they are
+    then likelier to be hazards.
+    """
     node, shape = logp.owner, logp.type.shape
     if node is None or not shape or None in shape:
         return None
-    if (table := summed_table(logp)) is not None or (table := log_terms(logp, limit)) is not None:
+    if (table := summed_table(logp)) is None and limit:
+        table = log_terms(logp, limit)
+    if table is not None:
         # The last step of a forward recursion is such a sum too, but over no components.
         recursive = any(isinstance(step.op, Scan) for step in toposort([table]))
         return None if recursive or table.type.shape[-1] < 2 else SummedMixture(table, lambda v: v)
+    if sum(part.type.shape == shape for part in operands(logp, (ps.Add, ps.Sub)) or ()) > 1:
+        limit = None
     for at in _passed_on(logp):
         if node.inputs[at].type.shape == shape and (inner := find_mixture(node.inputs[at], limit)):
             break
