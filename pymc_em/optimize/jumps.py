@@ -10,9 +10,10 @@ from functools import partial
 
 import numpy as np
 
-from pymc_em.model.properties.smoothness import coordinates_of, shared_data
+from pymc_em.model.properties.smoothness import compared_data, coordinates_of
 from pymc_em.model.types.space import ParameterSpace, TransformKind
-from pymc_em.mstep.penalized_q import finite
+from pymc_em.mstep.penalized_q import PenalizedQ, finite
+from pymc_em.mstep.step import MStep
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.multistart import MultiStart
 from pymc_em.optimize.solvers.em import climb_from
@@ -60,10 +61,18 @@ def _at_knots(
     afresh = (space.scale == TransformKind.IDENTITY) | space.intervals
     afresh[knots] = False
     points = _along(objective.off_boundary(u), coordinate, np.union1d(values, u[coordinate]))
-    for batch in objective.batches(np.arange(len(points))):
-        q = replace(objective.evaluate(space.constrain(points[batch])).q, pinned=knots)
-        starts = np.where(afresh, space.unconstrain(objective.model_graph.typical), points[batch])
-        points[batch] = objective.m_step.maximise(q, starts, objective.weight_scale / 10, 30)
+    starts = np.where(afresh, space.unconstrain(objective.model_graph.typical), points)
+
+    def q_at(points: np.ndarray) -> PenalizedQ:
+        return replace(objective.evaluate(space.constrain(points)).q, pinned=knots)
+
+    # The fit's own M-step may have been chosen beyond the data, where Q links fewer parameters.
+    middle = len(points) // 2
+    m_step = MStep(
+        q_at(points[[middle]]), starts[middle], objective.triangles, objective.m_step.shapes
+    )
+    for at in objective.batches(np.arange(len(points))):
+        points[at] = m_step.maximise(q_at(points[at]), starts[at], objective.weight_scale / 10, 30)
     return points
 
 
@@ -160,9 +169,8 @@ def _at_data(objective: EMObjective, u: np.ndarray, coordinate: int, count: int)
     space = objective.space
     if space.scale[coordinate] == TransformKind.OTHER:
         return u[[coordinate]]
-    terms = objective.problem.terms
-    columns = [c for term in terms for c in (*term.columns, *shared_data([term.graph.logp]))]
-    columns = [c[np.isfinite(c)] for c in columns]
+    names = [name for name, block in space.blocks.items() if block.start <= coordinate < block.stop]
+    columns = [c[np.isfinite(c)] for c in compared_data(objective.problem.terms, names)]
     columns = [np.unique(c).astype(float) for c in columns if c.size]
     data = np.concatenate([c[np.linspace(0, len(c) - 1, count).astype(int)] for c in columns])
     data = np.unique([data + side * CLEARANCE * np.abs(data) for side in (-1, 1)])

@@ -258,7 +258,13 @@ def test_a_step_is_found_under_a_prior_that_lies_beyond_the_data(objective):
         a, b, step = pm.Normal("b", 0, 300, shape=3)
         mean = a + b * x + step * (x > pm.HalfNormal("cut", 30_000))
         pm.Normal("y", mean, pm.HalfNormal("sigma", 30), observed=y)
-    np.testing.assert_array_equal(x > estimate(fit(model, objective=objective))["cut"], x > 900)
+
+    def squares(cut):
+        design = np.c_[np.ones(len(x)), x, x > cut]
+        return np.sum((y - design @ np.linalg.lstsq(design, y)[0]) ** 2)
+
+    found = estimate(fit(model, objective=objective))["cut"]
+    assert squares(found) == pytest.approx(min(map(squares, x)))
 
 
 def test_a_step_is_found_along_times_that_all_rows_share():

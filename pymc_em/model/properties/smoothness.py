@@ -17,7 +17,8 @@ from pymc_em.model.types.space import ParameterSpace
 from pymc_em.model.types.term import Term, TermGraph
 
 COMPARISONS = (ps.LT, ps.LE, ps.GT, ps.GE)
-KINKS = (ps.Abs, ps.Sign, ps.Maximum, ps.Minimum, ps.Clip)
+HINGES = (ps.Maximum, ps.Minimum, ps.Clip)
+KINKS = (ps.Abs, ps.Sign, *HINGES)
 POSITIVE = (ps.Exp, ps.Sqr, Sigmoid, Softplus)
 
 
@@ -44,11 +45,23 @@ def find_smoothness(terms: Sequence[Term]) -> Smoothness:
                 jumps |= _set_against_data(graph, sides)
             elif (angle := operands(variable, (ps.Sin, ps.Cos))) and _reads_data(graph, angle):
                 periodic |= _parameters(graph, angle)
-            elif sides := operands(variable, (ps.Maximum, ps.Minimum, ps.Clip)):
+            elif sides := operands(variable, HINGES):
                 hinges |= _set_against_data(graph, sides)
             elif argument := operands(variable, GammaLn):
                 shapes |= _parameters(graph, argument)
     return Smoothness(*map(frozenset, (jumps, periodic, hinges, shapes)))
+
+
+def compared_data(terms: Sequence[Term], names: Iterable[str]) -> list[np.ndarray]:
+    """The arrays that these parameters are set against."""
+    found = []
+    for term in terms:
+        pairs = (operands(v, (*COMPARISONS, *HINGES)) for v in ancestors([term.graph.logp]))
+        pairs = (own for own in pairs if own and _set_against_data(term.graph, own) & set(names))
+        read = set(ancestors(sides := [side for own in pairs if own for side in own]))
+        found += [array for v, array in zip(term.graph.columns, term.columns) if v in read]
+        found += _shared_data(sides)
+    return found
 
 
 def has_jumps(output: Variable, variable: Variable | None) -> bool:
@@ -111,10 +124,10 @@ def _parameters(graph: TermGraph, variables: Sequence[Variable]) -> set[str]:
 
 
 def _reads_data(graph: TermGraph, variables: Sequence[Variable]) -> bool:
-    return bool(shared_data(variables)) or not set(ancestors(variables)).isdisjoint(graph.columns)
+    return bool(_shared_data(variables)) or not set(ancestors(variables)).isdisjoint(graph.columns)
 
 
-def shared_data(variables: Sequence[Variable]) -> list[np.ndarray]:
+def _shared_data(variables: Sequence[Variable]) -> list[np.ndarray]:
     """The arrays among their inputs that all rows share, such as the times of a panel."""
     arrays = (v.data for v in ancestors(variables) if isinstance(v, TensorConstant))
     return [own for own in arrays if own.size > 3 and np.unique(own).size > 3]
