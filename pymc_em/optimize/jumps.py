@@ -57,7 +57,8 @@ def _at_knots(
 ) -> np.ndarray:
     """M-steps with the knot held across the data. Slopes begin afresh: those at `u` may cancel."""
     space, values = objective.space, _at_data(objective, u, coordinate, KNOTS)
-    values = (values[1:-1:2] + values[2::2]) / 2  # A difference step must not cross a row.
+    gaps = np.diff(values)  # Knots lie between rows, so that no difference step crosses one.
+    values = (values[:-1] + gaps / 2)[gaps > 1e-6 * gaps.max(initial=0)]
     afresh = (space.scale == TransformKind.IDENTITY) | space.intervals
     afresh[knots] = False
     points = _along(objective.off_boundary(u), coordinate, np.union1d(values, u[coordinate]))

@@ -204,7 +204,7 @@ class ParameterSpace:
 
     @cached_property
     def intervals(self) -> np.ndarray:
-        """Whether each is the logit of some other range than 0 to 1, which may be far too wide."""
+        """Whether each is the logit of a wider range than 0 to 1, as under a vague prior."""
         return (self.scale == TransformKind.LOGIT) & (self.span > 1)
 
     def shortened(self, moves: np.ndarray, longest: float) -> np.ndarray:
