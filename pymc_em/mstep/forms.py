@@ -33,7 +33,7 @@ class Prober:
     def __init__(self, q: PenalizedQ, u: np.ndarray):
         self.q, self.likelihood = q, replace(q, prior=None)
         self.space, rng = q.space, np.random.default_rng(0)
-        plain = (self.space.scale == TransformKind.IDENTITY) | self.space.intervals
+        plain = self.space.coefficients
         self.shift = rng.uniform(0.5, 1, len(u)) * np.where(plain, 1e-3 * np.abs(u) + 1e-6, 0.3)
         self._shorten(u, np.flatnonzero(plain))
         self.u = np.where(plain | (self.space.scale == TransformKind.OTHER), u + self.shift, u)

@@ -4,9 +4,7 @@ EM cannot move a threshold, whose gradient is zero, nor widen a support, since t
 have no responsibility. A frequency has a peak at every turn, and a knot may have several.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -32,15 +30,15 @@ CLEARANCE = 1e-11
 def scan_for_peaks(multistart: MultiStart) -> None:
     """Add starts at the other peaks along each frequency and knot, for as long as one wins."""
     objective, smoothness, logp = multistart.objective, multistart.objective.smoothness, -np.inf
-    lines: list[tuple[Callable, int]] = [
-        (_at_frequencies, at) for at in _scanned(objective.space, smoothness.periodic)
-    ]
+    frequencies = _scanned(objective.space, smoothness.periodic)
     knots = _scanned(objective.space, smoothness.hinges | smoothness.jumps)
-    lines += [(partial(_at_knots, knots), at) for at in knots]
-    while lines and (best := multistart.best) and best.objective > logp + objective.weight_scale:
+    if not (frequencies.size or knots.size):
+        return
+    while (best := multistart.best) and best.objective > logp + objective.weight_scale:
         starts, logp = [], best.objective
-        for line, coordinate in lines:
-            points = line(objective, best.u, coordinate)
+        lines = [_at_frequencies(objective, best.u, at) for at in frequencies]
+        lines += [_at_knots(objective, best.u, at, knots) for at in knots]
+        for points in lines:
             logps = np.pad(objective.logps(points), 1, constant_values=-np.inf)
             peaks = np.flatnonzero((logps[1:-1] > logps[:-2]) & (logps[1:-1] >= logps[2:]))
             starts += list(points[peaks[np.argsort(-logps[1:][peaks])[:PEAKS]]])
@@ -53,13 +51,13 @@ def _at_frequencies(objective: EMObjective, u: np.ndarray, coordinate: int) -> n
 
 
 def _at_knots(
-    knots: np.ndarray, objective: EMObjective, u: np.ndarray, coordinate: int
+    objective: EMObjective, u: np.ndarray, coordinate: int, knots: np.ndarray
 ) -> np.ndarray:
     """M-steps with the knot held across the data. Slopes begin afresh: those at `u` may cancel."""
     space, values = objective.space, _at_data(objective, u, coordinate, KNOTS)
     gaps = np.diff(values)  # Knots lie between rows, so that no difference step crosses one.
     values = (values[:-1] + gaps / 2)[gaps > 1e-6 * gaps.max(initial=0)]
-    afresh = (space.scale == TransformKind.IDENTITY) | space.intervals
+    afresh = space.coefficients.copy()
     afresh[knots] = False
     points = _along(objective.off_boundary(u), coordinate, np.union1d(values, u[coordinate]))
     starts = np.where(afresh, space.unconstrain(objective.model_graph.typical), points)

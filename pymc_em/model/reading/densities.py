@@ -50,7 +50,10 @@ def _terms(total: Variable, freezer: Freezer) -> list[Variable]:
 
 def _addends(total: Variable) -> Iterator[Variable]:
     for part in operands(total, ps.Add) or ():
-        yield from _addends(part) if operands(part, ps.Add) else [part] * (single_value(part) != 0)
+        if operands(part, ps.Add):
+            yield from _addends(part)
+        elif single_value(part) != 0:  # Python's `sum` begins with a zero.
+            yield part
 
 
 def _log(variable: Variable) -> Variable:
@@ -83,8 +86,8 @@ def _upper_bound(variable: Variable, limit: Limit) -> float:
         return 1.0 if _upper_bound(pair[1], limit) <= 1 else np.nan
     if ratio := operands(variable, ps.TrueDiv):  # The divisor makes a density integrate to one.
         return np.inf + _upper_bound(ratio[0], limit)
-    # A sum of densities inside a term might underflow.
-    may_vanish = any(operands(v, ps.Exp) for v in ancestors([variable]))
-    if parts := operands(variable, (ps.Mul, *[ps.Add] * (not may_vanish))):
+    if operands(variable, ps.Add) and any(operands(v, ps.Exp) for v in ancestors([variable])):
+        return np.nan  # A sum of densities inside a term might underflow.
+    if parts := operands(variable, (ps.Mul, ps.Add)):
         return np.inf + sum(_upper_bound(part, limit) for part in parts)
     return np.nan

@@ -1,6 +1,5 @@
 """The complete-data log-probability as a list of factors, each a frozen graph."""
 
-import math
 from collections.abc import Iterator, Mapping
 from itertools import count
 
@@ -19,6 +18,7 @@ from pymc_em.graph.replace import with_values
 from pymc_em.model.reading.chains import read_chain
 from pymc_em.model.reading.constraints import FiniteValues
 from pymc_em.model.reading.domains import read_domain
+from pymc_em.model.reading.flow import size_of
 from pymc_em.model.reading.gaps import splits_draws
 from pymc_em.model.reading.marginals import density
 from pymc_em.model.reading.mixtures import (
@@ -98,7 +98,7 @@ class FactorReader:
     def _of_data(self, name: str, logp: Variable, dims: tuple | None) -> Iterator[Factor]:
         """A likelihood whose rows and observed values only its graph can tell."""
         parts = list(summands(logp))
-        is_alone = sum(math.prod(part.type.shape) > 1 for part in parts) == 1
+        is_alone = sum(size_of(part) > 1 for part in parts) == 1
         for part in parts:
             while part.owner and isinstance(part.owner.op, DimShuffle) and part.owner.op.augment:
                 part = part.owner.inputs[0]  # As `keepdims` leaves it.

@@ -207,6 +207,11 @@ class ParameterSpace:
         """Whether each is the logit of a wider range than 0 to 1, as under a vague prior."""
         return (self.scale == TransformKind.LOGIT) & (self.span > 1)
 
+    @cached_property
+    def coefficients(self) -> np.ndarray:
+        """Whether each has no transform, or only that of a wide interval."""
+        return self._plain | self.intervals
+
     def shortened(self, moves: np.ndarray, longest: float) -> np.ndarray:
         """Each move, scaled down until no logarithm or logit changes by more than `longest`."""
         reach = np.abs(moves[..., self.unitless]).max(-1, keepdims=True, initial=0)

@@ -68,8 +68,7 @@ def find_component_sets(objective: EMObjective) -> list[ComponentSet]:
 def probe_point(objective: EMObjective) -> np.ndarray:
     """An `x` near the pooled fit where no gradient is zero by symmetry."""
     u, space = objective.pooled, objective.space
-    has_units = (space.scale == TransformKind.IDENTITY) | space.intervals
-    size = np.where(has_units, 1e-6 * np.abs(u) + 1e-12, 0.05)
+    size = np.where(space.coefficients, 1e-6 * np.abs(u) + 1e-12, 0.05)
     return space.constrain(u + size * np.random.default_rng(0).uniform(0.5, 1, len(u)))
 
 
