@@ -23,7 +23,7 @@ class WorkerPool:
         self.executor = executor
         # A solver needs none of the model graph's graphs, which hold all of the data.
         light = replace(
-            objective.model_graph, latents=(), sources=(), factors=(), deterministics={}
+            objective.model_graph, latents=(), sources=(), factors=(), curves=(), deterministics={}
         )
         guide = replace(objective.guide, model_graph=light)
         self.objective = executor.send(replace(objective, model_graph=light, guide=guide))

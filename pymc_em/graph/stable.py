@@ -14,6 +14,8 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pymc_em.graph.differenced import REPLACEMENTS
 from pymc_em.graph.options import stock_name
 
+COMPARISONS = ps.LT, ps.LE, ps.GT, ps.GE
+HINGES = ps.Maximum, ps.Minimum, ps.Clip
 ROUNDING_OPS = ps.Floor, ps.Ceil, ps.Trunc, ps.Sign, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero
 
 

@@ -17,12 +17,14 @@ from pymc_em.model.parameters.lkj import is_lkj, lkj_density
 from pymc_em.model.parameters.points import read_values
 from pymc_em.model.parameters.prior import Prior
 from pymc_em.model.parameters.supports import own_initial_value, read_support
+from pymc_em.model.reading.curves import read_curves
 from pymc_em.model.reading.deterministics import read_deterministics
 from pymc_em.model.reading.domains import typical_value
 from pymc_em.model.reading.factors import FactorReader
 from pymc_em.model.reading.gaps import nan_covariates
 from pymc_em.model.reading.integrated import choose_latents
 from pymc_em.model.reading.leaves import without_leaves
+from pymc_em.model.reading.magnitudes import resized
 from pymc_em.model.reading.named_axes import with_plain_tensors
 from pymc_em.model.reading.potentials import PotentialRole
 from pymc_em.model.reading.roles import assign_roles
@@ -47,6 +49,8 @@ class ModelGraph:
     sources: tuple[ModelVariable, ...]
     factors: tuple[Factor, ...]
     """The factors of the complete-data likelihood."""
+    curves: tuple[Factor, ...]
+    """Those that are nonlinear in a covariate, with each effect at its prior's centre."""
     prior: Prior
     typical: np.ndarray
     """`x` at the priors' support points."""
@@ -151,6 +155,9 @@ def read_model(model: pm.Model, target: ModelOptions, keep_leaves: bool = False)
     deterministics, of_latents = read_deterministics(model, sources, reader)
     chains = {name for name, latent in roles.latents.items() if latent.times is not None}
     leaves = integrated - roles.latents.keys()
+    typical = _typical(space, {n: rv for n, rv in rvs.items() if n not in chains}, roles.values)
+    effects = [latent.value for latent in roles.latents.values() if not latent.is_label]
+    typical = resized(space, typical, [f.logp for f in factors if f.kind != "prior"], effects)
     return ModelGraph(
         space,
         ParameterSpace(layout, supports | ordered, held) if ordered else None,
@@ -158,8 +165,9 @@ def read_model(model: pm.Model, target: ModelOptions, keep_leaves: bool = False)
         tuple(s.name for s in sources if s.name in leaves and not s.discrete),
         tuple(roles.sources),
         tuple(factor for factor in factors if factor.kind != "prior"),
+        read_curves(factors, roles.latents, rvs, layout, typical),
         Prior(layout, tuple(factor for factor in factors if factor.kind == "prior")),
-        _typical(space, {n: rv for n, rv in rvs.items() if n not in chains}, roles.values),
+        typical,
         layout.pack(
             {n: np.broadcast_to(own.get(n, np.nan), p.shape) for n, p in roles.parameters.items()}
         ),

@@ -6,14 +6,16 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.special import softmax
 
-from pymc_em.estep.contract import Responsibilities
+from pymc_em.estep.contract import MakeMarginal, Marginal, Responsibilities
+from pymc_em.model.model_graph import ModelGraph
 from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.types.ranges import parts_of
 from pymc_em.model.types.space import ParameterSpace
 from pymc_em.mstep.newton import FD_STEP_IN_SE
 from pymc_em.mstep.shear import times
 from pymc_em.mstep.step import MStep
-from pymc_em.optimize.objective import Objective
+from pymc_em.optimize.curves import fitted_curves
+from pymc_em.optimize.objective import START_MARGIN, Objective
 from pymc_em.optimize.pooling import pooled_fit, possible_point, start_q
 
 
@@ -24,15 +26,18 @@ class EMObjective(Objective):
     m_step: MStep
     pooled: np.ndarray
     """The fit in which all components share all rows: the data's location and scale."""
+    shifts: np.ndarray
+    """(fit, coordinate): from there to each equally good fit of the curves. The first is zero."""
     guide: Objective
-    """Where those two were found: on a coreset, if the data are large."""
+    """Where those were found: on a coreset, if the data are large."""
 
     @staticmethod
-    def prepare(objective: Objective) -> "EMObjective":
-        """Choose the M-step, and make the pooled fit."""
+    def prepare(objective: Objective, start: np.ndarray | None = None) -> "EMObjective":
+        """Choose the M-step, and make the pooled fit. Any curves are known to fit at `start`."""
         shapes = coordinates_of(objective.space, objective.smoothness.shapes)
         choose = partial(MStep, triangles=objective.triangles, shapes=shapes)
-        typical = possible_point(objective)
+        starts = fitted_curves(objective, possible_point(objective)) if start is None else start
+        typical = starts[:1]
         free, held = start_q(objective, typical, {})
         u = pooled_fit(choose(free, typical[0]), held, typical, objective.weight_scale)
         u = objective.off_boundary(u, held)
@@ -43,7 +48,8 @@ class EMObjective(Objective):
             )
             for v in objective.problem.labels
         }
-        return _joined(objective, choose(start_q(objective, u, uneven)[0], u[0]), u[0], objective)
+        m_step = choose(start_q(objective, u, uneven)[0], u[0])
+        return EMObjective(*_fields(objective), m_step, u[0], starts - typical, objective)
 
     @cached_property
     def triangles(self) -> list[np.ndarray]:
@@ -51,17 +57,21 @@ class EMObjective(Objective):
 
     @cached_property
     def start_limits(self) -> tuple[np.ndarray, np.ndarray]:
-        """They take in the pooled fit."""
+        """They take in the pooled fit, with room below it in a wide interval."""
         low, high = super().start_limits
-        return np.minimum(low, self.pooled), np.maximum(high, self.pooled)
+        room = START_MARGIN * (self.space.intervals & (self.space.origin == 0))
+        return np.minimum(low, self.pooled - room), np.maximum(high, self.pooled)
 
     def extended_to(self, other: Objective) -> "EMObjective":
         """Another objective in the same space, with this one's M-step."""
-        return _joined(other, self.m_step, self.pooled, self.guide)
+        return EMObjective(*_fields(other), self.m_step, self.pooled, self.shifts, self.guide)
 
     def restricted(self, space: ParameterSpace) -> "EMObjective":
         """`in_space`, with an M-step for that space."""
-        return EMObjective.prepare(self.guide.in_space(space)).extended_to(self.in_space(space))
+        x, guide = space.with_fixed(self.space.constrain(self.pooled)), self.guide.in_space(space)
+        is_kept = self.model_graph.curves and guide.marginal.is_possible(x)
+        start = space.unconstrain(x[None]) if is_kept else None
+        return EMObjective.prepare(guide, start).extended_to(self.in_space(space))
 
     def random_moves(self, sizes: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """The `draws` (start, coordinate) times about these `sizes`."""
@@ -88,6 +98,5 @@ class EMObjective(Objective):
         return u
 
 
-def _joined(plain: Objective, m_step: MStep, pooled: np.ndarray, guide: Objective) -> EMObjective:
-    own = plain.model_graph, plain.marginal, plain.make_marginal, plain.weight_scale
-    return EMObjective(*own, m_step, pooled, guide)
+def _fields(plain: Objective) -> tuple[ModelGraph, Marginal, MakeMarginal, float]:
+    return plain.model_graph, plain.marginal, plain.make_marginal, plain.weight_scale

@@ -165,6 +165,7 @@ class Objective:
 
         A value stays if `q` pulls it back far harder than one trial at each site could: it is then
         small by nature, as the rate of a rare event is, or a scale under a wide uniform prior.
+        So does one that would land where a curve is level, far below its optimum.
         """
         u = self.space.bounded(u)
         inside = np.clip(u, *self.start_limits)
@@ -172,7 +173,11 @@ class Objective:
             return inside
         n_sites = max((self.problem.site_weights(v).sum() for v in self.problem.labels), default=0)
         least = 2 * np.exp(-START_MARGIN) * max(n_sites, self.problem.units.weights.sum())
-        is_pulled = q(inside).gradient * np.sign(u - inside) > least
+        (there, here), (grad, _), _ = q(np.stack([inside, u]))
+        is_lost = (here - there > least * (u != inside).sum(1))[:, None] & (
+            np.abs(grad) < least / 1e3
+        )
+        is_pulled = is_lost | (grad * np.sign(u - inside) > least)
         return np.where(is_pulled & (np.abs(u) < LOGIT_LIMIT - 1), u, inside)
 
     @cached_property

@@ -159,6 +159,6 @@ def test_a_term_that_may_be_negative_is_no_component():
     y = y[np.abs(y) > 0.3]
     with pm.Model() as model:
         share = pm.Uniform("share", -0.1, 1)
-        dip = pt.exp(pm.logp(pm.Normal.dist(pm.Normal("mu"), 0.5), y))
+        dip = pt.exp(pm.logp(pm.Normal.dist(pm.Uniform("mu", -3, 3), 0.5), y))
         pm.Potential("y", pt.log(share * dip + (1 - share) / 10))
     assert plain.estimate(plain.fit(model))["share"] < -0.03

@@ -12,12 +12,10 @@ from pytensor.scalar.math import GammaLn, Sigmoid, Softplus
 from pytensor.tensor import TensorConstant
 from pytensor.tensor.elemwise import Elemwise
 
-from pymc_em.graph.stable import ROUNDING_OPS, operands
+from pymc_em.graph.stable import COMPARISONS, HINGES, ROUNDING_OPS, operands
 from pymc_em.model.types.space import ParameterSpace
 from pymc_em.model.types.term import Term, TermGraph
 
-COMPARISONS = (ps.LT, ps.LE, ps.GT, ps.GE)
-HINGES = (ps.Maximum, ps.Minimum, ps.Clip)
 KINKS = (ps.Abs, ps.Sign, *HINGES)
 POSITIVE = (ps.Exp, ps.Sqr, Sigmoid, Softplus)
 

@@ -7,7 +7,7 @@ from pymc.distributions import transforms
 from pymc.distributions.distribution import support_point
 from pymc.distributions.multivariate import ZeroSumNormalRV
 from pymc.logprob import transforms as kinds
-from pytensor.graph import Variable
+from pytensor.graph import Constant, Variable
 from pytensor.tensor.random.op import RandomVariable
 from scipy.special import expit
 
@@ -86,12 +86,18 @@ def constant_limits(
 
 
 def typical_value(rv: Variable, known: dict[Variable, Variable]) -> np.ndarray | None:
-    """PyMC's support point of `rv` given values for its parents, if it has one."""
+    """`centre_of`, if that is a constant."""
+    centre = centre_of(rv, known)
+    return centre.data if isinstance(centre, Constant) else None
+
+
+def centre_of(rv: Variable, known: dict[Variable, Variable]) -> Variable | None:
+    """PyMC's support point of `rv`, if it has one, with the `known` graphs for its parents."""
     try:
         # Warning filters belong to the process too, so they need the same turns.
         with uncompiled(), warnings.catch_warnings(action="ignore"):
             freezer = Freezer(known)
-            return freezer.value(support_point(_with_known_size(rv, freezer)))
+            return freezer(support_point(_with_known_size(rv, freezer)))
     except NotImplementedError:
         return None
 

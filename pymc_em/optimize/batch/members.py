@@ -81,7 +81,8 @@ class Batch:
         def with_context(number: int) -> R:
             own = full.model_graph, _Asking(self, number), full.make_marginal, full.weight_scale
             plain = Objective(*own)
-            member = _Member(*own, full.m_step, pooled[number], plain, self, number, plain)
+            found = full.m_step, pooled[number], full.shifts
+            member = _Member(*own, *found, plain, self, number, plain)
             return job(number, _MemberContext(member, member))
 
         return self.lockstep.run(with_context)

@@ -39,7 +39,8 @@ def find_base_point(objective: EMObjective) -> np.ndarray:
     if objective.noisy:  # Each likelihood would take a long run of the chains.
         return objective.pooled
     space = objective.space
-    u = space.unconstrain(objective.model_graph.typical)
+    graph = objective.model_graph
+    u = objective.pooled if graph.curves else space.unconstrain(graph.typical)
     if not np.isfinite(objective.evaluate(space.constrain(u[None]))[1]).all():
         return objective.pooled
     for _ in range(MOST_LOCATINGS):  # The smaller the scales, the finer the locations must be.

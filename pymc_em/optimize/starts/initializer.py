@@ -84,8 +84,12 @@ class Initializer:
             responsibilities[own] = np.zeros((own.n_states, len(found))).T
             responsibilities[own][:, :used] = self.softened(found)
             names.append(name)
-        self.n_made += 1
-        return InitialAssignment(names[0], responsibilities, self._fresh_point)
+        return InitialAssignment(names[0], responsibilities, self._fresh_point + self._shifts(1)[0])
+
+    def _shifts(self, count: int) -> np.ndarray:
+        """For the next starts, which take the pooled fits in turn."""
+        turns, self.n_made = self.n_made + np.arange(count), self.n_made + count
+        return self.objective.shifts.take(turns, 0, mode="wrap")
 
     @cached_property
     def _fresh_point(self) -> np.ndarray:
@@ -159,8 +163,8 @@ class Initializer:
         spread = (
             self.rng.uniform(0.1, 1, (count, 1)) * (self.n_made + np.arange(count) > 0)[:, None]
         )
-        self.n_made += count
+        shifts = self._shifts(count)
         if objective.problem.effects:
-            return effects.scattered(objective, self.base_point, spread[:, 0], self.rng)
+            return shifts + effects.scattered(objective, self.base_point, spread[:, 0], self.rng)
         moves = objective.random_moves(size, spread * self.rng.normal(size=(count, len(u))))
         return objective.off_boundary(u + moves)

@@ -1,0 +1,113 @@
+"""Find nonlinear regressions, whose likelihood may be level at the priors' centres.
+
+Those know nothing of the data's units. At a rate of 1, ``exp(-rate * days)`` is zero on every row,
+and so is its gradient.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.math import Dot
+from pytensor.tensor.random.basic import LogNormalRV
+
+from pymc_em.graph.freeze import Freezer, constant, free_inputs
+from pymc_em.graph.stable import single_value
+from pymc_em.model.reading.domains import centre_of
+from pymc_em.model.reading.magnitudes import (
+    SAMPLE,
+    SATURATING,
+    bent_by,
+    is_data,
+    operation,
+    passed_on,
+)
+from pymc_em.model.reading.mixtures import is_custom
+from pymc_em.model.types.space import Layout
+from pymc_em.model.types.term import Factor
+from pymc_em.model.types.variables import Latent
+
+
+def read_curves(
+    factors: Sequence[Factor],
+    latents: Mapping[str, Latent],
+    rvs: Mapping[str, Variable],
+    layout: Layout,
+    typical: np.ndarray,
+) -> tuple[Factor, ...]:
+    """The data's factors that have a curve, with each effect at the centre of its prior."""
+    effects = {name: v.value for name, v in latents.items() if not v.is_label}
+    is_zero = {v: not x.any() for v, x in zip(layout.inputs, layout.unpack(typical).values())}
+    is_zero |= dict.fromkeys(effects.values(), False)
+
+    def is_curve(factor: Factor) -> bool:
+        # In a density that the user wrote, the response may act as a covariate does.
+        by_hand = factor.name not in rvs or is_custom(rvs[factor.name])
+        return _has_curve(factor.logp, None if by_hand else factor.response, is_zero)
+
+    curves = [factor for factor in factors if factor.kind == "data" and is_curve(factor)]
+    if not (curves and effects):
+        return tuple(curves)
+    centres: dict[Variable, Variable] = {}
+    for name, rv in rvs.items():
+        if (value := effects.get(name)) is not None:
+            centre = None if latents[name].domain.contrasts else centre_of(rv, centres)
+            if isinstance(rv.owner.op, LogNormalRV):  # Its mean would depend on its spread.
+                centre = Freezer(centres)(pt.exp(rv.owner.op.dist_params(rv.owner)[0]))
+            centre = constant(0.0) if centre is None else centre.astype(value.dtype)
+            centres[value] = Freezer()(pt.broadcast_to(centre, value.type.shape))
+    pooled = (replace(factor, logp=Freezer(centres)(factor.logp)) for factor in curves)
+    known = {*layout.inputs, *(v.value for v in latents.values() if v.is_label)}
+    return tuple(f for f in pooled if free_inputs([f.logp]) <= known and is_curve(f))
+
+
+class _Reads(NamedTuple):
+    """What a variable depends on, where the parameters are at their priors' centres."""
+
+    parameters: bool = False
+    covariates: bool = False
+    scaled: bool = False
+    """Whether a covariate is multiplied by a parameter that is not zero."""
+    zero: bool = False
+
+
+def _has_curve(logp: Variable, response: np.ndarray | None, is_zero: dict[Variable, bool]) -> bool:
+    """Whether a covariate meets a parameter in a nonlinear function.
+
+    A link does not count if the coefficients of its linear predictor start at zero.
+    """
+    found = {value: _Reads(parameters=True, zero=zero) for value, zero in is_zero.items()}
+
+    def read(v: Variable) -> _Reads:
+        if v not in found:
+            is_covariate = is_data(v) and not _is_response(v.data, response)
+            found[v] = _Reads(covariates=is_covariate, zero=single_value(v) == 0)
+        return found[v]
+
+    for node in toposort([logp]):
+        op, given = operation(node), {v: read(v) for v in passed_on(node)}
+        parameters, covariates, scaled, zero = map(any, zip(*given.values(), _Reads()))
+        bent = bent_by(node, [v for v, own in given.items() if own.covariates])
+        if scaled if isinstance(op, SATURATING) else any(given[v].parameters for v in bent):
+            return True
+        if isinstance(op, SATURATING):
+            covariates = zero = False
+        elif isinstance(op, ps.Mul | ps.TrueDiv | ps.Sqr | Dot):
+            scaled = covariates and parameters and not zero
+        else:
+            zero = all(own.zero for own in given.values())
+        found.update(dict.fromkeys(node.outputs, _Reads(parameters, covariates, scaled, zero)))
+    return False
+
+
+def _is_response(data: np.ndarray, response: np.ndarray | None) -> bool:
+    """It may differ where values are missing."""
+    if response is None or data.size != response.size:
+        return False
+    at = slice(None, None, data.size // SAMPLE | 1)
+    return bool(np.mean(data.flat[at] == response.flat[at]) > 0.5)
