@@ -2,6 +2,9 @@
 
 import numpy as np
 
+SHORT = 6
+"""NumPy spends longer on starting a segment than on adding so many numbers."""
+
 
 class SegmentSum:
     """Sums the last axis of an array into `n_groups` entries."""
@@ -14,12 +17,18 @@ class SegmentSum:
         counts = np.bincount(groups, minlength=n_groups)
         self._filled = counts > 0
         self._starts = (np.cumsum(counts) - counts)[self._filled]
+        self._width = len(groups) // n_groups if n_groups and not np.ptp(counts) else 0
 
     def sum(self, values: np.ndarray) -> np.ndarray:
         if values.shape[-1] != len(self.groups):
             values = np.broadcast_to(values, (*values.shape[:-1], len(self.groups)))
         if self._order is not None:
             values = values.take(self._order, -1)
+        if 0 < self._width <= SHORT and values.dtype == float:
+            totals = values[..., :: self._width].copy()
+            for offset in range(1, self._width):
+                totals += values[..., offset :: self._width]
+            return totals
         totals = np.add.reduceat(values, self._starts, -1)
         if len(self._starts) == self.n_groups:
             return totals

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import expit, log_expit, log_softmax
+from scipy.special import log_softmax
 
 from pymc_em.model.types.term import Slot
 from pymc_em.model.types.variables import Latent
@@ -55,9 +55,10 @@ class Sites:
         )
         at = self._between
         odds, span = t[..., at], self.high[at] - self.low[at]
-        near = span * expit(-np.abs(odds))
+        less = np.exp(logs := -np.abs(odds))
+        near = span * less / (1 + less)
         values[..., at] = np.where(odds < 0, self.low[at] + near, self.high[at] - near)
-        jacobian[..., at] = np.log(span) + log_expit(odds) + log_expit(-odds)
+        jacobian[..., at] = np.log(span) + logs - 2 * np.log1p(less)
         for at in self._simplices:
             jacobian[..., at] = log_softmax(t[..., at], -1)
             values[..., at] = np.exp(jacobian[..., at])

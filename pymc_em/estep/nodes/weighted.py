@@ -64,6 +64,8 @@ class NodesQ(QTerm):
         logps = np.zeros((*x.shape[:-1], values.shape[1]))
         grads = np.zeros((*logps.shape, x.shape[-1]))
         for number, units in enumerate(integrand.problem.units.of_rows):
+            if not integrand.problem.terms[number].graph.parameters:
+                continue
             weights = self.nodes.weights[:, chunk, None].take(units, -1)
             if self.given:
                 weights = weights * self.given[number][:, chunk]

@@ -48,9 +48,11 @@ class ModeAndScale:
         """From the centre to `points` (start, node, unit, dimension), in standard deviations."""
         usable = np.isfinite(self.log_volume)[..., None, None]
         root = np.where(usable, self.root, np.eye(self.root.shape[-1]))
-        inverse = 1 / root if root.shape[-1] == 1 else np.linalg.inv(root)
         offsets = points - self.centre[:, None]
-        return (np.einsum("suad,snud->snua", inverse, offsets) ** 2).sum(-1)
+        if root.shape[-1] == 1:
+            return (offsets[..., 0] / root[:, None, :, 0, 0]) ** 2
+        scaled = offsets.swapaxes(1, 2) @ np.linalg.inv(root).mT
+        return np.einsum("suna,suna->snu", scaled, scaled)
 
     @property
     def log_volume(self) -> np.ndarray:

@@ -7,9 +7,10 @@ from functools import cache, partial
 import numpy as np
 
 from pymc_em.estep.quadrature.blocks import Block
+from pymc_em.estep.quadrature.fitted import FittedGrid, along_coordinates
 from pymc_em.estep.quadrature.mode_and_scale import ModeAndScale
 from pymc_em.estep.quadrature.modes import find_peaks, log_claim, prior_frames, prior_mode
-from pymc_em.estep.quadrature.rules import TOLERANCES, Rule, ladder
+from pymc_em.estep.quadrature.rules import TOLERANCES, Rule, ladder, probes
 
 MOST_ELEMENTS = 2**21
 """The most (start, node, unit) entries that one piece may hold."""
@@ -45,7 +46,10 @@ def integrate(block: Block, x: np.ndarray) -> Iterator[Piece]:
             yield Piece(branch, number, starts, units, points, logps, logps[:, 0], zeros)
         return
     priors = [prior_frames(branch, x) for branch in block.branches]
-    found = [find_peaks(branch, x, prior) for branch, prior in zip(block.branches, priors)]
+    found = [
+        list(map(along_coordinates, find_peaks(branch, x, prior)))
+        for branch, prior in zip(block.branches, priors)
+    ]
     whole = np.logaddexp.reduce([peak.log_mass for peaks in found for peak in peaks])
     for number, (branch, peaks) in enumerate(zip(block.branches, found)):
         kink = cache(partial(prior_mode, branch, x, priors[number]))
@@ -84,12 +88,12 @@ class _Task:
         rule = rules[level]
         for rows, columns, part in _portions(block, active, len(rule.points)):
             at, own = np.ix_(rows, columns), (starts[rows], units[columns])
-            points, log_weights = self._apply(rule, part, *own)
+            points, log_weights, moments = self._apply(rule, part, *own)
             top = log_weights.max(1, initial=-1e300)
             weights = np.exp(log_weights - top[:, None])
             mass = weights.sum(1, keepdims=True)
             log_mass = top + np.log(mass[:, 0])
-            now = np.concatenate([log_mass[:, None], rule.probes @ weights / mass], 1).mT
+            now = np.concatenate([log_mass[:, None], moments(weights) / mass], 1).mT
             going = active[at]
             if before is not None:
                 change = np.abs(now - before[at])
@@ -118,19 +122,27 @@ class _Task:
 
     def _apply(
         self, rule: Rule, block: Block, starts: np.ndarray, units: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[np.ndarray, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        """The points, their log-weights, and from any weights to the sums of the `probes`."""
         peaks = [peak.take(starts, units) for peak in self.peaks]
         frames = peaks[self.which]
         if rule.split:
             kink = self.kink()[np.ix_(starts, units)]
             near = frames.squared_distance(kink[:, None]).mT < KINK_REACH**2
             frames = replace(frames, centre=np.where(near, kink, frames.centre))
-        points = frames.place(rule.points)
-        log_weights = block(self.x[starts], points)
-        log_weights += rule.log_weights[:, None] + frames.log_volume[:, None]
-        if len(peaks) > 1:
-            log_weights += log_claim(peaks, self.which, points)
-        return points, np.fmax(log_weights, -np.inf)
+
+        def logps_at(points: np.ndarray) -> np.ndarray:
+            logps = block(self.x[starts], points)
+            return logps + log_claim(peaks, self.which, points) if len(peaks) > 1 else logps
+
+        if rule.fitted:
+            grid = FittedGrid.of(rule, frames, logps_at)
+            points, log_weights, moments = grid.points, grid.log_weights, grid.moments
+        else:
+            points, log_weights = frames.place(rule.points), rule.log_weights[:, None]
+            moments = partial(np.matmul, probes(rule.points).T)
+        log_weights = logps_at(points) + log_weights + frames.log_volume[:, None]
+        return points, np.fmax(log_weights, -np.inf), moments
 
 
 def _portions(

@@ -6,10 +6,12 @@ from functools import cache
 import numpy as np
 from scipy.special import roots_hermitenorm, roots_legendre
 
-HERMITE_SIZES = {1: (6, 10, 16, 25), 2: (5, 8, 12, 18), 3: (4, 6, 9, 13, 19), 4: (3, 5, 7, 10, 14)}
+HERMITE_SIZES = {1: (6, 10, 16, 25), 2: (5, 8, 12), 3: (4, 6, 9, 13), 4: (3, 5, 7, 10, 14)}
 """By dimension, the nodes along each axis."""
-STRETCHED_SIZES = {1: (80, 120, 180, 270, 420, 840), 2: (44, 64, 96, 144), 3: (36,), 4: ()}
-"""These take over where heavy tails, a skew or a kink keep Gauss-Hermite from settling."""
+FITTED_SIZES = {2: (18, 24, 32), 3: (18, 24)}
+"""Grids that span each unit's own integrand, for a skewed one."""
+STRETCHED_SIZES = {1: (80, 120, 180, 270, 420, 840), 2: (48, 64, 96, 144), 3: (36,), 4: ()}
+"""These take over where heavy tails or a kink keep the others from settling."""
 TOLERANCES = {1: 2e-5, 2: 1e-4, 3: 5e-4, 4: 2e-3}
 """The change in nats, from one rule to the next, at which a unit has settled. The finer rule is
 then used, and its own error is far smaller."""
@@ -28,15 +30,17 @@ class Rule:
     log_weights: np.ndarray
     split: bool = False
     """Whether it takes each side of zero on its own, so that a kink there does no harm."""
+    fitted: int = 0
+    """If not zero, each unit places so many nodes on each axis, which `points` number."""
 
-    @property
-    def probes(self) -> np.ndarray:
-        """(function, node): bounded stand-ins for the first two moments.
 
-        Two rules may agree on an integral by chance, but hardly on these too.
-        """
-        bell = np.exp(-(self.points.T**2) / 32)
-        return np.concatenate([self.points.T * bell / 8, bell])
+def probes(points: np.ndarray) -> np.ndarray:
+    """Bounded stand-ins for the first two moments, along the last axis.
+
+    Two rules may agree on an integral by chance, but hardly on these too.
+    """
+    bell = np.exp(-(points**2) / 32)
+    return np.concatenate([points * bell / 8, bell], -1)
 
 
 def _product(line: np.ndarray, log_weights: np.ndarray, dimension: int) -> Rule:
@@ -70,4 +74,6 @@ def stretched(size: int, dimension: int) -> Rule:
 def ladder(dimension: int) -> list[Rule]:
     """The rules to try, in order."""
     rules = [hermite(size, dimension) for size in HERMITE_SIZES[dimension]]
+    for size in FITTED_SIZES.get(dimension, ()):
+        rules.append(replace(_product(np.arange(size), np.zeros(size), dimension), fitted=size))
     return rules + [stretched(size, dimension) for size in STRETCHED_SIZES[dimension]]

@@ -32,7 +32,7 @@ POWERS: dict[type, tuple[float, ...]] = {
     **dict.fromkeys([ps.Neg, ps.Abs, ps.Cast], (1,)),
 }
 SAMPLE = 1000
-FAR = 10.0
+FAR = 5.0
 
 type Form = np.ndarray | None
 """The power of each element of `x` in a variable's size, and last the logarithm of the other

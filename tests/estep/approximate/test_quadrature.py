@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
-from scipy.special import expit, logsumexp
+from scipy import optimize, stats
+from scipy.special import betaln, expit, gammaln, logsumexp
 
 import pymc_em
 from pymc_em.estep.quadrature.step import QuadratureMarginal
@@ -199,3 +199,44 @@ def test_a_jointly_constrained_effect_is_refused():
         pm.Poisson("y", b, observed=[1, 2, 3])
     with pytest.raises(pymc_em.UnsupportedModelError, match="'b'.*constant bounds"):
         pymc_em.fit(model, latent=["b"])
+
+
+@pytest.fixture(scope="module")
+def customers():
+    """Each buys at a Gamma rate, and may leave after a purchase (Fader, Hardie and Lee, 2005)."""
+    rng = np.random.default_rng(0)
+    weeks, rates = rng.uniform(27, 39, 150), rng.gamma(0.6, 1 / 5, 150)
+    times = np.cumsum(rng.exponential(size=(100, 150)) / rates, 0)
+    count = np.minimum((times < weeks).sum(0), rng.geometric(rng.beta(0.8, 2.4, 150)))
+    last = np.where(count > 0, times[count - 1, np.arange(150)], 0)
+    with pm.Model() as model:
+        r, alpha, a, b = (pm.HalfNormal(name, 10) for name in ("r", "alpha", "a", "b"))
+        rate, leaves = pm.Gamma("rate", r, alpha, shape=150), pm.Beta("leaves", a, b, shape=150)
+        stayed = count * pt.log1p(-leaves) - rate * weeks
+        left = pt.log(leaves) + (count - 1) * pt.log1p(-leaves) - rate * last
+        either = pt.logaddexp(stayed, pt.switch(count > 0, left, -np.inf))
+        pm.Potential("y", count * pt.log(rate) + either)
+
+    def exact(r, alpha, a, b):
+        stayed = np.exp(betaln(a, b + count)) / (alpha + weeks) ** (r + count)
+        left = np.exp(betaln(a + 1, b + np.maximum(count - 1, 0))) / (alpha + last) ** (r + count)
+        shared = gammaln(r + count) - gammaln(r) + r * np.log(alpha) - betaln(a, b)
+        return np.sum(shared + np.log(stayed + (count > 0) * left))
+
+    return analysed(model, ["rate", "leaves"]), exact
+
+
+@pytest.mark.parametrize("values", [(0.6, 5, 1, 3), (0.2, 4, 0.4, 1), (3, 20, 3, 8)])
+def test_two_skewed_latents_match_their_closed_form(customers, values):
+    em, exact = customers
+    point = dict(zip(["r", "alpha", "a", "b"], values))
+    assert em.log_likelihood(point) == pytest.approx(exact(**point), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_label_that_meets_no_parameter_asks_for_no_starts(customers):
+    em, exact = customers
+    idata = em.fit(random_seed=0, progressbar=False)
+    best = optimize.minimize(lambda logs: -exact(*np.exp(logs)), np.zeros(4), bounds=[(-4, 4)] * 4)
+    assert idata.optimizer_result["log_likelihood"].item() == pytest.approx(-best.fun, abs=1e-3)
+    assert idata.optimizer_result.sizes["start"] < 5
