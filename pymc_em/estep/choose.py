@@ -5,6 +5,7 @@ from functools import cache, partial
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.estep.blocked import BlockedMarginal, needs_blocks
 from pymc_em.estep.contract import Marginal
+from pymc_em.estep.dirichlet import DirichletMarginal
 from pymc_em.estep.exact.marginal import ExactMarginal
 from pymc_em.estep.exact.per_row import by_rows
 from pymc_em.estep.exact.plain_chain import PlainChainMarginal
@@ -64,7 +65,10 @@ def approximate_marginal(problem: Problem, method: str | None) -> Marginal:
     guide = cache(partial(_guide, problem))
     if method == "sampled":
         return SampledMarginal(problem, guide)
-    if (dimension := dimensions(Integrand.of(problem)).max()) <= MOST_DIMENSIONS:
+    dimension = dimensions(Integrand.of(problem)).max()
+    if dimension > 1 and (conjugate := DirichletMarginal.of(problem)):
+        return conjugate
+    if dimension <= MOST_DIMENSIONS:
         # With other priors, Laplace's optimum may lie far from the true one.
         priors = (term.graph for term in problem.terms if term.effects and term.kind != "data")
         is_normal = all(curvature_inputs(graph) is not None for graph in priors)

@@ -27,7 +27,7 @@ NO_HARD_SAMPLING = (
 class Traits:
     """What a caller may know of an E-step."""
 
-    method: Literal["exact", "gaussian", "laplace", "quadrature", "sampled"] = "exact"
+    method: Literal["exact", "gaussian", "conjugate", "laplace", "quadrature", "sampled"] = "exact"
     n_nodes: int = 1
     """About how many values of a unit's effects one evaluation goes through."""
     has_q: bool = True

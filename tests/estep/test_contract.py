@@ -69,6 +69,11 @@ def zero_inflated_effects():
     pm.Poisson("y", rate * label(), observed=COUNTS)
 
 
+def shares():
+    p = pm.Dirichlet("p", pm.HalfNormal("a", shape=5), shape=(8, 5))
+    pm.Multinomial("y", COUNTS.reshape(8, 5).sum(1), p, observed=COUNTS.reshape(8, 5))
+
+
 def in_blocks(inner):
     blocked = BlockedMarginal(inner, choose_marginal)
     blocked.blocks = [choose_marginal(part) for part in even_runs(inner.problem, 3)]
@@ -92,6 +97,7 @@ CASES = {
     "gaussian with labels": (linear_effects_in_classes, {}, None),
     "continuous": (count_effects, {}, None),
     "continuous with labels": (zero_inflated_effects, {}, None),
+    "dirichlet": (shares, {}, None),
     "laplace": (count_effects, {"e_step": "laplace"}, None),
     "laplace with labels": (zero_inflated_effects, {"e_step": "laplace"}, None),
     "sampled": (count_effects, {"e_step": "sampled"}, None),

@@ -56,7 +56,7 @@ class DeviceMarginal(Wrapper):
         elif inner.traits.method == "quadrature":
             self.kernels = [EffectKernel(problem)] * 2
         else:
-            raise NotImplementedError("exact Gaussian, Laplace or sampled E-steps")
+            raise NotImplementedError("Gaussian, Dirichlet, Laplace or sampled E-steps")
         with jax.enable_x64(True):
             budget = LIMITS.jax_cpu_entries if jax.default_backend() == "cpu" else ACCELERATOR_BLOCK
             self.stack = jax.device_put(self.kernels[0].stack(budget))
