@@ -32,12 +32,18 @@ class Traits:
     """About how many values of a unit's effects one evaluation goes through."""
     has_q: bool = True
     """Whether raising the Q of an evaluation raises the likelihood, as EM needs."""
+    has_slow_q: bool = False
+    """Whether that Q has so many nodes that an M-step costs more than it saves."""
     needs_mode: bool = False
     """Whether it expands the latents' density about a mode, and so fails where there is none."""
     own_evaluators: bool = True
     """False under the user's `backend`."""
     distributed: bool = False
     """Whether its passes run on the workers of a cluster."""
+
+    @property
+    def has_quick_q(self) -> bool:
+        return self.has_q and not self.has_slow_q
 
     @property
     def noisy(self) -> bool:

@@ -48,7 +48,7 @@ def fitted_curves(objective: Objective, typical: np.ndarray) -> np.ndarray:
     q = q_on(FEW_ELEMENTS)
     magnitudes = find_magnitudes([factor.logp for factor in graph.curves], space.layout)
     inner = np.flatnonzero(magnitudes.is_inner[space.places])
-    is_log = space.unitless | magnitudes.is_log[space.places]
+    is_log = space.unitless | (magnitudes.log_bases[space.places] > 0)
     units = np.where(is_log, 1, np.fmax(magnitudes.sizes[space.places], 0))
 
     def ranked(u: np.ndarray) -> np.ndarray:
@@ -94,7 +94,7 @@ def _draws(space: ParameterSpace, magnitudes: Magnitudes, typical: np.ndarray) -
     for sample in magnitudes.values:  # A midpoint on the calendar must be right to a few years.
         alike = np.abs(np.log(sizes / np.abs(sample).mean())) < 1
         x = np.where(alike & (rng.random(shape) < 0.6), rng.choice(sample, shape), x)
-    x = np.where(magnitudes.is_log, np.log(np.abs(x)), x)
+    x = np.where(magnitudes.log_bases > 0, np.log(np.abs(x)) / magnitudes.log_bases, x)
     u, mirrored = space.unconstrain(np.stack([x, -x]))
     u = np.where(np.isnan(u), mirrored, u)
     plain = np.isin(space.scale, [TransformKind.SIMPLEX, TransformKind.OTHER], invert=True)

@@ -119,8 +119,8 @@ class Explorer:
         newton = multistart.objective.m_step.newton
         work *= max(newton.n_points // 8, 1) if newton else 1  # A wide Hessian outweighs the pass.
         unlabelled = int(np.clip(UNLABELLED_WORK // work, 2, 6))
-        # Without Q each start is costly, so labels count only if their states can trade places.
-        has_q = self.objective.marginal.traits.has_q
+        # Without a quick Q each start is costly, so labels count only if states can trade places.
+        has_q = self.objective.marginal.traits.has_quick_q
         self.is_rugged = bool(self.component_sets and (has_q or context.symmetries))
         labelled = min(FIRST_ROUND if has_q else FIRST_ROUND // 2, self.round_size)
         self.first_size = labelled if self.is_rugged else unlabelled
@@ -191,7 +191,7 @@ class Explorer:
             for_moves = sum(_starts_for_moves(own, self.n_rows) for own in self.component_sets)
             for_moves *= multistart.chance_of_better(CLOSE)
             needed = max(needed, for_moves if self._n_fruitless < ENOUGH * for_moves else 0)
-        is_costly = self.first_size == 2 or not self.objective.marginal.traits.has_q
+        is_costly = self.first_size == 2 or not self.objective.marginal.traits.has_quick_q
         if is_costly and self.objective.problem.effects and not self.is_rugged:
             needed = 10 * multistart.chance_of_better()  # Two starts that agree are then enough.
         self._prepare_moves()

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pymc_em.model.properties.coordinates import find_log_scales
 from pymc_em.model.properties.smoothness import compared_data, coordinates_of
 from pymc_em.model.types.space import ParameterSpace, TransformKind
 from pymc_em.mstep.penalized_q import PenalizedQ, finite
@@ -173,6 +174,9 @@ def _at_data(objective: EMObjective, u: np.ndarray, coordinate: int, count: int)
     columns = [np.unique(c).astype(float) for c in columns if c.size]
     data = np.concatenate([c[np.linspace(0, len(c) - 1, count).astype(int)] for c in columns])
     data = np.unique([data + side * CLEARANCE * np.abs(data) for side in (-1, 1)])
+    is_plain = space.scale[coordinate] == TransformKind.IDENTITY
+    if is_plain and find_log_scales(space, objective.problem.terms)[coordinate]:
+        data = np.log(data[data > 0])
     x = np.repeat(space.constrain(u)[None], len(data), 0)
     x[:, space.places[coordinate]] = data
     values = space.unconstrain(x)[:, coordinate]

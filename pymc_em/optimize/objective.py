@@ -21,7 +21,7 @@ from pymc_em.mstep.penalized_q import PenalizedQ
 
 BATCH_ELEMENTS = 2_000_000
 """Starts share a pass until its tables hold this many numbers."""
-SHARED_WORK, SLOW_WORK = 20_000, 100_000
+SHARED_WORK = 20_000
 START_MARGIN = 5.0
 """A start keeps its log-odds within this, because EM cannot leave a probability of 0 or 1."""
 
@@ -79,15 +79,6 @@ class Objective:
     def is_costly(self) -> bool:
         """Whether a pass for several points costs about as much as a pass for each."""
         return self.work >= SHARED_WORK or not self.marginal.traits.has_q
-
-    @property
-    def searches_labels(self) -> bool:
-        """Whether there are labels to make starts for.
-
-        Those that meet no parameter seldom add optima, and are passed over if integrals are slow.
-        """
-        is_slow = self.problem.effects and self.work > SLOW_WORK
-        return any(t.labels and (t.graph.parameters or not is_slow) for t in self.problem.terms)
 
     @cached_property
     def smoothness(self) -> Smoothness:

@@ -37,6 +37,7 @@ PRIORS = {
     "flat": lambda name, size: pm.HalfFlat(name),
     "uniform": lambda name, size: pm.Uniform(name, 0, 1000 * size),
     "logarithm": lambda name, size: pt.exp(pm.Normal(name, 0, 10)),
+    "decimal logarithm": lambda name, size: 10 ** pm.Normal(name, 0, 5),
 }
 
 

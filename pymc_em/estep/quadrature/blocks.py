@@ -27,6 +27,8 @@ class Block:
 
     integrand: Integrand
     dimension: int
+    n_rules: int | None = None
+    """How far its integrals may go up the ladder of rules."""
 
     def __len__(self) -> int:
         return len(self.integrand.units)

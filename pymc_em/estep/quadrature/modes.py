@@ -14,6 +14,8 @@ PRIOR_STEPS = 15
 MOST_RIVALS = 2
 APART = 2.5
 """Peaks nearer than this many standard deviations are one."""
+VALLEY = 6.0
+"""In nats. One fitted grid spans like peaks that a shallower one parts, with far fewer nodes."""
 NEGLIGIBLE = 20.0
 """In nats below the main peak."""
 
@@ -40,7 +42,12 @@ def find_peaks(block: Block, x: np.ndarray, prior: ModeAndScale) -> list[ModeAnd
             peak = climbed(centre, height, root)
             new = peak.log_mass > peaks[0].log_mass - NEGLIGIBLE
             for other in peaks:
-                new &= _apart(peak, other) | (other.height == -np.inf)
+                is_apart = _apart(peak, other)
+                if block.dimension > 1 and (new & is_apart).any():
+                    between = block(x, (peak.centre + other.centre)[:, None] / 2)[:, 0]
+                    gap = np.abs(peak.height - other.height)
+                    is_apart &= ~(np.maximum(peak.height - between, 0) + 2 * gap < VALLEY)
+                new &= is_apart | (other.height == -np.inf)
             if new.any():
                 peaks.append(
                     ModeAndScale(peak.centre, peak.root, np.where(new, peak.height, -np.inf))

@@ -84,7 +84,7 @@ class _Task:
         """Apply the rule of this level to the `active` pairs, and finer ones where needed."""
         if not active.any():
             return
-        rules = ladder(block.dimension)
+        rules = ladder(block.dimension)[: block.n_rules]
         rule = rules[level]
         for rows, columns, part in _portions(block, active, len(rule.points)):
             at, own = np.ix_(rows, columns), (starts[rows], units[columns])
@@ -155,5 +155,5 @@ def _portions(
         yield block.narrowed(active, n_nodes)
         return
     for units in np.array_split(columns, count):
-        part = Block(block.integrand.subset(units), block.dimension)
+        part = replace(block, integrand=block.integrand.subset(units))
         yield np.flatnonzero(active[:, units].any(1)), units, part

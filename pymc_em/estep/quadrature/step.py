@@ -33,6 +33,9 @@ from pymc_em.model.problem import Problem
 
 GUIDED_WORK, GUIDE_NODES = 20_000, 8
 """A search runs on the guide if a pass takes more log-probabilities, in all and for each row."""
+SLOW_WORK = 100_000
+START_RULES = 2
+"""A start needs no exact integral, and its M-steps go over the nodes many times."""
 
 
 class QuadratureMarginal(Marginal):
@@ -41,7 +44,9 @@ class QuadratureMarginal(Marginal):
     def __init__(self, problem: Problem, guide: Callable[[], Marginal | None] = lambda: None):
         self.problem, self.whole, self.guide = problem, Integrand.of(problem), guide
         self.dimension = int(dimensions(self.whole).max())
-        self.traits = Traits("quadrature", len(ladder(max(self.dimension, 1))[2].points))
+        n_nodes = len(ladder(max(self.dimension, 1))[2].points)
+        is_slow = self.dimension > 1 and n_nodes * self.whole.work > SLOW_WORK
+        self.traits = Traits("quadrature", n_nodes, has_slow_q=is_slow)
 
     @property
     def description(self) -> str:
@@ -80,9 +85,11 @@ class QuadratureMarginal(Marginal):
         return found or _expectation(self._distinct_blocks, x, hard, None)
 
     def q_given(self, x: np.ndarray, responsibilities: Responsibilities) -> Q:
-        if not responsibilities:
+        if not responsibilities and self.dimension == 1:
             return self.evaluate(x).q
-        return _expectation(self._blocks, x, False, responsibilities).q
+        blocks = self._blocks if responsibilities else self._distinct_blocks
+        rough = [replace(b, n_rules=START_RULES) if b.dimension > 1 else b for b in blocks]
+        return _expectation(rough, x, False, responsibilities or None).q
 
     def integration_error(self, x: np.ndarray) -> float:
         """At `x` (P,), the last change in the log-likelihood of the units that never settled."""

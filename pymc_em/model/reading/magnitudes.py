@@ -44,8 +44,8 @@ class Magnitudes(NamedTuple):
 
     sizes: np.ndarray
     """NaN where the graph says nothing."""
-    is_log: np.ndarray
-    """Whether the model takes its exponential, to which the size then applies."""
+    log_bases: np.ndarray
+    """Not zero if the model raises a base to its power, to which the size then applies."""
     is_inner: np.ndarray
     """Whether it shapes the curve, as a rate or a midpoint does, unlike a height."""
     values: list[np.ndarray]
@@ -56,10 +56,8 @@ def find_magnitudes(
     logps: Sequence[Variable], layout: Layout, effects: Sequence[Variable] = ()
 ) -> Magnitudes:
     """Those of the parameters that the graphs read. Effects are like data of unknown size."""
-    one, (is_log, is_inner) = (
-        np.zeros(layout.size + len(effects) + 1),
-        np.zeros((2, layout.size), bool),
-    )
+    one = np.zeros(layout.size + len(effects) + 1)
+    log_bases, is_inner = np.zeros(layout.size), np.zeros(layout.size, bool)
     forms: dict[Variable, Form] = dict(zip(effects, np.eye(len(effects), len(one), layout.size)))
     under_log: dict[Variable, np.ndarray] = {}
     places = dict(zip(layout.inputs, layout.places.values()))
@@ -90,9 +88,9 @@ def find_magnitudes(
                 result = of_data(sample - sample.mean()) if isinstance(op, ps.Sub) else result
         elif not known or len(known) < len(operands):
             result = one if isinstance(op, SATURATING) else None
-        elif isinstance(op, ps.Exp | Softplus) and not data:
-            result = under_log.get(operands[0], known[0])
-            is_log |= (result[: layout.size] != 0) & (operands[0] not in under_log)
+        elif not data and (log_base := _log_base(node)):
+            result = under_log.get(operands[-1], known[-1])
+            log_bases[(result[: layout.size] != 0) & (operands[-1] not in under_log)] = log_base
         elif isinstance(op, ps.Pow) and (power := single_value(operands[1])) is not None:
             result = power * known[0]
         elif isinstance(op, (*SATURATING, ps.Pow)):
@@ -114,7 +112,14 @@ def find_magnitudes(
     matrix = np.array(equations)
     logs = np.linalg.lstsq(matrix[:, :-1], -matrix[:, -1])[0]
     sizes = np.where(matrix[:, :-1].any(0), np.exp(logs), np.nan)[: layout.size]
-    return Magnitudes(sizes, is_log, is_inner, values)
+    return Magnitudes(sizes, log_bases, is_inner, values)
+
+
+def _log_base(node: Apply) -> float:
+    """Zero unless the node is an exponential, at least where it is small."""
+    if isinstance(op := operation(node), ps.Pow):
+        return np.log(max(single_value(node.inputs[0]) or 1, 1))
+    return float(isinstance(op, ps.Exp | Softplus | Sigmoid))
 
 
 def resized(

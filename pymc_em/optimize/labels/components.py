@@ -44,7 +44,7 @@ class ComponentSet:
 
 def find_component_sets(objective: EMObjective) -> list[ComponentSet]:
     """Group the labels by the parameters that their states own. One state leaves no choice."""
-    labels = [v for v in objective.problem.labels if v.n_states > 1 and objective.searches_labels]
+    labels = [label for label in objective.problem.labels if label.n_states > 1]
     owns = [_own_parameters(objective, label) for label in labels]
     pairs = [
         (np.array([a]), np.array([b]))

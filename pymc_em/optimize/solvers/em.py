@@ -357,9 +357,9 @@ def _patience(objective: EMObjective) -> float:
     problem, size = objective.problem, objective.space.size
     if size > MOST_COORDINATES or objective.prior.support.factors:
         return np.inf
-    if not objective.marginal.traits.has_q:
+    if not objective.marginal.traits.has_quick_q:
         return PLAIN_ITERATIONS if problem.labels else 1
-    if problem.effects and not objective.searches_labels and objective.is_costly:
+    if problem.effects and not problem.labels and objective.is_costly:
         return 1 + size // 4
     return PATIENCE * (1 if not problem.labels else 3 if problem.effects else 20) + size
 

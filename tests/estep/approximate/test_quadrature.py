@@ -234,9 +234,23 @@ def test_two_skewed_latents_match_their_closed_form(customers, values):
 
 
 @pytest.mark.slow
-def test_a_label_that_meets_no_parameter_asks_for_no_starts(customers):
+def test_slow_integrals_get_few_starts(customers):
     em, exact = customers
     idata = em.fit(random_seed=0, progressbar=False)
     best = optimize.minimize(lambda logs: -exact(*np.exp(logs)), np.zeros(4), bounds=[(-4, 4)] * 4)
     assert idata.optimizer_result["log_likelihood"].item() == pytest.approx(-best.fun, abs=1e-3)
     assert idata.optimizer_result.sizes["start"] < 5
+
+
+def test_an_animal_that_no_trap_caught_may_be_anywhere_around_them():
+    traps = np.array(list(np.ndindex(4, 4))) + 1.5
+    with pm.Model() as model:
+        squares = ((pm.Uniform("b", 0, 6, shape=(2, 1, 2)) - traps) ** 2).sum(-1)
+        rate = 2 * pt.exp(-squares / 2 / pm.HalfNormal("range") ** 2)
+        pm.Poisson("y", rate, observed=np.zeros((2, 16)))
+    em, (line, weights) = analysed(model), np.polynomial.legendre.leggauss(80)
+    squares = ((3 * line[:, None] + 3 - np.arange(1.5, 5)) ** 2)[..., None]
+    for width in np.linspace(0.55, 0.7, 6):
+        along = np.exp(-squares / 2 / width**2).sum((1, 2))
+        expected = 2 * np.log(weights @ np.exp(-2 * np.outer(along, along)) @ weights / 4)
+        assert em.log_likelihood({"range": width}) == pytest.approx(expected, abs=1e-4)
