@@ -162,3 +162,47 @@ def test_a_shape_with_a_vague_prior_does_not_start_at_its_mean():
         return special.logsumexp(rows.sum(-1).T, 1, weights / weights.sum()).sum()
 
     assert scalar(fit(model)) == pytest.approx(maximum(log_likelihood, (1.2, -5.5, 0.7)), abs=1e-3)
+
+
+def test_a_curve_whose_parameters_are_all_centred_on_zero_is_found():
+    rng, days = np.random.default_rng(0), np.linspace(100, 1600, 7)
+    y = rng.normal(rng.normal(190, 30, (6, 1)) * special.expit((days - 730) / 350), 8)
+    with pm.Model() as model:
+        top, middle, width = (pm.Normal(name, 0, 1000) for name in ("top", "middle", "width"))
+        between, within = (pm.Gamma(name, 0.001, 0.001) for name in ("between", "within"))
+        own = pm.Normal("own", top, tau=between, shape=(6, 1))
+        pm.Normal("y", own / (1 + pt.exp(-(days - middle) / width)), tau=within, observed=y)
+
+    def log_likelihood(top, middle, width, between, within):
+        curve = special.expit((days - middle) / width)
+        covariance = between**2 * np.outer(curve, curve) + within**2 * np.eye(7)
+        return stats.multivariate_normal(top * curve, covariance).logpdf(y).sum()
+
+    expected = maximum(log_likelihood, (190, 730, 350, 30, 8))
+    assert scalar(fit(model)) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sum_of_exponentials_with_real_rates_is_found(seed):
+    x, truth = np.arange(1.0, 900, 3), (0.01, 2, -2e-4, -0.004, 0.005)
+
+    def curve(a, b, c, d, xp=np):
+        return a * xp.exp(b * x) + c * xp.exp(d * x)
+
+    y = np.random.default_rng(0).normal(curve(*truth[1:]), truth[0])
+    with pm.Model() as model:
+        pm.Normal("y", curve(*pm.Normal("p", shape=4), pt), pm.HalfNormal("sigma"), observed=y)
+    expected = maximum(lambda s, *p: stats.norm.logpdf(y, curve(*p), s).sum(), truth)
+    assert scalar(fit(model, random_seed=seed)) == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_shape_of_a_gamma_effect_does_not_drift_in_the_pooled_fit():
+    rng, x = np.random.default_rng(0), np.geomspace(10, 1600, 8)
+    y = rng.normal(rng.gamma(12, 25, (10, 1)) * x / (150 + x), 10)
+    with pm.Model() as model:
+        precision = pm.Gamma("own", pm.HalfNormal("a"), pm.Exponential("b", 0.001), shape=(10, 1))
+        mean = pm.HalfNormal("top") * x / (pm.Uniform("half", 0, 1000) + x)
+        pm.Normal("y", mean, tau=precision, observed=y)
+    with np.errstate(all="ignore"):
+        objective = pymc_em.EM(model, objective="mle")._estimator.analysis.objective
+    assert 0.1 < objective.space.constrain(objective.pooled)[0] < 100

@@ -5,7 +5,7 @@ hyperbolic sine that is centred near the wall, the trapezoid rule needs few node
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -15,19 +15,12 @@ from pymc_em.estep.quadrature.rules import Rule, probes
 
 DISTANCES = np.array([0.5, 1, 2, 3.2, 4.6, 6.5, 10, 18, 40, 150, 1e3, 3e4])
 """In standard deviations: where the integrand is tried."""
-FALL = 14.0
+FALL = 15.0
 """In nats: what lies further below the peak is left out."""
 CORE = 4.0
 """In standard deviations: the spacing grows beyond this, or beyond the nearer end."""
 WIDER = 0.02
 """For each node of an axis. Finer rules reach further, and so notice mass off the axes."""
-
-
-def along_coordinates(frames: ModeAndScale) -> ModeAndScale:
-    """The same Gaussians on triangular axes, since walls and tails mostly follow a coordinate."""
-    if frames.root.shape[-1] == 1:
-        return frames
-    return replace(frames, root=np.linalg.qr(np.nan_to_num(frames.root).mT, "r").mT)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,14 @@ class ModeAndScale:
         at = np.ix_(starts, units)
         return ModeAndScale(self.centre[at], self.root[at], self.height[at])
 
+    def along_coordinates(self) -> "ModeAndScale":
+        """The same Gaussians on triangular axes, as walls and tails mostly follow a coordinate."""
+        if self.root.shape[-1] == 1:
+            return self
+        return ModeAndScale(
+            self.centre, np.linalg.qr(np.nan_to_num(self.root).mT, "r").mT, self.height
+        )
+
     def place(self, points: np.ndarray) -> np.ndarray:
         """From (node, axis) in standard deviations to (start, node, unit, dimension)."""
         n_starts, n_units, dimension = self.centre.shape
@@ -70,7 +78,8 @@ class ModeAndScale:
 def _stencil(dimension: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Points (node, axis), and maps from their logp to the gradient and minus the Hessian."""
     axes, pairs = np.eye(dimension), list(itertools.combinations(range(dimension), 2))
-    across = np.reshape([axes[a] + axes[b] for a, b in pairs], (-1, dimension)) / np.sqrt(2)
+    # At the corners, so that a wall along one axis shows as no link with another.
+    across = np.reshape([axes[a] + axes[b] for a, b in pairs], (-1, dimension))
     points = np.concatenate([np.zeros((1, dimension)), axes, across, -axes, -across])
     squares = (points[:, :, None] * points[:, None]).reshape(len(points), -1)
     grad = np.zeros_like(points)

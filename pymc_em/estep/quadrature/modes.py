@@ -52,7 +52,7 @@ def find_peaks(block: Block, x: np.ndarray, prior: ModeAndScale) -> list[ModeAnd
                 peaks.append(
                     ModeAndScale(peak.centre, peak.root, np.where(new, peak.height, -np.inf))
                 )
-    return peaks
+    return [peak.along_coordinates() for peak in peaks]
 
 
 def prior_frames(block: Block, x: np.ndarray) -> ModeAndScale:

@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from pymc_em.estep.quadrature.blocks import Block
-from pymc_em.estep.quadrature.fitted import FittedGrid, along_coordinates
+from pymc_em.estep.quadrature.fitted import FittedGrid
 from pymc_em.estep.quadrature.mode_and_scale import ModeAndScale
 from pymc_em.estep.quadrature.modes import find_peaks, log_claim, prior_frames, prior_mode
 from pymc_em.estep.quadrature.rules import TOLERANCES, Rule, ladder, probes
@@ -46,10 +46,7 @@ def integrate(block: Block, x: np.ndarray) -> Iterator[Piece]:
             yield Piece(branch, number, starts, units, points, logps, logps[:, 0], zeros)
         return
     priors = [prior_frames(branch, x) for branch in block.branches]
-    found = [
-        list(map(along_coordinates, find_peaks(branch, x, prior)))
-        for branch, prior in zip(block.branches, priors)
-    ]
+    found = [find_peaks(branch, x, prior) for branch, prior in zip(block.branches, priors)]
     whole = np.logaddexp.reduce([peak.log_mass for peaks in found for peak in peaks])
     for number, (branch, peaks) in enumerate(zip(block.branches, found)):
         kink = cache(partial(prior_mode, branch, x, priors[number]))

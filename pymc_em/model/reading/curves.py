@@ -73,13 +73,16 @@ class _Reads(NamedTuple):
     covariates: bool = False
     scaled: bool = False
     """Whether a covariate is multiplied by a parameter that is not zero."""
+    linked: bool = False
+    """Whether it reads covariates through a link."""
     zero: bool = False
 
 
 def _has_curve(logp: Variable, response: np.ndarray | None, is_zero: dict[Variable, bool]) -> bool:
     """Whether a covariate meets a parameter in a nonlinear function.
 
-    A link does not count if the coefficients of its linear predictor start at zero.
+    A link does not count if the coefficients of its linear predictor start at zero, unless it has
+    a coefficient itself.
     """
     found = {value: _Reads(parameters=True, zero=zero) for value, zero in is_zero.items()}
 
@@ -90,18 +93,23 @@ def _has_curve(logp: Variable, response: np.ndarray | None, is_zero: dict[Variab
         return found[v]
 
     for node in toposort([logp]):
-        op, given = operation(node), {v: read(v) for v in passed_on(node)}
-        parameters, covariates, scaled, zero = map(any, zip(*given.values(), _Reads()))
-        bent = bent_by(node, [v for v, own in given.items() if own.covariates])
-        if scaled if isinstance(op, SATURATING) else any(given[v].parameters for v in bent):
+        op, given = operation(node), [read(v) for v in passed_on(node)]
+        merged = _Reads(*map(any, zip(*given, _Reads())))
+        bent = bent_by(node, [v for v in passed_on(node) if found[v].covariates])
+        if merged.scaled if isinstance(op, SATURATING) else any(found[v].parameters for v in bent):
             return True
         if isinstance(op, SATURATING):
-            covariates = zero = False
+            merged = _Reads(merged.parameters, linked=merged.covariates or merged.linked)
         elif isinstance(op, ps.Mul | ps.TrueDiv | ps.Sqr | Dot):
-            scaled = covariates and parameters and not zero
+            if merged.linked and any(own.zero and own.parameters for own in given):
+                return True
+            is_shifted = any(own.covariates and own.parameters and not own.zero for own in given)
+            zero = given[0].zero if isinstance(op, ps.TrueDiv) else merged.zero
+            scaled = is_shifted or (merged.covariates and merged.parameters and not zero)
+            merged = merged._replace(scaled=scaled, zero=zero)
         else:
-            zero = all(own.zero for own in given.values())
-        found.update(dict.fromkeys(node.outputs, _Reads(parameters, covariates, scaled, zero)))
+            merged = merged._replace(zero=all(own.zero for own in given))
+        found.update(dict.fromkeys(node.outputs, merged))
     return False
 
 

@@ -254,3 +254,16 @@ def test_an_animal_that_no_trap_caught_may_be_anywhere_around_them():
         along = np.exp(-squares / 2 / width**2).sum((1, 2))
         expected = 2 * np.log(weights @ np.exp(-2 * np.outer(along, along)) @ weights / 4)
         assert em.log_likelihood({"range": width}) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("shape", [3e4, 4e7])
+def test_a_narrow_latent_far_from_one_does_not_mislead_the_other(shape):
+    y = np.random.default_rng(0).poisson(np.linspace(5, 30, 20))
+    with pm.Model() as model:
+        rate = pm.Gamma("b", pm.HalfNormal("a"), 0.04, shape=20)
+        pm.Poisson("y", 50 * rate * pm.Gamma("c", shape, shape * 1000, shape=20), observed=y)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(9)
+    exposures = 0.05 * (1 + nodes[:, None] / shape**0.5)
+    expected = np.log(weights @ stats.nbinom.pmf(y, 12, 0.04 / (0.04 + exposures)) / weights.sum())
+    found = analysed(model, "bc").log_likelihood({"a": 12})
+    assert found == pytest.approx(expected.sum(), abs=1e-3)
