@@ -276,6 +276,8 @@ class _DataSet:
 
     def problem_among(self, templates: Sequence[_Template]) -> tuple[_Template, Problem] | None:
         """The first template whose graphs fit; by its columns alone, if any allows that."""
+        if templates[0].analysis.model_graph.curves:
+            return None  # The first fit of a curve reads each data set's own graph.
         for quickly in (True, False):
             for template in templates:
                 reread, read = template.reread, lambda: self.analysis.whole

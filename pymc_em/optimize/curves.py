@@ -1,6 +1,7 @@
 """A first fit of nonlinear curves, from many points of the sizes that the data call for."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -13,21 +14,22 @@ from pymc_em.model.lowering.factor import lower_factor
 from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.reading.magnitudes import Magnitudes, find_magnitudes
 from pymc_em.model.types.space import ParameterSpace, TransformKind
-from pymc_em.model.types.term import Term
+from pymc_em.model.types.term import CoupledError, Term
 from pymc_em.mstep.penalized_q import PenalizedQ
 from pymc_em.mstep.step import MStep
 from pymc_em.optimize.objective import Objective
 from pymc_em.optimize.thresholds import CONTENDER
 
-COUNTS = 1000, 100, 20
-"""The points that are drawn, those whose heights are fitted, and those that then move freely."""
-ROW_ELEMENTS = 1000
+COUNTS = 1000, 100, 20, 7
+"""The points that are drawn, that get their heights fitted, that move freely, and that finish."""
 FEW_ELEMENTS, MOST_ELEMENTS = 300, 3000
-"""The data on which the draws are compared, and those on which the best few are finished."""
+"""The data on which the points are compared, and those on which the last few finish."""
+ROW_ELEMENTS = 1000
+"""A term with larger arrays, as a Gaussian process has, gets fewer points."""
 MOST_COORDINATES = 40
 LEVEL = 1e-3
 """In nats, as a parameter moves by its own size."""
-MOST_RIVALS = 2
+MOST_FITS = 3
 PULL = 0.1
 
 
@@ -37,49 +39,62 @@ def fitted_curves(objective: Objective, typical: np.ndarray) -> np.ndarray:
     Other fits that are as good follow it. Only the latents can tell which of two rates is the fast
     one, if both orders give the same curve.
     """
-    graph, space, problem = objective.model_graph, objective.space, objective.problem
-    terms = [term for term in problem.terms if term.name in {f.name for f in graph.curves}]
-    if problem.effects:
-        parameters = list(space.layout.parameters.values())
-        terms = [lower_factor(factor, parameters, graph.latents) for factor in graph.curves]
+    space, terms = objective.space, _pooled_terms(objective)
     read = coordinates_of(space, {p.name for term in terms for p in term.graph.parameters})
     if not 0 < len(read) <= MOST_COORDINATES:
         return typical
-    unread = np.setdiff1d(np.arange(space.size), read)
-
-    def q_on(n_elements: int) -> PenalizedQ:
-        rows = Q([_few_rows(space, term, n_elements) for term in terms])
-        return PenalizedQ(space, rows, partial(_prior, objective), pinned=unread)
-
-    q = q_on(FEW_ELEMENTS)
-    magnitudes = find_magnitudes([factor.logp for factor in graph.curves], space.layout)
+    unread, prior = np.setdiff1d(np.arange(space.size), read), partial(_prior, objective)
+    few, more = (
+        PenalizedQ(space, Q([_few_rows(space, t, n) for t in terms]), prior, pinned=unread)
+        for n in (FEW_ELEMENTS, MOST_ELEMENTS)
+    )
+    share = min(1, ROW_ELEMENTS / max(map(_widest, terms)))
+    n_drawn, n_held, n_free, n_finished = np.ceil(share * np.array(COUNTS)).astype(int)
+    magnitudes = find_magnitudes([f.logp for f in objective.model_graph.curves], space.layout)
     inner = np.flatnonzero(magnitudes.is_inner[space.places])
-    is_log = space.unitless | (magnitudes.log_bases[space.places] > 0)
-    units = np.where(is_log, 1, np.fmax(magnitudes.sizes[space.places], 0))
-
-    def ranked(u: np.ndarray) -> np.ndarray:
-        values, grads, _ = q(u[:, None])
-        n_level = (np.abs(grads[:, 0] * units)[:, inner] < LEVEL).sum(1)
-        return u[np.lexsort([-values[:, 0], n_level, ~np.isfinite(values + grads.sum(-1))[:, 0]])]
-
-    # A term that is one large matrix, as that of a Gaussian process is, gets fewer points.
-    share = min(1, ROW_ELEMENTS / max(_widest(term) for term in terms))
-    n_draws, n_heights, n_curves = np.ceil(share * np.array(COUNTS)).astype(int)
-    u = ranked(_draws(space, magnitudes, typical, n_draws))
-    m_step = MStep(q, u[0], objective.triangles, coordinates_of(space, objective.smoothness.shapes))
+    u = _ranked(few, _draws(space, magnitudes, typical, n_drawn), magnitudes, inner)
+    shapes = coordinates_of(space, objective.smoothness.shapes)
+    m_step, margin = (
+        MStep(few, u[0], objective.triangles, shapes),
+        CONTENDER * objective.weight_scale,
+    )
 
     def climbed(q: PenalizedQ, u: np.ndarray, n_sweeps: int) -> np.ndarray:
         u = m_step.maximise(q.take(np.zeros(len(u), int)), u, 1e-2, n_sweeps)
-        return u[np.argsort(-q(u[:, None]).value[:, 0])]
+        return u[np.argsort(-_values(q, u))]
 
-    u = climbed(
-        replace(q, pinned=np.union1d(unread, inner)), u[:n_heights], 2
-    )  # The heights alone.
-    u = _distinct(q, climbed(q, u[:n_curves], 6), margin := CONTENDER * objective.weight_scale)
-    u = climbed(q := q_on(MOST_ELEMENTS), np.vstack([u[:7], typical[: int(share)]]), 20)
-    values = q(u[:, None]).value[:, 0]
-    rivals = _distinct(q, u[~(values < values[0] - margin)], margin)
-    return rivals[: 1 + MOST_RIVALS * bool(problem.latents)]
+    u = climbed(replace(few, pinned=np.union1d(unread, inner)), u[:n_held], 2)
+    u = _distinct(few, climbed(few, u[:n_free], 6), margin)
+    u = climbed(more, np.vstack([u[:n_finished], typical[: int(share)]]), 20)
+    values = _values(more, u)
+    u = _distinct(more, u[~(values < values[0] - margin)], margin)
+    # Other rows, or the latents, may rule out what these rows allow.
+    if not objective.marginal.is_possible(space.constrain(u[0])):
+        return typical
+    return u[: MOST_FITS if objective.problem.latents else 1]
+
+
+def _pooled_terms(objective: Objective) -> list[Term]:
+    graph, problem = objective.model_graph, objective.problem
+    if not problem.effects:
+        return [term for term in problem.terms if term.name in {f.name for f in graph.curves}]
+    parameters = list(graph.layout.parameters.values())
+    with suppress(CoupledError):  # Labels that have to be drawn.
+        return [lower_factor(factor, parameters, graph.latents) for factor in graph.curves]
+    return []
+
+
+def _values(q: PenalizedQ, u: np.ndarray) -> np.ndarray:
+    return q(u[:, None]).value[:, 0]
+
+
+def _ranked(q: PenalizedQ, u: np.ndarray, magnitudes: Magnitudes, inner: np.ndarray) -> np.ndarray:
+    """The highest first, but those on which a curve is level last: they beat a wrong height."""
+    space, (values, grads, _) = q.space, q(u[:, None])
+    is_log = space.unitless | (magnitudes.log_bases[space.places] > 0)
+    slopes = grads[:, 0] * np.where(is_log, 1, np.fmax(magnitudes.sizes[space.places], 0))
+    n_level = (np.abs(slopes[:, inner]) < LEVEL).sum(1)
+    return u[np.lexsort([-values[:, 0], n_level, ~np.isfinite(values + grads.sum(-1))[:, 0]])]
 
 
 def _prior(objective: Objective, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -96,7 +111,7 @@ def _distinct(q: PenalizedQ, u: np.ndarray, margin: float) -> np.ndarray:
     """Of points from the highest down, those that a valley parts from all before them."""
     kept = u[:1]
     for point in u[1:]:
-        own, *between = q(np.vstack([point, (kept + point) / 2])[:, None]).value[:, 0]
+        own, *between = _values(q, np.vstack([point, (kept + point) / 2]))
         if max(between) < own - margin:
             kept = np.vstack([kept, point])
     return kept

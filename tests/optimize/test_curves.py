@@ -206,3 +206,14 @@ def test_the_shape_of_a_gamma_effect_does_not_drift_in_the_pooled_fit():
     with np.errstate(all="ignore"):
         objective = pymc_em.EM(model, objective="mle")._estimator.analysis.objective
     assert 0.1 < objective.space.constrain(objective.pooled)[0] < 100
+
+
+def test_each_of_many_data_sets_gets_its_own_first_fit():
+    x, (sigma, base, top, _, width), curve = case("peak")
+    places = np.linspace(6420, 6680, 6)
+    sets = np.random.default_rng(0).normal(curve(x, base, top, places[:, None], width, np), sigma)
+    with pm.Model() as model:
+        sigma, *shape = parameters("flat", range(5))
+        pm.Normal("y", curve(x, *shape, pt), sigma, observed=pm.Data("data", sets[0]))
+    idata = pymc_em.fit_many(model, {"data": sets}, random_seed=0, progressbar=False)
+    assert idata.posterior["p3"].values.ravel() == pytest.approx(places, abs=1)
