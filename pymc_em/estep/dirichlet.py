@@ -40,15 +40,16 @@ class DirichletMarginal(Marginal):
             or latent.size != size * len(problem.units)
         ):
             return None
-        values = layout.unpack(rng.uniform(0.2, 0.8, layout.size))
-        x = layout.pack(
-            {n: v / v.sum(-1, keepdims=True) if v.ndim else v for n, v in values.items()}
-        )
         found, logs = DirichletMarginal(problem), log_softmax(3 * rng.normal(size=(8, size)), 1)
+        values = layout.unpack(rng.uniform(0.2, 0.8, layout.size)).items()
+        x = layout.pack({n: v / v.sum(-1, keepdims=True) if v.ndim else v for n, v in values})
+        x = np.stack([x, 1e-6 * x])  # On a large covariate the first would overflow.
         with np.errstate(all="ignore"):
-            expected = np.c_[logs, np.ones(len(logs))] @ found._coefficients(x[None])
-            errors = np.abs(found._logps(x[None], logs) - expected) / (1 + np.abs(expected))
-        return found if (errors < 1e-9).all() else None
+            expected = np.c_[logs, np.ones(len(logs))] @ found._coefficients(x)
+            errors = np.abs(found._logps(x, logs) - expected)
+        is_sound = (np.abs(expected) < 1e9).all((1, 2))
+        is_linear = (errors < 1e-9 * (1 + np.abs(expected))).all((1, 2))
+        return found if is_sound.any() and is_linear[is_sound.argmax()] else None
 
     @property
     def description(self) -> str:

@@ -503,7 +503,8 @@ def _blockwise(op: Blockwise, node: Apply) -> Implementation:
             v.reshape(_core_shape(v, r)) if batch_shape(v, r) == (1,) * batch_ndim else v
             for v, r in zip(map(np.asarray, values), ranks)
         ]
-        results = run(*bare)
+        # A length that was read from a batch of arrays is the same for all of them.
+        results = run(*(v.flat[0] if _is_one_length(v, r) else v for v, r in zip(bare, ranks)))
         padded = [
             np.reshape(r, (1,) * (out.ndim - np.ndim(r)) + np.shape(r))
             for r, out in zip([results] if len(node.outputs) == 1 else results, node.outputs)
@@ -511,6 +512,10 @@ def _blockwise(op: Blockwise, node: Apply) -> Implementation:
         return padded[0] if len(padded) == 1 else padded
 
     return broadcast
+
+
+def _is_one_length(value: np.ndarray, ndim: int) -> bool:
+    return not ndim and value.dtype.kind == "i" and bool(value.size) and not np.ptp(value)
 
 
 def implement_node(node: Apply) -> Implementation:

@@ -7,8 +7,10 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph import Apply, Constant, Op, Variable
-from pytensor.scalar.math import PolyGamma, Sigmoid
+from pytensor.raise_op import CheckAndRaise
+from pytensor.scalar.math import Log1mexp, PolyGamma, Sigmoid
 from pytensor.tensor import TensorType
+from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pymc_em.graph.differenced import REPLACEMENTS
@@ -52,6 +54,17 @@ def _log(x: Variable) -> Variable | None:
     return None
 
 
+def _complement_of_log(x: Variable) -> Variable | None:
+    """``log1mexp(x)``, if `x` is one itself, as in PyMC's survival functions.
+
+    Taken twice it gives minus infinity far in the tail.
+    """
+    if (node := x.owner) and isinstance(node.op, Alloc | CheckAndRaise):
+        inner = _complement_of_log(node.inputs[0])
+        return None if inner is None else node.op(inner, *node.inputs[1:])
+    return next(iter(operands(x, Log1mexp) or ()), None)
+
+
 def _unpadded(variable: Variable) -> Variable:
     """The variable without the leading axes that broadcasting gave it."""
     node = variable.owner
@@ -83,6 +96,8 @@ def _shortcut(op: Op, inputs: list[Variable]) -> Variable | None:
     match op.scalar_op:
         case ps.Log():
             return _log(first)
+        case Log1mexp():
+            return _complement_of_log(first)
         case ps.Log1p() if (negated := operands(first, ps.Neg)) and operands(negated[0], Sigmoid):
             return -pt.softplus(negated[0].owner.inputs[0])
         case ps.Log1p() if inner := operands(first, ps.Exp):

@@ -24,7 +24,6 @@ from pymc_em.model.reading.factors import FactorReader
 from pymc_em.model.reading.gaps import nan_covariates
 from pymc_em.model.reading.integrated import choose_latents
 from pymc_em.model.reading.leaves import without_leaves
-from pymc_em.model.reading.magnitudes import resized
 from pymc_em.model.reading.named_axes import with_plain_tensors
 from pymc_em.model.reading.potentials import PotentialRole
 from pymc_em.model.reading.roles import assign_roles
@@ -53,7 +52,7 @@ class ModelGraph:
     """Those that are nonlinear in a covariate, with each effect at its prior's centre."""
     prior: Prior
     typical: np.ndarray
-    """`x` at the priors' support points."""
+    """`x` at the priors' support points, but for those that do not suit the data's units."""
     own_start: np.ndarray
     """The variables' own `initval=`, NaN where there is none."""
     deterministics: dict[str, Variable]
@@ -156,8 +155,7 @@ def read_model(model: pm.Model, target: ModelOptions, keep_leaves: bool = False)
     chains = {name for name, latent in roles.latents.items() if latent.times is not None}
     leaves = integrated - roles.latents.keys()
     typical = _typical(space, {n: rv for n, rv in rvs.items() if n not in chains}, roles.values)
-    effects = [latent.value for latent in roles.latents.values() if not latent.is_label]
-    typical = resized(space, typical, [f.logp for f in factors if f.kind != "prior"], effects)
+    typical, curves = read_curves(factors, roles.latents, rvs, space, typical)
     return ModelGraph(
         space,
         ParameterSpace(layout, supports | ordered, held) if ordered else None,
@@ -165,7 +163,7 @@ def read_model(model: pm.Model, target: ModelOptions, keep_leaves: bool = False)
         tuple(s.name for s in sources if s.name in leaves and not s.discrete),
         tuple(roles.sources),
         tuple(factor for factor in factors if factor.kind != "prior"),
-        read_curves(factors, roles.latents, rvs, layout, typical),
+        curves,
         Prior(layout, tuple(factor for factor in factors if factor.kind == "prior")),
         typical,
         layout.pack(

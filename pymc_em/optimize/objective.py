@@ -186,7 +186,8 @@ class Objective:
         low[where[TransformKind.LOGIT]] = -START_MARGIN
         high[where[TransformKind.LOGIT]] = START_MARGIN
         low[where[TransformKind.SIMPLEX]] = -max(START_MARGIN, np.log(self.work))
-        return low, high
+        typical = self.space.unconstrain(self.model_graph.typical)
+        return np.where(self.space.intervals, np.minimum(low, typical), low), high
 
 
 def _rough(make_marginal: MakeMarginal, problem: Problem) -> Marginal:

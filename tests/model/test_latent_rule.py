@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 
@@ -76,6 +77,18 @@ def regularised_horseshoe():
     return BASIS @ (N("b", shape=5) * tau * local * pt.sqrt(slab / (slab + tau**2 * local**2)))
 
 
+def correlated_by_hand():
+    b, r = N("b", shape=(6, 2)), pm.Uniform("r", -1, 1)
+    pair = H("s", shape=2) * pt.stack([b[:, 0], r * b[:, 0] + pt.sqrt(1 - r**2) * b[:, 1]], 1)
+    return pair[GROUP, 0] + pair[GROUP, 1] * X
+
+
+def innovations():
+    shocks, given = N("b", shape=len(X)), [N("rho"), H("s")]
+    step, first = (lambda e, x, rho, s: rho * x + s * e), pt.zeros((), "float64")
+    return pytensor.scan(step, shocks, first, given, return_updates=False)
+
+
 def scalars(make, names="abcdef", gather=pt.stack):
     mu, tau = N("mu"), H("tau")
     return gather([make(name, mu, tau) for name in names])
@@ -139,6 +152,8 @@ MEANS = {
     "centred horseshoe": (lambda: BASIS @ N("b", 0, H("tau") * H("a", shape=5)), "ab"),
     "horseshoe": (lambda: BASIS @ (N("b", shape=5) * H("tau") * H("a", shape=5)), "ab"),
     "regularised horseshoe": (regularised_horseshoe, "ab"),
+    "correlated by hand": (correlated_by_hand, "b"),
+    "innovations of a scan": (innovations, "b"),
     "own scales": (lambda: BASIS @ N("b", 0, H("a", shape=5)), "b"),
     "scale by group": (lambda: H("a", H("s"), shape=6)[GROUP] * N("b", shape=6)[GROUP], "ab"),
     "scalars": (lambda: scalars(lambda name, m, s: N(name, m, s))[GROUP], "abcdef"),

@@ -26,9 +26,10 @@ from pymc_em.model.reading.magnitudes import (
     is_data,
     operation,
     passed_on,
+    resized,
 )
 from pymc_em.model.reading.mixtures import is_custom
-from pymc_em.model.types.space import Layout
+from pymc_em.model.types.space import ParameterSpace
 from pymc_em.model.types.term import Factor
 from pymc_em.model.types.variables import Latent
 
@@ -37,22 +38,29 @@ def read_curves(
     factors: Sequence[Factor],
     latents: Mapping[str, Latent],
     rvs: Mapping[str, Variable],
-    layout: Layout,
+    space: ParameterSpace,
     typical: np.ndarray,
-) -> tuple[Factor, ...]:
-    """The data's factors that have a curve, with each effect at the centre of its prior."""
+) -> tuple[np.ndarray, tuple[Factor, ...]]:
+    """`typical` in the data's units, and the data's factors that have a curve even from there.
+
+    In those, each effect is at the centre of its prior.
+    """
     effects = {name: v.value for name, v in latents.items() if not v.is_label}
-    is_zero = {v: not x.any() for v, x in zip(layout.inputs, layout.unpack(typical).values())}
-    is_zero |= dict.fromkeys(effects.values(), False)
+    layout, factors = space.layout, [factor for factor in factors if factor.kind != "prior"]
 
     def is_curve(factor: Factor) -> bool:
+        is_zero = {v: not x.any() for v, x in zip(layout.inputs, layout.unpack(typical).values())}
+        is_zero |= dict.fromkeys(effects.values(), False)
         # In a density that the user wrote, the response may act as a covariate does.
         by_hand = factor.name not in rvs or is_custom(rvs[factor.name])
         return _has_curve(factor.logp, None if by_hand else factor.response, is_zero)
 
+    if not (effects or any(map(is_curve, factors))):
+        return typical, ()
+    typical = resized(space, typical, [factor.logp for factor in factors], [*effects.values()])
     curves = [factor for factor in factors if factor.kind == "data" and is_curve(factor)]
     if not (curves and effects):
-        return tuple(curves)
+        return typical, tuple(curves)
     centres: dict[Variable, Variable] = {}
     for name, rv in rvs.items():
         if (value := effects.get(name)) is not None:
@@ -63,7 +71,7 @@ def read_curves(
             centres[value] = Freezer()(pt.broadcast_to(centre, value.type.shape))
     pooled = (replace(factor, logp=Freezer(centres)(factor.logp)) for factor in curves)
     known = {*layout.inputs, *(v.value for v in latents.values() if v.is_label)}
-    return tuple(f for f in pooled if free_inputs([f.logp]) <= known and is_curve(f))
+    return typical, tuple(f for f in pooled if free_inputs([f.logp]) <= known and is_curve(f))
 
 
 class _Reads(NamedTuple):

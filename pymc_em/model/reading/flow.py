@@ -15,6 +15,7 @@ from pymc.distributions.mixture import MixtureRV
 from pymc.distributions.timeseries import GARCH11RV, AutoRegressiveRV, EulerMaruyamaRV, RandomWalkRV
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
+from pytensor.scan.op import Scan
 from pytensor.tensor import TensorType
 from pytensor.tensor.basic import Alloc, Join, MakeVector, Split
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
@@ -326,6 +327,8 @@ def _moved(node: Apply, out: Variable, flows: list[Flow]) -> Iterator[Track]:
                 yield from _multiplied(track, position, node.inputs[1 - position])
             elif isinstance(op, WRITES):
                 yield track._replace(axis=max(track.axis, -out.ndim))
+            elif isinstance(op, Scan) and not axis and 0 < position <= op.info.n_seqs and out.ndim:
+                yield track._replace(axis=-out.ndim)
             elif (length := source.type.shape[axis]) in shape:
                 same = track.axis >= -out.ndim and shape[track.axis] == length
                 yield track if same else track._replace(axis=shape.index(length) - out.ndim)

@@ -324,12 +324,17 @@ class _Rule:
                 names = set().union(*(flow.names for flow in flows)) & self.values.keys()
                 factors = set().union(*(flow.factors for flow in flows)) & names
                 overall = factors - {track.name for track in tracks}
-                overall -= self._noise(name, overall)
+                overall -= self._noise(name, overall) | {
+                    n for n in overall if self._is_correlation(n)
+                }
                 for local in {t.name for t in tracks if t.groups != JOINED} & names:
                     # Shares that bounded values have in common are their mean: `Dirichlet(c * f)`.
                     is_mean = bounded and self.sizes[local] < self.sizes[name]
                     if overall and not is_mean and not self._is_constrained(local):
                         yield local, overall
+
+    def _is_correlation(self, name: str) -> bool:
+        return bool(-np.inf < np.min(self._domain(name).low) < 0)
 
     def _is_constrained(self, name: str) -> bool:
         """Whether its values bound each other, as ordered cutpoints do, or others bound them."""

@@ -32,6 +32,8 @@ POWERS: dict[type, tuple[float, ...]] = {
     **dict.fromkeys([ps.Neg, ps.Abs, ps.Cast], (1,)),
 }
 SAMPLE = 1000
+FIRM = 10.0
+"""The weight of a condition on a function's argument. Summands may well differ in size."""
 FAR = 5.0
 
 type Form = np.ndarray | None
@@ -94,7 +96,7 @@ def find_magnitudes(
         elif isinstance(op, ps.Pow) and (power := single_value(operands[1])) is not None:
             result = power * known[0]
         elif isinstance(op, (*SATURATING, ps.Pow)):
-            equations += [own for own in known if data and own[:-1].any()]
+            equations += [FIRM * own for own in known if data and own[:-1].any()]
         elif isinstance(op, ps.Mul | Dot):
             result = np.sum(known, 0)
         elif powers := POWERS.get(type(op)):
@@ -125,16 +127,19 @@ def _log_base(node: Apply) -> float:
 def resized(
     space: ParameterSpace, typical: np.ndarray, logps: Sequence[Variable], effects: list[Variable]
 ) -> np.ndarray:
-    """`typical`, but for positive values that are far larger than their magnitudes.
+    """`typical`, but for values that are far from their magnitudes.
 
     Under ``Uniform(0, 100)`` a spread of logits would start at 50, where each integrand is a step.
+    A slope of 1 on incomes would leave every probability at one, and so it starts at zero.
     """
-    if not effects or not (typical > FAR).any():
-        return typical
-    sizes = find_magnitudes(logps, space.layout, effects).sizes
-    u, own = space.unconstrain(np.stack([typical, sizes]))
+    sizes, log_bases, is_inner, _ = find_magnitudes(logps, space.layout, effects)
+    u, own, zero = space.unconstrain(np.stack([typical, sizes, np.zeros(len(sizes))]))
     is_positive = space.unitless & (space.scale != TransformKind.SIMPLEX) & (space.origin == 0)
-    is_far = is_positive & (typical > FAR * sizes)[space.places] & np.isfinite(own)
+    is_slope = space.coefficients & ~is_positive & (is_inner & (log_bases == 0))[space.places]
+    ratios, own = (np.abs(typical) / sizes)[space.places], np.where(is_positive, own, zero)
+    is_far = (is_slope | is_positive & is_inner[space.places]) & (ratios > FAR)
+    is_far |= is_positive & bool(effects) & (np.abs(np.log(ratios)) > np.log(FAR))
+    is_far &= np.isfinite(own)
     return space.constrain(np.where(is_far, own, u)) if is_far.any() else typical
 
 

@@ -1,0 +1,95 @@
+"""A fit does not depend on whether the priors' centres suit the data's units."""
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from scipy import signal, special, stats
+
+import pymc_em
+from tests.optimize.test_curves import maximum
+from tests.plain import estimate, fit, scalar
+
+SLOPES = {"normal": lambda: pm.Normal("b", 1, 10), "uniform": lambda: pm.Uniform("b", 0, 10)}
+
+
+@pytest.mark.parametrize("slope", SLOPES)
+def test_class_weights_may_follow_a_large_covariate(slope):
+    rng = np.random.default_rng(1)
+    income = rng.uniform(2e4, 9e4, 200)
+    y = rng.exponential(np.where(rng.random(200) < special.expit(5e-5 * income - 3), 9000, 300))
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", logit_p=pm.Normal("a", 1, 10) + SLOPES[slope]() * income)
+        pm.Exponential("y", pm.Uniform("rate", 0, 100, shape=2)[z], observed=y)
+
+    def log_likelihood(a, b, *means):
+        low, high = stats.expon.pdf(y, scale=np.c_[[*means]])
+        return np.log(low + (high - low) * special.expit(a + b * income)).sum()
+
+    expected = maximum(log_likelihood, (-3, 5e-5, 300, 9000))
+    assert scalar(fit(model)) == pytest.approx(expected, abs=1e-3)
+
+
+def test_shares_may_follow_a_large_covariate():
+    rng = np.random.default_rng(0)
+    income, truth = rng.uniform(2e4, 9e4, (60, 1)), (1, 2, 0.5, 2e-5, -1e-5, 1e-5)
+
+    def alpha(p, xp=np):
+        return xp.exp(p[:3] + p[3:] * income)
+
+    y = rng.multinomial(100, [rng.dirichlet(row) for row in alpha(np.array(truth))])
+    with pm.Model() as model:
+        p = pt.concatenate([pm.Normal(name, 1, 10, shape=3) for name in "ab"])
+        pm.Multinomial("y", 100, pm.Dirichlet("shares", alpha(p, pt)), observed=y)
+
+    def log_likelihood(*p):
+        return stats.dirichlet_multinomial.logpmf(y, alpha(np.array(p)), 100).sum()
+
+    assert scalar(fit(model)) == pytest.approx(maximum(log_likelihood, truth), abs=1e-3)
+
+
+def test_a_heavy_tailed_prior_on_a_far_smaller_scale_does_not_hold_the_spread():
+    rng = np.random.default_rng(0)
+    y = rng.normal(rng.normal(5e4, 9000, (30, 1)), 6000, (30, 6))
+    with pm.Model() as model:
+        own = pm.Normal("own", pm.Flat("mu"), pm.HalfCauchy("spread", 25), shape=(30, 1))
+        pm.Normal("y", own, tau=pm.Gamma("precision", 1, 0.001), observed=y)
+
+    def logp(mu, spread, sigma):
+        rows = stats.multivariate_normal(np.full(6, mu), spread**2 + sigma**2 * np.eye(6))
+        prior = stats.halfcauchy.logpdf(spread, 0, 25) + stats.expon.logpdf(sigma**-2, scale=1000)
+        return rows.logpdf(y).sum() + prior
+
+    found = scalar(fit(model, objective="map"), "objective")
+    assert found == pytest.approx(maximum(logp, (5e4, 9000, 6000)), abs=1e-3)
+
+
+def test_a_censored_time_far_in_the_tail_is_possible():
+    with pm.Model() as model:
+        times = pm.Exponential.dist(pm.HalfFlat("rate"))
+        pm.Censored("y", times, None, 1200, observed=[3.0, 500, 1200])
+    assert pymc_em.EM(model).log_likelihood({"rate": 1.0}) == pytest.approx(-1703)
+    assert estimate(fit(model))["rate"] == pytest.approx(2 / 1703, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_scan_over_innovations_has_the_likelihood_of_its_series():
+    rng = np.random.default_rng(0)
+    y = rng.poisson(np.exp(4 + signal.lfilter([1], [1, -0.7], rng.normal(0, 0.25, 40))))
+
+    def fitted(series):
+        with pm.Model() as model:
+            x = series(pm.Uniform("rho", -1, 1), pm.Uniform("s", 0, 100), pm.Normal("e", shape=40))
+            pm.Poisson("y", pt.exp(pm.Normal("a", 1, 10) + x), observed=y)
+        return scalar(fit(model))
+
+    def by_scan(rho, s, e):
+        step, first = (lambda e, x, rho, s: rho * x + s * e), pt.zeros((), "float64")
+        return pytensor.scan(step, e, first, [rho, s], return_updates=False)
+
+    def by_matrix(rho, s, e):
+        lags = np.subtract.outer(range(40), range(40))
+        return ((lags >= 0) * rho ** np.abs(lags)) @ (s * e)
+
+    assert fitted(by_scan) == pytest.approx(fitted(by_matrix), abs=0.2)
