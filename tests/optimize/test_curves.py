@@ -217,3 +217,12 @@ def test_each_of_many_data_sets_gets_its_own_first_fit():
         pm.Normal("y", curve(x, *shape, pt), sigma, observed=pm.Data("data", sets[0]))
     idata = pymc_em.fit_many(model, {"data": sets}, random_seed=0, progressbar=False)
     assert idata.posterior["p3"].values.ravel() == pytest.approx(places, abs=1)
+
+
+def test_the_jitter_in_a_kernel_says_nothing_of_its_length_scale():
+    x = np.linspace(0, 5e4, 30)[:, None]
+    with pm.Model() as model:
+        kernel = pm.gp.cov.Matern52(1, pm.HalfFlat("length")) * pm.HalfFlat("variance")
+        pm.gp.Marginal(cov_func=kernel).marginal_likelihood("y", x, np.sin(x[:, 0]), sigma=0.1)
+    graph = pymc_em.EM(model)._estimator.analysis.model_graph
+    assert 5e3 < find_magnitudes([graph.curves[0].logp], graph.layout).sizes[0] < 1e5

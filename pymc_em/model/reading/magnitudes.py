@@ -35,6 +35,7 @@ SAMPLE = 1000
 FIRM = 10.0
 """The weight of a condition on a function's argument. Summands may well differ in size."""
 FAR = 5.0
+JITTER = 1e-5
 
 type Form = np.ndarray | None
 """The power of each element of `x` in a variable's size, and last the logarithm of the other
@@ -76,6 +77,8 @@ def find_magnitudes(
     for node in toposort(logps):
         op, operands = operation(node), passed_on(node)
         result: Form = one
+        if isinstance(op, SUMS):
+            operands = [v for v in operands if not _is_jitter(v)]
         data = [v for v in operands if v in with_data or is_data(v)]
         known = [own for v in operands if (own := form(v)) is not None]
         if isinstance(op, Subtensor) and operands[0] in places:
@@ -115,6 +118,12 @@ def find_magnitudes(
     logs = np.linalg.lstsq(matrix[:, :-1], -matrix[:, -1])[0]
     sizes = np.where(matrix[:, :-1].any(0), np.exp(logs), np.nan)[: layout.size]
     return Magnitudes(sizes, log_bases, is_inner, values)
+
+
+def _is_jitter(v: Variable) -> bool:
+    """Whether it is a small number that is added, or compared, only against rounding."""
+    is_plain = isinstance(v, TensorConstant) and not is_data(v)
+    return is_plain and np.abs(sample_of(v.data)).max(initial=0) <= JITTER
 
 
 def _log_base(node: Apply) -> float:
