@@ -20,8 +20,10 @@ from pymc_em.mstep.step import MStep
 from pymc_em.optimize.objective import Objective
 from pymc_em.optimize.thresholds import CONTENDER
 
-COUNTS = 1000, 100, 20, 7
+COUNTS = 1000, 150, 50, 7
 """The points that are drawn, that get their heights fitted, that move freely, and that finish."""
+SPREADS = 1.0, 2.5
+"""Of the logarithms of the draws. The elements of a vector may differ far more than it shows."""
 FEW_ELEMENTS, MOST_ELEMENTS = 300, 3000
 """The data on which the points are compared, and those on which the last few finish."""
 ROW_ELEMENTS = 1000
@@ -133,7 +135,8 @@ def _draws(
     space: ParameterSpace, magnitudes: Magnitudes, typical: np.ndarray, count: int
 ) -> np.ndarray:
     sizes, shape, rng = magnitudes.sizes, (count, space.layout.size), np.random.default_rng(0)
-    x = sizes * np.exp(rng.normal(size=shape)) * rng.choice([-1, 1], shape, p=[0.3, 0.7])
+    logs = rng.normal(size=shape) * rng.choice(SPREADS, (count, 1))
+    x = sizes * np.exp(logs) * rng.choice([-1, 1], shape, p=[0.3, 0.7])
     for sample in magnitudes.values:  # A midpoint on the calendar must be right to a few years.
         alike = np.abs(np.log(sizes / np.abs(sample).mean())) < 1
         x = np.where(alike & (rng.random(shape) < 0.6), rng.choice(sample, shape), x)

@@ -226,3 +226,21 @@ def test_the_jitter_in_a_kernel_says_nothing_of_its_length_scale():
         pm.gp.Marginal(cov_func=kernel).marginal_likelihood("y", x, np.sin(x[:, 0]), sigma=0.1)
     graph = pymc_em.EM(model)._estimator.analysis.model_graph
     assert 5e3 < find_magnitudes([graph.curves[0].logp], graph.layout).sizes[0] < 1e5
+
+
+def test_effects_tell_absorption_from_elimination():
+    rng, hours = np.random.default_rng(0), np.array([0.25, 0.5, 1, 2, 4, 6, 9, 12, 24])
+
+    def curve(logs, xp=np):
+        clearance, volume, absorption = (xp.exp(logs[:, i, None]) for i in range(3))
+        rate = clearance / volume
+        shape = xp.exp(-rate * hours) - xp.exp(-absorption * hours)
+        return 320 * absorption / volume / (absorption - rate) * shape
+
+    truth, spreads = np.array([1, 3.5, 0.4]), np.array([0.0, 0.0, 0.6])
+    y = rng.normal(curve(rng.normal(truth, spreads, (12, 3))), 0.3)
+    with pm.Model() as model:
+        own = pm.Normal("own", 0, pm.HalfNormal("spread"), shape=(12, 1)) * (spreads > 0)
+        logs = pm.Normal("logs", 0, 100, shape=3) + own
+        pm.Normal("y", curve(logs, pt), pm.HalfNormal("sigma"), observed=y)
+    assert estimate(fit(model))["logs"] == pytest.approx(truth, abs=0.4)
