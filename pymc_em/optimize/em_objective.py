@@ -16,7 +16,7 @@ from pymc_em.mstep.shear import times
 from pymc_em.mstep.step import MStep
 from pymc_em.optimize.curves import fitted_curves
 from pymc_em.optimize.objective import START_MARGIN, Objective
-from pymc_em.optimize.pooling import pooled_fit, possible_point, start_q
+from pymc_em.optimize.pooling import at_edges_of_plateaus, pooled_fit, possible_point, start_q
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class EMObjective(Objective):
         typical = starts[:1]
         free, held = start_q(objective, typical, {})
         u = pooled_fit(choose(free, typical[0]), held, typical, objective.weight_scale)
-        u = objective.off_boundary(u, held)
+        u = objective.off_boundary(at_edges_of_plateaus(objective, held, u), held)
         # Under even labels the links of ``a - d`` and ``a + d`` would cancel, and be missed.
         uneven = {
             v.name: np.broadcast_to(

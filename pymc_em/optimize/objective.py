@@ -174,9 +174,8 @@ class Objective:
         n_sites = max((self.problem.site_weights(v).sum() for v in self.problem.labels), default=0)
         least = 2 * np.exp(-START_MARGIN) * max(n_sites, self.problem.units.weights.sum())
         (there, here), (grad, _), _ = q(np.stack([inside, u]))
-        is_lost = (here - there > least * (u != inside).sum(1))[:, None] & (
-            np.abs(grad) < least / 1e3
-        )
+        fell = here - there > least * (u != inside).sum(1)
+        is_lost = fell[:, None] & (np.abs(grad) < least / 1e3)
         is_pulled = is_lost | (grad * np.sign(u - inside) > least)
         return np.where(is_pulled & (np.abs(u) < LOGIT_LIMIT - 1), u, inside)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from pymc_em.compute.terms.rows import LastingRows
 from pymc_em.estep.contract import Responsibilities
+from pymc_em.model.properties.coordinates import find_log_scales
 from pymc_em.model.types.space import ParameterSpace, TransformKind
 from pymc_em.mstep.penalized_q import PenalizedQ, finite
 from pymc_em.mstep.step import MStep
@@ -13,7 +14,8 @@ from pymc_em.optimize.objective import Objective
 
 UNEVEN = 5.0
 """Positive parameters whose logarithms differ by more may be caught on a narrow ridge."""
-STRIDE = 1.5
+STRIDE, MOST_STRIDES = 1.5, 25
+LEVEL = 0.1
 
 
 def start_q(
@@ -107,3 +109,22 @@ def _off_plateaus(
         u = u + np.where(moving, step, 0)
         moving &= np.abs(step[0]) == STRIDE
     return u
+
+
+def at_edges_of_plateaus(objective: Objective, q: PenalizedQ, u: np.ndarray) -> np.ndarray:
+    """Raise each ``exp(gap)`` that pooling has left too small to matter, until it begins to.
+
+    Its typical value knows nothing of the data's units, and no start would move it from there.
+    """
+    space, problem = objective.space, objective.problem
+    if not problem.labels or problem.effects or not (plain := ~space.unitless).any():
+        return u
+    (value,), (grad,), _ = q(u)
+    if (level := plain & (np.abs(grad) < LEVEL * objective.weight_scale)).any():
+        level &= find_log_scales(space, [term for term in problem.terms if term.kind == "data"])
+    distances, raised = STRIDE * np.arange(MOST_STRIDES), u.copy()
+    for at in np.flatnonzero(level):
+        values = q(u + distances[:, None, None] * (np.arange(space.size) == at)).value[:, 0]
+        if (fell := ~(values > value - objective.weight_scale)).any():
+            raised[0, at] += distances[max(fell.argmax() - 1, 0)]
+    return raised

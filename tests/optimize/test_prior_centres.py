@@ -93,3 +93,18 @@ def test_a_scan_over_innovations_has_the_likelihood_of_its_series():
         return ((lags >= 0) * rho ** np.abs(lags)) @ (s * e)
 
     assert fitted(by_scan) == pytest.approx(fitted(by_matrix), abs=0.2)
+
+
+@pytest.mark.parametrize("unit", [1e3, 1e7])
+def test_a_gap_written_as_an_exponential_is_found_in_any_units(unit):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 30, 200)
+    y = rng.normal(x + 5 * (rng.random(200) < 0.3))
+
+    def fitted(y):
+        with pm.Model() as model:
+            gap = pt.exp(pm.Normal("gap")) * pm.Bernoulli("z", 0.3, shape=200)
+            pm.Normal("y", pm.Flat("a") + pm.Flat("b") * x + gap, pm.HalfFlat("s"), observed=y)
+        return scalar(fit(model))
+
+    assert fitted(unit * y) == pytest.approx(fitted(y) - 200 * np.log(unit), abs=1e-3)

@@ -79,9 +79,8 @@ def _lines(
         retstep=True,
         axis=1,
     )
-    return centre + width * np.sinh(steps), np.log(
-        width * np.cosh(steps) * np.expand_dims(spacing, 1)
-    )
+    weights = width * np.cosh(steps) * np.expand_dims(spacing, 1)
+    return centre + width * np.sinh(steps), np.log(weights)
 
 
 def _reach(excess: np.ndarray) -> np.ndarray:
