@@ -185,8 +185,9 @@ class Objective:
         low[where[TransformKind.LOGIT]] = -START_MARGIN
         high[where[TransformKind.LOGIT]] = START_MARGIN
         low[where[TransformKind.SIMPLEX]] = -max(START_MARGIN, np.log(self.work))
-        typical = self.space.unconstrain(self.model_graph.typical)
-        return np.where(self.space.intervals, np.minimum(low, typical), low), high
+        if (at := self.space.intervals).any():
+            low[at] = np.minimum(low, self.space.unconstrain(self.model_graph.typical))[at]
+        return low, high
 
 
 def _rough(make_marginal: MakeMarginal, problem: Problem) -> Marginal:

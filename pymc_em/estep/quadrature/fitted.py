@@ -19,7 +19,7 @@ FALL = 15.0
 """In nats: what lies further below the peak is left out."""
 CORE = 4.0
 """In standard deviations: the spacing grows beyond this, or beyond the nearer end."""
-WIDER = 0.02
+WIDER = 0.04
 """For each node of an axis. Finer rules reach further, and so notice mass off the axes."""
 
 

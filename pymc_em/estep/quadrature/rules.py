@@ -8,9 +8,9 @@ from scipy.special import roots_hermitenorm, roots_legendre
 
 HERMITE_SIZES = {1: (6, 10, 16, 25), 2: (5, 8, 12), 3: (4, 6, 9, 13), 4: (3, 5, 7, 10, 14)}
 """By dimension, the nodes along each axis."""
-FITTED_SIZES = {2: (18, 26, 36), 3: (18, 24)}
+FITTED_SIZES = {2: (21, 32, 44), 3: (18, 24)}
 """Grids that span each unit's own integrand, for a skewed one."""
-STRETCHED_SIZES = {1: (80, 120, 180, 270, 420, 840), 2: (48, 64, 96, 144), 3: (36,), 4: ()}
+STRETCHED_SIZES = {1: (80, 120, 180, 270, 420, 840), 2: (64, 96, 144), 3: (36,), 4: ()}
 """These take over where heavy tails or a kink keep the others from settling."""
 TOLERANCES = {1: 2e-5, 2: 1e-4, 3: 5e-4, 4: 2e-3}
 """The change in nats, from one rule to the next, at which a unit has settled. The finer rule is

@@ -84,12 +84,9 @@ class Initializer:
             responsibilities[own] = np.zeros((own.n_states, len(found))).T
             responsibilities[own][:, :used] = self.softened(found)
             names.append(name)
-        return InitialAssignment(names[0], responsibilities, self._fresh_point + self._shifts(1)[0])
-
-    def _shifts(self, count: int) -> np.ndarray:
-        """For the next starts, which take the pooled fits in turn."""
-        turns, self.n_made = self.n_made + np.arange(count), self.n_made + count
-        return self.objective.shifts.take(turns, 0, mode="wrap")
+        shift = self.objective.shifts[self.n_made % len(self.objective.shifts)]
+        self.n_made += 1
+        return InitialAssignment(names[0], responsibilities, self._fresh_point + shift)
 
     @cached_property
     def _fresh_point(self) -> np.ndarray:
@@ -163,7 +160,8 @@ class Initializer:
         spread = (
             self.rng.uniform(0.1, 1, (count, 1)) * (self.n_made + np.arange(count) > 0)[:, None]
         )
-        shifts = self._shifts(count)
+        shifts = objective.shifts.take(self.n_made + np.arange(count), 0, mode="wrap")
+        self.n_made += count
         if objective.problem.effects:
             return shifts + effects.scattered(objective, self.base_point, spread[:, 0], self.rng)
         moves = objective.random_moves(size, spread * self.rng.normal(size=(count, len(u))))
