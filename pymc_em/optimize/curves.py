@@ -45,7 +45,9 @@ def fitted_curves(objective: Objective, typical: np.ndarray) -> np.ndarray:
     read = coordinates_of(space, {p.name for term in terms for p in term.graph.parameters})
     if not 0 < len(read) <= MOST_COORDINATES:
         return typical
-    unread, prior = np.setdiff1d(np.arange(space.size), read), partial(_prior, objective)
+    shapes = coordinates_of(space, objective.smoothness.shapes)
+    positive = space.places[shapes[(space.origin == 0)[shapes] & space.unitless[shapes]]]
+    unread, prior = np.setdiff1d(np.arange(space.size), read), partial(_prior, objective, positive)
     few, more = (
         PenalizedQ(space, Q([_few_rows(space, t, n) for t in terms]), prior, pinned=unread)
         for n in (FEW_ELEMENTS, MOST_ELEMENTS)
@@ -55,11 +57,8 @@ def fitted_curves(objective: Objective, typical: np.ndarray) -> np.ndarray:
     magnitudes = find_magnitudes([f.logp for f in objective.model_graph.curves], space.layout)
     inner = np.flatnonzero(magnitudes.is_inner[space.places])
     u = _ranked(few, _draws(space, magnitudes, typical, n_drawn), magnitudes, inner)
-    shapes = coordinates_of(space, objective.smoothness.shapes)
-    m_step, margin = (
-        MStep(few, u[0], objective.triangles, shapes),
-        CONTENDER * objective.weight_scale,
-    )
+    m_step = MStep(few, u[0], objective.triangles, shapes)
+    margin = CONTENDER * objective.weight_scale
 
     def climbed(q: PenalizedQ, u: np.ndarray, n_sweeps: int) -> np.ndarray:
         u = m_step.maximise(q.take(np.zeros(len(u), int)), u, 1e-2, n_sweeps)
@@ -99,11 +98,9 @@ def _ranked(q: PenalizedQ, u: np.ndarray, magnitudes: Magnitudes, inner: np.ndar
     return u[np.lexsort([-values[:, 0], n_level, ~np.isfinite(values + grads.sum(-1))[:, 0]])]
 
 
-def _prior(objective: Objective, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """With a slight pull on shapes: pooled rows show only the mean of a Gamma effect."""
-    space, (value, grad) = objective.space, objective.prior(x)
-    shapes = coordinates_of(space, objective.smoothness.shapes)
-    at = space.places[shapes[(space.origin == 0)[shapes] & space.unitless[shapes]]]
+def _prior(objective: Objective, at: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """With a slight pull on the shapes `at`: pooled rows show only the mean of a Gamma effect."""
+    value, grad = objective.prior(x)
     logs, pull = np.log(x[..., at] / objective.model_graph.typical[at]), np.zeros(x.shape)
     pull[..., at] = PULL * logs / x[..., at]
     return value - PULL * np.vecdot(logs, logs) / 2, grad - pull

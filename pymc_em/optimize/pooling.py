@@ -81,10 +81,11 @@ def pooled_fit(
     """The maximum of a one-start q with even labels, from the priors' `typical` point."""
     logs = q.space.where[TransformKind.LOG]
     u = m_step.maximise(q, typical, 1e-3 * weight_scale)
-    if not np.isfinite(q(u).gradient).all() or (np.abs(u[:, logs]) > 200).any():
+    grad = q(u).gradient
+    if not np.isfinite(grad).all() or (np.abs(u[:, logs]) > 200).any():
         return typical  # Data with no spread: the search will say so.
     # While one parameter gains much, another may overshoot to where its link has no curvature.
-    if (overshot := q.space.coefficients & (q(u).gradient * (typical - u) > weight_scale)).any():
+    if (overshot := q.space.coefficients & (grad * (typical - u) > weight_scale)).any():
         again = m_step.maximise(q, np.where(overshot, typical, u), 1e-3 * weight_scale)
         u = again if q(again).value > q(u).value else u
     if (

@@ -230,7 +230,7 @@ def customers():
 def test_two_skewed_latents_match_their_closed_form(customers, values):
     em, exact = customers
     point = dict(zip(["r", "alpha", "a", "b"], values))
-    assert em.log_likelihood(point) == pytest.approx(exact(**point), abs=1e-3)
+    assert em.log_likelihood(point) == pytest.approx(exact(**point), abs=5e-4)
 
 
 @pytest.mark.slow
