@@ -154,6 +154,10 @@ MEANS = {
     "regularised horseshoe": (regularised_horseshoe, "ab"),
     "correlated by hand": (correlated_by_hand, "b"),
     "innovations of a scan": (innovations, "b"),
+    "horseshoe with a uniform log-scale": (
+        lambda: BASIS @ (N("b", shape=5) * pt.exp(pm.Uniform("t", -5, 5)) * H("a", shape=5)),
+        "ab",
+    ),
     "own scales": (lambda: BASIS @ N("b", 0, H("a", shape=5)), "b"),
     "scale by group": (lambda: H("a", H("s"), shape=6)[GROUP] * N("b", shape=6)[GROUP], "ab"),
     "scalars": (lambda: scalars(lambda name, m, s: N(name, m, s))[GROUP], "abcdef"),

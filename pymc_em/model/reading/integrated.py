@@ -334,7 +334,7 @@ class _Rule:
                         yield local, overall
 
     def _is_correlation(self, name: str) -> bool:
-        return bool(-np.inf < np.min(self._domain(name).low) < 0)
+        return bool(-1 <= np.min(self._domain(name).low) < 0)
 
     def _is_constrained(self, name: str) -> bool:
         """Whether its values bound each other, as ordered cutpoints do, or others bound them."""
