@@ -15,7 +15,7 @@ from pymc_em.mstep.closed_forms import ClosedForm, Counts, Mean, Odds, Power, Sc
 from pymc_em.mstep.newton import FIXED_FD_STEP, Newton
 from pymc_em.mstep.penalized_q import PenalizedQ
 
-WIDEST_BLOCK = 300
+WIDEST_BLOCK = 1000
 MOST_PROBES = 3000
 ALWAYS_BORDERED = 100
 """Fewer coordinates stay in one block if that is cheap or needs a shear, which no border takes."""

@@ -8,6 +8,11 @@ from pymc_em.graph.tape import Recorder, Tape, record
 from pymc_em.mstep.penalized_q import finite
 
 SADDLE = 1e4
+STRONG_LINK = 2.0
+"""As a correlation, which no concave function takes above one."""
+EQUILIBRATIONS = 20
+DAMPING = 0.3
+"""Where Q curves upward, no curvature is taken as less than this share of the greatest such."""
 LEAST_NOISE, MOST_NOISE, NOISE_POWER = 1e-14, 1e-4, 0.7
 """No curvature is taken as less than this power of the differences' squared error."""
 
@@ -15,7 +20,7 @@ LEAST_NOISE, MOST_NOISE, NOISE_POWER = 1e-14, 1e-4, 0.7
 def inverse_root(hessians: np.ndarray) -> np.ndarray:
     """R with RR' the inverse. Every curvature is taken as downward, so a step points uphill."""
     if (width := hessians.shape[-1]) == 1:
-        return _unit_lengths(hessians)
+        return _unit_lengths(np.abs(hessians[..., 0]))
     if not (tape := _by_cholesky(width)):
         return _by_eigenvectors(hessians)
     roots = tape(hessians.reshape(*hessians.shape[:-2], -1))
@@ -36,21 +41,41 @@ def off_saddle(hessians: np.ndarray, least: np.ndarray, count: int) -> np.ndarra
     return hessians + added[..., None] * np.eye(hessians.shape[-1])
 
 
-def _unit_lengths(hessians: np.ndarray) -> np.ndarray:
-    diagonal = np.abs(hessians.diagonal(0, -2, -1))[..., None]
-    return np.where(diagonal > 1e-300, diagonal, np.inf) ** -0.5
+def are_saddles(hessians: np.ndarray) -> np.ndarray:
+    """Whether each links some coordinates far more strongly than their own curvatures allow."""
+    sizes = np.abs(hessians)
+    root = np.sqrt(sizes.diagonal(0, -2, -1))[..., None]
+    return (np.minimum(sizes, sizes.mT) > STRONG_LINK * root * root.mT).any((-2, -1))
+
+
+def curvatures(hessians: np.ndarray) -> np.ndarray:
+    """Each coordinate's own; or near a saddle, what gives every row the same size (Ruiz, 2001).
+
+    Loadings of zero have no curvature of their own, and only their links show their units.
+    """
+    own = np.abs(hessians.diagonal(0, -2, -1))
+    if (at := are_saddles(hessians)).any():
+        sizes, root = finite(np.abs(hessians[at])), np.ones(own[at].shape)
+        links = np.minimum(sizes, sizes.mT)
+        for _ in range(EQUILIBRATIONS):
+            root = np.sqrt(root * np.matvec(links, finite(1 / root)))
+        own[at] = root**2
+    return own
+
+
+def _unit_lengths(curvatures: np.ndarray) -> np.ndarray:
+    return np.where(curvatures > 1e-300, curvatures, np.inf)[..., None] ** -0.5
 
 
 def _by_eigenvectors(hessians: np.ndarray) -> np.ndarray:
-    own = np.abs(hessians.diagonal(0, -2, -1))[..., None, :]
-    by_stiffer = (finite(hessians**2 / own) * (own > own.mT)).max(-1)
-    hessians = off_saddle(hessians, by_stiffer, hessians.shape[-1])
-    unit = _unit_lengths(hessians)
+    unit = _unit_lengths(curvatures(hessians))
     half = finite(hessians * unit * unit.mT) / 2
     values, vectors = np.linalg.eigh(half + half.mT)
     # Asymmetry shows the differences' error. A ridge seems to curve by its square, and no more.
     noise = (((half - half.mT) @ vectors) ** 2).sum(-2)
-    least = noise.clip(LEAST_NOISE, MOST_NOISE) ** NOISE_POWER
+    least = np.maximum(
+        noise.clip(LEAST_NOISE, MOST_NOISE) ** NOISE_POWER, -DAMPING * values[..., :1]
+    )
     return vectors * unit / np.sqrt(np.maximum(np.abs(values), least))[..., None, :]
 
 

@@ -13,7 +13,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 import scipy.sparse
 
-from pymc_em.mstep.inverses import inverse_root, off_saddle
+from pymc_em.mstep.inverses import are_saddles, curvatures, inverse_root, off_saddle
 from pymc_em.mstep.penalized_q import PenalizedQ, QValue, finite
 from pymc_em.mstep.shear import WEAK, ShearedQ, conjugation, is_curved, times
 
@@ -46,6 +46,8 @@ class Newton:
     """Axes to take in place of the coordinates, and their own `fd_steps`."""
     quadratic: bool = False
     """Whether Q seems quadratic in the coordinates, so that no difference is too long."""
+    at_saddle: bool = False
+    """Whether it was tuned at one, such as that of loadings which are all zero."""
     description = "Newton's method"
 
     @cached_property
@@ -101,9 +103,12 @@ class Newton:
             curvature[:, block] = np.abs(hessians[-1].diagonal(0, -2, -1))
         if self.bordered:
             hessians.append(own.transpose(1, 2, 0) / fd_steps[:, block])
-        size, largest = np.fmin(fd_steps * np.sqrt(curvature), np.inf), 1e4 if self.quadratic else 1
+        size, largest = fd_steps * np.sqrt(curvature), 1e4 if self.quadratic else 1
         if not tunes and ((size <= largest) & (size >= 1e-6))[:, self.has_units].all():
             return hessians, fd_steps
+        for block, hessian in zip(self.blocks, hessians):
+            curvature[:, block] = curvatures(hessian)
+        size = np.fmin(fd_steps * np.sqrt(curvature), np.inf)
         unsuited = (size > largest) & (fd_steps > 2e-13 * np.abs(u))
         unsuited = (unsuited | (size < 1e-6) & (np.abs(grad) > 1e-30)) & self.has_units
         scaled = fd_steps * np.minimum(np.maximum(FD_STEP_IN_SE / size, 1e-4), 1e4)
@@ -123,7 +128,8 @@ class Newton:
         """The update with difference steps and axes that suit the neighbourhood of one point."""
         grad = q(u).gradient
         hessians, (own_steps,) = self.hessians(q, u, grad, self.fd_steps, 8)
-        plain = replace(self, fd_steps=own_steps)
+        at_saddle = any(are_saddles(own).any() for own in hessians[: len(self.blocks)])
+        plain = replace(self, fd_steps=own_steps, at_saddle=at_saddle)
         if not self.unitless[self.coordinates].any():
             far = self.hessians(q, u, grad, own_steps * 1e3, 1)[0]
             same = (np.allclose(a, b, 1e-7, 1e-9 * np.abs(a).max()) for a, b in zip(hessians, far))

@@ -229,10 +229,11 @@ def krylov_information(objective: EMObjective, u: np.ndarray, free: np.ndarray) 
     information, so one pass gives both a Hessian-vector product and the next direction.
     """
     space, moving = objective.space, np.isin(np.arange(len(u)), free)
+    m_step, kept = objective.m_step, np.zeros((1, objective.m_step.n_kept))
 
     def score_and_step(point: np.ndarray) -> np.ndarray:
         q = objective.evaluate(space.constrain(point[None])).q
-        (grad,), (target,) = objective.m_step.propose(q, point[None])
+        (grad,), (target,) = m_step.propose_at_once(q, point[None], kept, ~kept.any(1))
         step = target - point
         step[at] -= space.simplex_total(step[at] * references)
         return finite(np.stack([grad / objective.weight_scale, step])) * moving

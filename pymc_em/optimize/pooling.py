@@ -84,6 +84,8 @@ def pooled_fit(
     u, idle = typical, np.flatnonzero(q.space.coefficients & (q(typical).gradient[0] == 0))
     if idle.size:  # In ``trend * (1 + season)``, a trend of zero is a saddle. It moves first.
         u = m_step.maximise(replace(q, pinned=idle), u, weight_scale)
+        # Loadings of zero stay a saddle, which is left to the starts: rounding would creep off it.
+        q = replace(q, pinned=idle[q(u).gradient[0, idle] == 0])
     u = m_step.maximise(q, u, 1e-3 * weight_scale)
     grad = q(u).gradient
     if not np.isfinite(grad).all() or (np.abs(u[:, logs]) > 200).any():

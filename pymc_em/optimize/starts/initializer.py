@@ -150,16 +150,22 @@ class Initializer:
         return self.objective.logps(self.points(starts))
 
     def scattered(self, count: int) -> np.ndarray:
-        """For a model with no labels: points around the pooled fit, the first of them on it."""
+        """Without labels: points around the pooled fit, the first on it if that is a peak."""
         objective, space = self.objective, self.objective.space
         u, typical = objective.pooled, space.unconstrain(objective.model_graph.typical)
         plain = space.scale == TransformKind.IDENTITY
         size = np.where(
             plain, np.abs(u - typical) + 0.1 * np.abs(u[plain]).max(initial=0) + (u == 0), 1
         )
-        spread = (
-            self.rng.uniform(0.1, 1, (count, 1)) * (self.n_made + np.arange(count) > 0)[:, None]
-        )
+        spread = self.rng.uniform(0.1, 1, (count, 1))
+        if (
+            (newton := objective.m_step.newton)
+            and newton.at_saddle
+            and not objective.problem.effects
+        ):
+            size = objective.m_step.spreads(u, objective.work)
+        elif not self.n_made:
+            spread[0] = 0
         shifts = objective.shifts.take(self.n_made + np.arange(count), 0, mode="wrap")
         self.n_made += count
         if objective.problem.effects:
