@@ -70,6 +70,10 @@ class MultiStart:
             self._diagnoses[run] = run.n_iter, found
         return self._diagnoses[run][1]
 
+    def _had_fault(self, run: Run) -> bool:
+        """Whether the last look at the run, if there was one, found any."""
+        return run in self._diagnoses and bool(self._diagnoses[run][1].fault)
+
     def own_diagnosis(self, run: Run) -> Diagnosis:
         """What is proper on a coreset is proper; a fault there needs a look at every row."""
         if self.context.is_plainly_proper(run):
@@ -304,7 +308,7 @@ class MultiStart:
         hopes = np.array([self._hope(solver.runs[start]) for start in starts])
         if bar == -np.inf:  # Should the leader prove degenerate, `_finish` takes the others up.
             leader = max((solver.runs[start] for start in starts), key=lambda run: run.objective)
-            was_proper = leader in self._diagnoses and not self._diagnoses[leader][1].fault
+            was_proper = leader in self._diagnoses and not self._had_fault(leader)
             trusted = was_proper and self.objective.is_costly
             if hopes.min() < leader.objective and (trusted or not self.diagnosis(leader).fault):
                 bar = leader.objective
@@ -321,7 +325,8 @@ class MultiStart:
             waiting = [i for i, run in enumerate(solver.runs) if run not in done]
             bar = best.objective if best else -np.inf
             hopes = np.array([self._hope(solver.runs[start]) for start in waiting])
-            bar = max(bar, max((solver.runs[start].objective for start in waiting), default=0))
+            sound = (solver.runs[s] for s in waiting if not self._had_fault(solver.runs[s]))
+            bar = max([bar, *(run.objective for run in sound)])
             starts = np.array(waiting, int)[hopes >= bar]
             if not starts.size:
                 return
