@@ -131,9 +131,7 @@ class Newton:
         at_saddle = any(are_saddles(own).any() for own in hessians[: len(self.blocks)])
         plain = replace(self, fd_steps=own_steps, at_saddle=at_saddle)
         if not self.unitless[self.coordinates].any():
-            far = self.hessians(q, u, grad, own_steps * 1e3, 1)[0]
-            same = (np.allclose(a, b, 1e-7, 1e-9 * np.abs(a).max()) for a, b in zip(hessians, far))
-            plain = replace(plain, quadratic=all(same))
+            plain = replace(plain, quadratic=plain._is_quadratic(q, u, grad))
         if self.n_points == 1:
             return plain
         axes = identity = scipy.sparse.eye_array(len(own_steps), format="csr")
@@ -159,6 +157,14 @@ class Newton:
         axes = identity + (axes - identity).multiply(sheared[:, None])
         steps = np.asarray(np.where(sheared, steps, own_steps))
         return replace(plain, shear=(axes.tocsr(), steps))
+
+    def _is_quadratic(self, q: PenalizedQ, u: np.ndarray, grad: np.ndarray) -> bool:
+        """Whether the gradient changes evenly along a line that moves all by many errors."""
+        at, move = self.coordinates, np.zeros(u.shape)
+        move[:, at] = 1e3 * self.fd_steps[at] * np.cos(1 + np.arange(len(at)))
+        grads = np.concatenate([grad[None], q.grads(np.stack([u + move, u + 2 * move]), at)])
+        first, second = (np.diff(grads, axis=0) * self.fd_steps)[..., at]
+        return np.allclose(first, second, 1e-7, 1e-9 * np.abs(first).max())
 
     @cached_property
     def _shapes(self) -> list[tuple[int, ...]]:

@@ -4,6 +4,7 @@ On a covariate like a Unix time, intercept and slope are so nearly one direction
 them has no digits left. Moving the intercept against the slope has the effect of centring it.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -56,19 +57,23 @@ def conjugation(
     among: np.ndarray,
     sheared: np.ndarray,
 ) -> tuple[scipy.sparse.csr_array, np.ndarray]:
-    """By Gram-Schmidt, what to add to each weak axis, and the share of curvature that each keeps.
+    """By Gram-Schmidt, what to add to each weak axis, and the share of curvature that it keeps.
 
     `hessians` are those of one start, and only the coordinates `among` take part. A share that
     their error hides is given as just below `WEAK`.
     """
-    kept, entries = np.ones(len(among)), []
+    kept, entries = np.ones(len(among)), [(np.empty(0), *np.empty((2, 0), int))]
     for block, (hessian,) in zip(blocks, hessians):
         diagonal, width = np.abs(finite(np.diagonal(hessian, 0, -2, -1))), block.shape[1]
         unit = np.where(among[block] & (diagonal > 1e-300), diagonal, np.inf) ** -0.5
         scaled = finite((hessian + hessian.mT) / 2 * unit[..., None] * unit[:, None])
-        rows = np.concatenate([scaled, np.broadcast_to(np.eye(width), scaled.shape)], -1)
         errors = finite(np.abs(hessian - hessian.mT) * unit[..., None] * unit[:, None]).max(-1)
         least = np.maximum(WEAK, NOISE_MARGIN * errors * sheared[block])
+        with suppress(np.linalg.LinAlgError):  # Mostly none is weak, which LAPACK sees sooner.
+            root = np.linalg.cholesky(scaled + (unit == 0)[..., None] * np.eye(width))
+            if (root.diagonal(0, -2, -1) ** 2 >= least).all():
+                continue
+        rows = np.concatenate([scaled, np.broadcast_to(np.eye(width), scaled.shape)], -1)
         for j in range(width - 1):
             pivot = np.where(np.abs(rows[:, j, j]) < least[:, j], np.inf, rows[:, j, j])
             rows[:, j + 1 :] -= rows[:, j + 1 :, j, None] / pivot[:, None, None] * rows[:, None, j]

@@ -23,6 +23,8 @@ RESOLUTION = 1e-4
 SHORTER = (np.array([0.5, 0.2, 0.05]), 10.0 ** -np.arange(2, 15, 1.5))
 LEAST_KEPT_WIDTH = 6
 """A Hessian that takes so many gradients serves several accelerated iterations."""
+HESSIAN_LIFE = 6
+"""So many, or until the passes have cost about as much as it did."""
 SHARED_WORK = 30_000
 """Up to this size, one call of Q for all of a stage's points is quicker than several."""
 
@@ -83,6 +85,8 @@ class MStep:
         """How many numbers `propose_at_once` keeps for each start."""
         if newton and newton.n_points >= LEAST_KEPT_WIDTH:
             self.n_kept = newton.n_factored
+        self.life = max(HESSIAN_LIFE, newton.n_points // 4 if newton else 0)
+        """For how many iterations they are kept."""
         # Made at once, two updates of one coordinate would go twice as far as either.
         moved = newton.coordinates if newton else ()
         forms = [[f for f in s.forms if f.coordinates[0] not in moved] for s in self.stages]

@@ -70,12 +70,15 @@ class SearchContext(Labelling):
     def n_params(self) -> int:
         """The free parameters, less the directions that the likelihood cannot see by design."""
         objective, rng = self.objective, np.random.default_rng(0)
-        if not objective.problem.effects:
-            return objective.space.n_free
-        rotations = count_rotations(
-            objective, lambda: scattered(objective, self.base_point, np.ones(1), rng)[0]
-        )
-        return objective.space.n_free - rotations
+
+        def point() -> np.ndarray:
+            if objective.problem.effects:
+                return scattered(objective, self.base_point, np.ones(1), rng)[0]
+            draws = rng.normal(size=(1, objective.space.size))
+            return objective.pooled + objective.random_moves(np.zeros(draws.size), draws)[0]
+
+        has_loadings = objective.problem.effects or objective.loadings.any()
+        return objective.space.n_free - (count_rotations(objective, point) if has_loadings else 0)
 
     def make_solver(
         self,

@@ -14,10 +14,13 @@ from pymc_em.model.types.space import ParameterSpace
 from pymc_em.mstep.newton import FD_STEP_IN_SE
 from pymc_em.mstep.penalized_q import PenalizedQ
 from pymc_em.mstep.shear import times
-from pymc_em.mstep.step import MStep
+from pymc_em.mstep.step import HESSIAN_LIFE, MStep
 from pymc_em.optimize.curves import fitted_curves
 from pymc_em.optimize.objective import START_MARGIN, Objective
 from pymc_em.optimize.pooling import at_edges_of_plateaus, pooled_fit, possible_point, start_q
+
+FEW_COEFFICIENTS = 10
+"""A random start moves each of more coefficients by less."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +71,23 @@ class EMObjective(Objective):
         room = START_MARGIN * (self.space.intervals & (self.space.origin == 0))
         return np.minimum(low, self.pooled - room), np.maximum(high, self.pooled)
 
+    @cached_property
+    def loadings(self) -> np.ndarray:
+        """Without latents: whether each coefficient stays at zero when pooled, as on a saddle."""
+        newton = self.m_step.newton
+        at_saddle = bool(newton and newton.at_saddle and not self.problem.latents)
+        return self.space.coefficients & (self.pooled == 0) & at_saddle
+
+    @cached_property
+    def pooled_hessians(self) -> np.ndarray | None:
+        """Without latents the pooled fit is an optimum, whose wide Hessians serve every start."""
+        if self.problem.latents or self.loadings.any() or self.m_step.life == HESSIAN_LIFE:
+            return None
+        u = self.pooled[None]
+        q, kept = self.evaluate(self.space.constrain(u)).q, np.zeros((1, self.m_step.n_kept))
+        self.m_step.propose_at_once(q, u, kept, np.ones(1, bool))
+        return kept
+
     def extended_to(self, other: Objective) -> "EMObjective":
         """Another objective in the same space, with this one's M-step."""
         return EMObjective(*_fields(other), self.m_step, self.pooled, self.shifts, self.guide)
@@ -82,10 +102,15 @@ class EMObjective(Objective):
     def random_moves(self, sizes: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """The `draws` (start, coordinate) times about these `sizes`."""
         space, newton = self.space, self.m_step.newton
+        of_one_row = self.m_step.spreads(self.pooled, self.work)
+        if (share := FEW_COEFFICIENTS / max(space.coefficients.sum(), 1)) < 1:
+            # The moves of many add up in a row, and saturate its link. Latents' scales still vary.
+            shrinks = space.coefficients | (not self.problem.latents)
+            sizes = np.where(shrinks, np.fmin(sizes, share * of_one_row), sizes)
+        sizes = np.where(self.loadings, of_one_row, sizes)
         # An interval around zero is a vague prior on a coefficient. Any other says where to look.
         is_vague = space.intervals & (space.origin < 0) & (space.origin + space.span > 0)
         if not (newton and newton.shear):
-            of_one_row = self.m_step.spreads(self.pooled, self.work)
             return np.where(is_vague, np.fmin(sizes, of_one_row), sizes) * draws
         # The coefficients of raw years are huge, and cancel only along these axes.
         axes, steps = newton.shear

@@ -23,8 +23,13 @@ def count_rotations(objective: EMObjective, point: Callable[[], np.ndarray]) -> 
         for name, parameter in layout.parameters.items()
         if len(parameter.shape) > 1 and (space.supports[name].scale == TransformKind.IDENTITY).all()
     ]
-    sizes = range(2, max(len(term.effects) for term in objective.problem.terms) + 1)
-    if not (planes := [plane for size in sizes for plane in _planes(layout, matrices, size)]):
+    most = max(len(term.effects) for term in objective.problem.terms)
+    most = most or max((min(layout.parameters[name].shape) for name in matrices), default=0)
+    if not (
+        planes := [
+            plane for size in range(2, most + 1) for plane in _planes(layout, matrices, size)
+        ]
+    ):
         return 0
     x = space.constrain(point())
     turns = [(np.r_[a, b], np.r_[x[b], -x[a]]) for a, b in planes]

@@ -74,8 +74,10 @@ def _points(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def _root(offsets: np.ndarray) -> np.ndarray:
     """R with R'R = offsets' offsets. Squaring is quicker, unless it costs too many digits."""
     with suppress(np.linalg.LinAlgError):
-        root = np.linalg.cholesky(covariance := offsets.T @ offsets, upper=True)
+        covariance = offsets.T @ offsets
+        constant = np.diag(1.0 * (covariance.diagonal() == 0))  # As an intercept's column is.
+        root = np.linalg.cholesky(covariance + constant, upper=True)
         if (root.diagonal() ** 2 > 1e-6 * covariance.diagonal()).all():
-            return root
+            return root - constant
     root = np.linalg.qr(offsets, mode="r")
     return np.pad(root, ((0, offsets.shape[1] - len(root)), (0, 0)))

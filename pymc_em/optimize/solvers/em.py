@@ -28,9 +28,6 @@ MOST_IDLE = 12
 UNBELIEVABLE = 10.0
 """An accelerated move that gains so many times its promise has left the region where its model
 holds, and may have landed in rounding error. A shorter one is tried."""
-HESSIAN_LIFE = 6
-"""In moves, with those that failed, so that all starts measure theirs in the same pass. A wide
-one lives until the passes have cost about as much as it did."""
 PATIENCE = 20
 MOST_COORDINATES = 300
 NEVER = 2**62
@@ -94,6 +91,8 @@ class AcceleratedEM:
         self.gain[starts] = self.left[starts] = self.left_before[starts] = np.inf
         self.value[starts], self.tol[starts] = -np.inf, np.nan
         self.plain_until[starts] = PLAIN_ITERATIONS
+        if self.accelerate and (known := self.objective.pooled_hessians) is not None:
+            self.hessians[starts], self.plain_until[starts] = known, 0
         for start, run in zip(range(len(self.runs))[starts], runs):
             run.secants = self.secants.of(start)
             for own, inherited in zip(run.secants, run.parent.secants if run.parent else ()):
@@ -274,8 +273,8 @@ class AcceleratedEM:
             return m_step.propose(q, u)
         if warm.all():
             kept, n_moves = self.hessians[starts], self.n_iter[starts] + self.n_failed[starts]
-            life = max(HESSIAN_LIFE, m_step.newton.n_points // 4 if m_step.newton else 0)
-            stale = (n_moves % life == 0) | ~kept.any(1)
+            # Moves that failed count too, so that all starts measure theirs in the same pass.
+            stale = (n_moves % m_step.life == 0) & (n_moves > 0) | ~kept.any(1)
             found = m_step.propose_at_once(q, u, kept, stale)
             self.hessians[starts] = kept
             return found

@@ -158,13 +158,7 @@ class Initializer:
             plain, np.abs(u - typical) + 0.1 * np.abs(u[plain]).max(initial=0) + (u == 0), 1
         )
         spread = self.rng.uniform(0.1, 1, (count, 1))
-        if (
-            (newton := objective.m_step.newton)
-            and newton.at_saddle
-            and not objective.problem.effects
-        ):
-            size = objective.m_step.spreads(u, objective.work)
-        elif not self.n_made:
+        if not (self.n_made or objective.loadings.any()):
             spread[0] = 0
         shifts = objective.shifts.take(self.n_made + np.arange(count), 0, mode="wrap")
         self.n_made += count

@@ -1,13 +1,14 @@
-"""Loadings of zero are a saddle with no curvature of their own, and every start begins near it."""
+"""Models with many linked coefficients and no latents, in which every start should arrive."""
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+import statsmodels.api as sm
 from sklearn.decomposition import FactorAnalysis
 
 from pymc_em.mstep.inverses import curvatures, inverse_root
-from tests.plain import fit, scalar
+from tests.plain import estimate, fit, scalar
 
 
 def factor_model(y, k):
@@ -27,8 +28,22 @@ def test_a_factor_model_climbs_straight_to_its_optimum_in_any_units(largest_unit
     idata = fit(factor_model(y * units, 3), objective="mle")
     expected = len(y) * (peer.score(y) - np.log(units).sum())
     assert scalar(idata, "log_likelihood") == pytest.approx(expected, abs=1e-4)
+    assert scalar(idata, "n_params") == 20 * 5 - 3  # Less the rotations.
     assert (idata.optimizer_result["start_fate"] == "best").all()
     assert idata.optimizer_result["start_n_passes"].mean() < 60
+
+
+def test_random_starts_do_not_saturate_the_link_of_a_wide_regression():
+    rng = np.random.default_rng(0)
+    standard = rng.normal(size=(600, 60))
+    design = sm.add_constant((standard + 2) * 10 ** rng.uniform(-1, 2, 60))
+    y = rng.poisson(np.exp(1 + standard @ rng.normal(0, 0.05, 60)))
+    with pm.Model() as model:
+        pm.Poisson("y", pt.exp(design @ pm.Normal("beta", shape=61)), observed=y)
+    idata, peer = fit(model, n_starts=6), sm.GLM(y, design, sm.families.Poisson()).fit()
+    assert np.abs((estimate(idata)["beta"] - peer.params) / peer.bse).max() < 1e-3
+    assert (idata.optimizer_result["start_fate"] == "best").all()
+    assert idata.optimizer_result["start_n_passes"].max() < 30
 
 
 def test_curvatures_at_a_saddle_follow_the_units():
