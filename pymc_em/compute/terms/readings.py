@@ -11,11 +11,17 @@ from pymc_em.compute.terms.expansion import Expansion, expand
 from pymc_em.compute.terms.features import Features, find_features
 from pymc_em.compute.terms.keys import Keyed, find_keys
 from pymc_em.compute.terms.rows import LastingRows, WeightedRows, has_nan
+from pymc_em.compute.terms.separation import separated
 from pymc_em.compute.terms.sigma_points import suits_sigma_points
 from pymc_em.model.types.space import Layout
-from pymc_em.model.types.term import Term
+from pymc_em.model.types.term import Term, TermGraph
 
 FEW_LEVELS = 64
+ROWS_PER_ANCHOR = 3
+MANY_CELLS, ROWS_PER_WIDE_ANCHOR = 16, 200
+"""Rows so wide are separated, unless they are so many that the pass outweighs their anchors."""
+MOST_SEPARATED = 2**24
+"""In cells, since separated features are a copy of the data."""
 
 
 class ConstantReading:
@@ -37,10 +43,10 @@ class ConstantReading:
 
 
 class FeatureReading(ConstantReading):
-    """A polynomial in the row's cells."""
+    """A table that is linear in features of the row. `graph` runs on their anchors."""
 
-    def __init__(self, layout: Layout, term: Term, features: Features):
-        self.term, self.rows = term, LastingRows(layout, term.graph, features.anchors)
+    def __init__(self, layout: Layout, term: Term, features: Features, graph: TermGraph):
+        self.term, self.rows = term, LastingRows(layout, graph, features.anchors)
         self.features, self.description = features, f"{len(features):,} features"
         self.part = Part(features.columns, features.varying, features.scaling, features.pairs)
 
@@ -99,9 +105,17 @@ Reading = ConstantReading | LoopReading
 
 
 def read_by_features(layout: Layout, term: Term) -> FeatureReading | None:
-    """The term by its features, if they are far fewer than its rows."""
-    features = find_features(term, at_most=term.n_rows / 3)
-    return FeatureReading(layout, term, features) if features else None
+    """The term by its features, if it has some that save work."""
+    return _by_features(layout, term, find_features(term, term.n_rows / ROWS_PER_ANCHOR))
+
+
+def _by_features(layout: Layout, term: Term, anchored: Features | None) -> FeatureReading | None:
+    n_cells = sum(column.size for column in term.columns)
+    is_cheap = anchored and len(anchored) * ROWS_PER_WIDE_ANCHOR <= term.n_rows
+    if MANY_CELLS * term.n_rows <= n_cells <= MOST_SEPARATED and not (is_cheap or term.effects):
+        if found := separated(term):
+            return FeatureReading(layout, term, *found)
+    return FeatureReading(layout, term, anchored, term.graph) if anchored else None
 
 
 def read_by_loop(layout: Layout, term: Term) -> LoopReading | None:
@@ -116,8 +130,8 @@ def choose_reading(layout: Layout, term: Term) -> Reading | Keyed | None:
         return None
     if not term.columns:
         return ConstantReading(layout, term)
-    by_features = read_by_features(layout, term)
-    at_most = max(len(by_features.features), FEW_LEVELS) if by_features else term.n_rows / 8
+    anchored = find_features(term, term.n_rows / ROWS_PER_ANCHOR)
+    at_most = max(len(anchored), FEW_LEVELS) if anchored else term.n_rows / 8
     if codes := find_codes(term, at_most):
         return CodeReading(layout, term, codes)
-    return by_features or find_keys(term) or read_by_loop(layout, term)
+    return _by_features(layout, term, anchored) or find_keys(term) or read_by_loop(layout, term)
