@@ -196,7 +196,7 @@ class Explorer:
             return 0
         n_components = self._n_components
         needed = FRUITLESS_STARTS * n_components**0.5 * multistart.chance_of_better()
-        if multistart.best and self.is_rugged and not multistart.ranked_by_bic:
+        if self.lead and self.is_rugged and not multistart.ranked_by_bic:
             for_moves = sum(_starts_for_moves(own, self.n_rows) for own in self.component_sets)
             for_moves *= multistart.chance_of_better(CLOSE)
             needed = max(needed, for_moves if self._n_fruitless < ENOUGH * for_moves else 0)

@@ -53,6 +53,9 @@ DUPLICATE = 0.02
 NARROW = 0.1
 """A component this much narrower than the others must gain more than chance would give it. Wider
 ones are left alone, since published fits of real data have them, on few rows."""
+MANY_PLACES, NARROW_PLANE = 100, 0.3
+"""So must a regression that could lie in so many places, unless it is wider than the second number.
+Under `NARROW` alone, most surplus ones with two or three covariates end just wider than that."""
 CHANCE = 5.0
 """Chance can try a narrow component in as many places as would fit side by side, and its best try
 gains the logarithm of that number, a nat for each parameter, and up to this many nats more.

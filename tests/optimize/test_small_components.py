@@ -187,3 +187,35 @@ def test_counted_rows_are_judged_as_the_same_rows_written_out():
     whole = fit(normal_mixture(y, 3), initvals=start)
     counted = fit(normal_mixture(values, 3), initvals=start, freq_weights=counts)
     assert scalar(counted) == pytest.approx(scalar(whole), abs=1e-5)
+
+
+def planes(x, y, k):
+    with pm.Model() as model:
+        parameters = x @ pm.Flat("beta", shape=(k, x.shape[1])).T, pm.HalfFlat("sigma", shape=k)
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(k)), *parameters, observed=y)
+    return model
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_surplus_regression_does_not_settle_on_a_thin_plane(seed):
+    rng = np.random.default_rng(seed)
+    x = np.c_[np.ones(300), rng.normal(size=(300, 3))]
+    point = estimate(fit(planes(x, rng.normal(x.sum(1)), 2)))
+    assert point["sigma"].min() > 0.25 * point["sigma"].max()
+
+
+def test_a_real_thin_plane_is_kept():
+    rng, is_thin = np.random.default_rng(0), np.arange(300) < 40
+    x = np.c_[np.ones(300), rng.normal(size=(300, 3))]
+    y = np.where(is_thin, rng.normal(x @ [1, -1, 0, 2], 0.2), rng.normal(x.sum(1)))
+    point = estimate(fit(planes(x, y, 2)))
+    assert point["beta"][point["sigma"].argmin()] == pytest.approx([1, -1, 0, 2], abs=0.15)
+
+
+def test_a_plane_through_a_few_remote_rows_is_no_cluster():
+    rng = np.random.default_rng(0)
+    x = np.c_[np.ones(300), rng.normal(size=(300, 2))]
+    y = np.r_[rng.normal(6, 0.02, 5), rng.normal(size=295)]
+    start = {"w": [0.98, 0.02], "beta": [[0, 0, 0], [6, 0, 0]], "sigma": [1, 0.02]}
+    with pytest.raises(DegenerateFitError):
+        fit(planes(x, y, 2), initvals=start)

@@ -14,7 +14,7 @@ from pymc_em.model.types.space import TransformKind
 from pymc_em.mstep.newton import FD_STEP_IN_SE
 from pymc_em.mstep.penalized_q import finite
 from pymc_em.optimize.context import SearchContext
-from pymc_em.optimize.degeneracy.collapse import chance_gain
+from pymc_em.optimize.degeneracy.collapse import chance_gain, narrow_width
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.solvers import boundary
 from pymc_em.optimize.solvers.run import Run, Status
@@ -83,7 +83,7 @@ def _are_filled(fit: StackedFit, n_own: int) -> np.ndarray:
         needed = max(term.draw_size + 1, n_own / n_cells)
         gain = -(np.log(np.maximum(1 - shares, NARROW)) + shares).sum(-1)
         spread = -np.vecdot(shares, fit.table) / mass
-        broad = spread - spread.max(1, keepdims=True) > np.log(1.5 * NARROW)
+        broad = spread - spread.max(1, keepdims=True) > np.log(1.5 * narrow_width(needed - 1))
         sound &= (gain > chance_gain(LEAST_GAIN * needed, n_own)) | broad & (n_cells == 1)
     return sound.all(1)
 

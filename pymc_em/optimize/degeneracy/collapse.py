@@ -12,7 +12,7 @@ from pymc_em.model.types.term import Term, TermGraph, for_each_graph
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.labels.components import ComponentSet, read_by
 from pymc_em.optimize.solvers.run import Run, Status
-from pymc_em.optimize.thresholds import CHANCE, NARROW, SHARP
+from pymc_em.optimize.thresholds import CHANCE, MANY_PLACES, NARROW, NARROW_PLANE, SHARP
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ def _spurious_peak(
     term, space = fit.term, objective.space
     assert term.response is not None
     narrowness, log_volume = shrinkage.min() / term.draw_size, shrinkage.sum()
-    if min(narrowness, flatness) > np.log(NARROW):
+    if narrowness > np.log(NARROW_PLANE) and flatness > np.log(NARROW):
         return None
     rows = np.flatnonzero(fit.weights[node] > 0.2 * fit.weights[node].max())
     rows, cells = rows[:: len(rows) // 500 + 1], term.response.reshape(-1, term.n_rows)
@@ -173,6 +173,9 @@ def _spurious_peak(
         return None
     full_covariance = term.draw_size > 1 and own.sum() > 2 * len(cells)
     needed = term.draw_size + 1 if full_covariance else -(-int(own.sum()) // len(cells))
+    widest = np.log(NARROW if term.draw_size > 1 else narrow_width(needed - 1))
+    if min(narrowness, flatness) > widest:
+        return None
     covariates = [column[..., rows].reshape(-1, len(rows)) for column in term.columns]
     values = np.nan_to_num(np.vstack([cells[:, rows], *covariates]))
     distinct = np.unique(values, axis=1).shape[1]
@@ -180,20 +183,29 @@ def _spurious_peak(
     if full_covariance:
         narrowness, log_volume = min(narrowness, flatness), min(log_volume, flatness)
         log_tries = -term.draw_size * narrowness
-    chance = chance_gain(log_tries + np.log(term.n_nodes - 1), int(own.sum()))
+    # Each of the rows that determine a plane may come from any other node.
+    chance = chance_gain(log_tries + max(needed - 1, 1) * np.log(term.n_nodes - 1), int(own.sum()))
     counts = _row_weights(objective, term)
     least = counts[counts > 0].min()
     # The noise of a coreset or of large weights is that of fewer rows, and so is the gain.
-    gain = counts @ _gains(fit.weights[node], log_volume) / max(least, objective.weight_scale)
+    gains = _gains(fit.weights[node], min(log_volume, np.log(NARROW)))
+    gain = counts @ gains / max(least, objective.weight_scale)
     if distinct > 2 * needed and gain > chance:
         return None
 
     x = run.points[-1]
     pull = space.gradient(run.u, x, objective.prior(x)[1])[scales]
     held_by_prior = np.abs(pull).max() > 0.4 * fit.weights[node].sum()
-    if narrowness > np.log(NARROW) or held_by_prior:
+    if narrowness > widest or held_by_prior:
         return None
-    return None if distinct > needed and _is_isolated(fit, node, rows, counts / least) else needed
+    # A plane can pass through a few remote rows that have nothing else in common.
+    are_enough = distinct > (needed if full_covariance else max(2 * (needed - 1), needed))
+    return None if are_enough and _is_isolated(fit, node, rows, counts / least) else needed
+
+
+def narrow_width(n_coefficients: float) -> float:
+    """The share of the others' spread below which a component may owe its gain to chance."""
+    return min(max(MANY_PLACES ** (-1 / max(n_coefficients, 1)), NARROW), NARROW_PLANE)
 
 
 def chance_gain[T: (float, np.ndarray)](log_tries: T, n_parameters: float) -> T:

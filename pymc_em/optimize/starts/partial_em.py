@@ -12,12 +12,12 @@ import numpy as np
 from pymc_em.compute.kernels.candidates import SURE, CandidatePass
 from pymc_em.compute.normalise import normalise
 from pymc_em.optimize.coreset.units import draw
-from pymc_em.optimize.degeneracy.collapse import chance_gain
+from pymc_em.optimize.degeneracy.collapse import chance_gain, narrow_width
 from pymc_em.optimize.starts.features import ClusteringFeatures
 from pymc_em.optimize.thresholds import NARROW
 
-WIDTHS = 0.3 * NARROW, 0.6
-"""Those that candidates begin with, as shares of the spread within components."""
+WIDEST = 0.6
+"""For a candidate to begin with, as a share of the spread within components."""
 NARROWEST = 0.03 * NARROW
 STAGES = (1, 2, 2)
 """So many steps of EM. After each the better quarter goes on, and at last only distinct ones."""
@@ -52,10 +52,7 @@ class _Normals(NamedTuple):
     """Along each of its axes, as a share of that within components."""
     have_spread: np.ndarray
     """False on tied sites, where the variances are only their floor."""
-
-    @property
-    def are_narrow(self) -> np.ndarray:
-        return self.variances.min(0) < NARROW**2
+    are_narrow: np.ndarray
 
     def kinds(self) -> tuple[np.ndarray, np.ndarray]:
         """The wide ones, and the narrow ones, which are mostly spurious and must not oust them."""
@@ -77,6 +74,7 @@ class PartialEM:
         y, self.weights, self.correlated = features.response, features.weights, correlated
         self.values = np.c_[np.ones(len(y)), features.with_covariates[:, y.shape[1] :], y].T
         self.n_slopes, self.total = len(self.values) - y.shape[1], self.weights.sum()
+        self.narrow = NARROW if correlated else narrow_width(self.n_slopes)
         a, b = np.triu_indices(len(self.values))
         used = correlated | (a < self.n_slopes) | (a == b)
         self.pairs = a[used], b[used]
@@ -140,7 +138,9 @@ class PartialEM:
         coefficients = ((maps / variances)[a] * maps[b]).sum(1) / -(1.0 + (a == b))[:, None]
         weights = np.minimum(sums[0] / self.total, 1 - 1e-9)
         coefficients[0] += np.log(weights / np.sqrt(variances.prod(0)) + 1e-300)
-        return _Normals(weights, coefficients, variances, have_spread)
+        return _Normals(
+            weights, coefficients, variances, have_spread, variances.min(0) < self.narrow**2
+        )
 
     def _sums(self, shares: np.ndarray) -> np.ndarray:
         return self.products @ (shares * self.weights).T
@@ -156,7 +156,7 @@ class PartialEM:
         used = np.arange(size) < rng.integers(self.n_slopes, size + 1, (len(sites), 1))
         sums = np.vecmat(used / used.sum(1, keepdims=True), self.products.T[sites]).T
         mass = (2 * self.n_parameters + 2) * self.total / len(self.weights)
-        widths = WIDTHS[0] * (WIDTHS[1] / WIDTHS[0]) ** rng.random(len(sites))
+        widths = 0.3 * self.narrow * (WIDEST / (0.3 * self.narrow)) ** rng.random(len(sites))
         return self._normals(mass * sums, widths**2)
 
     def _log_odds(self, normals: _Normals) -> np.ndarray:
@@ -208,9 +208,9 @@ class PartialEM:
     def _chance(self, normals: _Normals) -> np.ndarray:
         """A little less than what each must gain to be proper, if it is narrow."""
         shrinkage = -np.log(normals.variances.clip(max=1)) / 2
-        log_tries = self.n_slopes * shrinkage.sum(0)
-        if self.correlated:
-            log_tries = len(shrinkage) * shrinkage.max(0)
+        n_needed = len(shrinkage) if self.correlated else self.n_slopes
+        log_tries = n_needed * (shrinkage.max(0) if self.correlated else shrinkage.sum(0))
+        log_tries += (n_needed - 1) * np.log(len(self.parents))
         return chance_gain(log_tries, self.n_parameters) * self.total / len(self.weights)
 
     def _have_rows(self, normals: _Normals) -> np.ndarray:

@@ -126,6 +126,8 @@ class SplitMerge:
             r = self.swapped(*self.rng.choice(len(self.states), 2, replace=False))
         elif kind == REDRAW or (kind == SWAP and self.has_few_sites):
             kind, r = REDRAW, self._redrawn()
+        elif (kind == SWAP or (kind == "slab" and not features.has_covariates)) and self._has_shape:
+            return self._to_subsample()
         else:
             r = self.without(freed := self._to_free())
             if kind == "slab" and features.has_covariates:
@@ -142,6 +144,22 @@ class SplitMerge:
                 r[:, features.order_of(self.r)] = r[:, features.order_of(r)]
         used = (r.sum(0) > 0) | (not sparse)
         return self.start(kind, np.where(used, self.initializer.softened(r), 0))
+
+    @property
+    def _has_shape(self) -> bool:
+        """Whether a state has a spread of its own, and may be thin in one of several directions."""
+        own, n_features = self.component_set, self.features.with_covariates.shape[1]
+        return n_features > 1 and self.initializer.has_own_scale(own) and not own.sparse
+
+    def _to_subsample(self) -> InitialAssignment:
+        """Give a state a few random sites of another, which are seldom neighbours."""
+        freed, least = self._to_free(), self.features.with_covariates.shape[1] + 2
+        rest = self.without(freed)
+        mass = self.features.weights @ rest
+        parent = partitions.draw(self.rng, np.where(mass > least, mass, np.inf) ** -0.5)
+        odds, share = rest[:, parent] * self.features.weights, np.full(len(rest), 1e-6)
+        share[partitions.draw(self.rng, odds, self.rng.integers(least, 2 * least + 1))] = 1
+        return self.given(share, freed, "subsample")
 
     def close_swaps(self, logp: float) -> list[InitialAssignment]:
         """The trades of two states that change the fit's objective `logp`, but not by much."""
