@@ -50,7 +50,7 @@ def test_the_best_band_across_a_regression_gains_at_least_what_a_planted_one_doe
     rng = np.random.default_rng(seed)
     design = np.c_[np.ones(450), rng.normal(size=(450, 2))]
     planted = design @ [1.5, 0.5, 0.6]
-    y = np.r_[rng.normal(design[:400, 1]), rng.normal(planted[400:], 0.3)]
+    y = np.r_[rng.normal(design[:400, 1]), rng.normal(planted[400:], 0.08)]
     features = ClusteringFeatures(y[:, None], np.c_[y, design[:, 1:]], y[:, None], np.ones(450))
     gain, shares = best_candidate(rng, features, correlated=False)
     residuals = y - design @ np.linalg.lstsq(design, y)[0]
@@ -62,7 +62,7 @@ def test_the_best_band_across_a_regression_gains_at_least_what_a_planted_one_doe
     found = design @ np.linalg.solve(design.T * shares @ design, design.T * shares @ y)
     spread = np.sqrt(np.average((y - found) ** 2, weights=shares))
     assert gain_of(found, spread, shares.mean()) == pytest.approx(gain, abs=0.2)
-    assert gain > gain_of(planted, 0.3, 0.1)
+    assert gain > gain_of(planted, 0.08, 0.1)
 
 
 @pytest.mark.parametrize("seed", range(3))

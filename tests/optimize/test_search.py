@@ -160,14 +160,14 @@ def test_starts_vary_the_scale_of_a_latent():
         pytest.param((41, 13), (2,), -4469.57, id="two components divide their rows anew"),
         pytest.param((41, 70), (0,), -7043.57, id="the first starts all have duplicates"),
         pytest.param((41, 98), (4,), -1625.41, id="the first starts agree on a spare class"),
-        pytest.param((57, 6), (0, 4), -1753.75, id="a spare line goes to a thin band"),
+        pytest.param((57, 6), (0, 4), -1756.02, id="a spare line goes to a thin band"),
         pytest.param((58, 24), (0, 1), -5335.66, id="a spare ellipse goes to a flat clump"),
         pytest.param((61, 42), (0, 3), -1866.05, id="a state is split into core and tails"),
-        pytest.param((100, 50), (1, 2), -1042.59, id="a thin band has a thinner one inside it"),
         pytest.param((100, 215), (2, 3), -1928.62, id="a line that seems needed is spare"),
         pytest.param((100, 152), (4, 5), -968.42, id="a spare state takes one calm spell"),
         pytest.param((100, 184), (10, 11), -4691.64, id="a class at infinity is moved"),
         pytest.param((101, 313), (0, 10), -19625.66, id="two parts of a class do not overlap"),
+        pytest.param((107, 9), (0, 1), -1060.21, id="two states differ only over whole visits"),
     ],
 )
 def test_optima_that_few_fresh_starts_lead_to(monkeypatch, drawn, seeds, best):

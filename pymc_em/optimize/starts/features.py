@@ -88,16 +88,16 @@ def _site_means(problem: Problem, label: Latent, rows: list[tuple[Term, np.ndarr
     if not means:
         units = dict(zip(problem.terms, problem.units.of_rows))
         sites = problem.units.of_sites[label.name]
-        means = [_group_means(units[t], len(problem.units), cells)[:, sites] for t, cells in rows]
+        means = [group_means(units[t], len(problem.units), cells)[:, sites] for t, cells in rows]
     return np.concatenate([np.zeros((1, label.size)), *means]).T
 
 
 def slot_means(slot: Slot, cells: np.ndarray) -> np.ndarray:
     """(cell, site): the means of `cells` (cell, row) over the rows that read each site."""
-    return _group_means(slot.sites + 1, slot.latent.size + 1, cells)[:, 1:]  # -1 reads none.
+    return group_means(slot.sites + 1, slot.latent.size + 1, cells)[:, 1:]  # -1 reads none.
 
 
-def _group_means(groups: np.ndarray, n_groups: int, cells: np.ndarray) -> np.ndarray:
+def group_means(groups: np.ndarray, n_groups: int, cells: np.ndarray) -> np.ndarray:
     """(cell, group): the means of the finite `cells` (cell, row)."""
     seen = np.isfinite(cells)
     index = (np.arange(len(cells))[:, None] * n_groups + groups)[seen]

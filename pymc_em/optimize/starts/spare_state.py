@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pymc_em.optimize.starts import partitions
 from pymc_em.optimize.starts.clumps import CLUMP, Clumps
 from pymc_em.optimize.starts.dense_clusters import dense_clusters, may_have_dense_clusters
+from pymc_em.optimize.starts.features import group_means
 from pymc_em.optimize.starts.initializer import InitialAssignment
 from pymc_em.optimize.starts.split_merge import REDRAW, SPLIT, SplitMerge
 from pymc_em.optimize.thresholds import SPARE
@@ -65,7 +66,8 @@ class SpareState:
             starts += self.clumps.starts()
         starts += self._to_lone_sites()
         if (steps := self._steps()) is not None:
-            starts += self._to_alternate_steps(steps[:, None]) + self._to_spells()
+            starts += self._to_alternate_steps(steps[:, None]) + self._to_visits()
+            starts += self._to_spells()
         return starts + self.to_halves() if self._unhalved and self.is_spare() else starts
 
     def to_dense_clusters(self, every: bool = False) -> Starts:
@@ -125,6 +127,17 @@ class SpareState:
         # Each spell may begin with either state, so the turns are tried in two phases.
         phases = steps % 2.0, (steps + steps // 16) % 2.0
         return [start for points in phases for start in self._halves(points)]
+
+    def _to_visits(self) -> Starts:
+        """Or it may take whole visits to another state, that differ in their mean or spread."""
+        response, states = self.moves.features.response, self.moves.without(self.state).argmax(1)
+        visits = np.cumsum(np.diff(states, prepend=states[0]) != 0)
+
+        def means(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+            return group_means(groups, groups.max() + 1, values.T).T[groups]
+
+        squares = (response - means(states, response)) ** 2
+        return self._halves(means(visits, response)) + self._halves(means(visits, squares))
 
     def _to_spells(self) -> Starts:
         """Or it may take a few steps in a row, that are more alike than the fit expects."""
