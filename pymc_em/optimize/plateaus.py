@@ -72,7 +72,9 @@ def _is_level(objective: Objective, u: np.ndarray) -> np.ndarray:
     if not bounded.any():
         return bounded
     moved = space.bounded(u + bounded / 2)[None]
-    grad = np.abs(objective.evaluate(space.constrain(moved)).q(moved).gradient[0])
+    # Labels are held, or so long a move could empty a state and level all of its parameters.
+    origin = moved if objective.problem.effects else u[None]
+    grad = np.abs(objective.evaluate(space.constrain(origin)).q(moved).gradient[0])
     # Where a probability's own slope does not vanish, its sign settles the matter.
     return bounded & (grad < LEVEL * scale * np.where(logits, np.exp(-np.abs(u)), 1))
 
