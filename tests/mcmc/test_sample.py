@@ -127,11 +127,12 @@ def test_it_agrees_with_a_long_run_on_explicit_labels():
 
 
 @pytest.mark.slow
-def test_chains_on_real_data_agree_without_relabelling():
+def test_chains_on_real_data_agree_up_to_their_labels():
+    """Two of the states overlap so far that a chain may trade them."""
     em = reference.em("earthquakes_hmm", objective="map")
     idata = em.fit(random_seed=0, progressbar=False)
     default_tuning = small.SHORT | {"draws": 150, "tune": None}
     mcmc = pymc_em.sample(idata, model=em, random_seed=0, **default_tuning)
     table = pymc_em.compare_to_mcmc(idata, mcmc, em, var_names="lam")
     assert (table["z"].abs() < 1).all()
-    assert az.rhat(mcmc)["lam"].max() < 1.1
+    assert table["r_hat"].max() < 1.1
