@@ -30,10 +30,10 @@ type Peer = Callable[[], tuple[float, float]]
 type Case = tuple[pm.Model, str, Peer | None]
 
 
-def gaussian_peer(y: np.ndarray, k: int) -> tuple[float, float]:
+def gaussian_peer(y: np.ndarray, k: int, kind: str = "full") -> tuple[float, float]:
     from sklearn.mixture import GaussianMixture
 
-    peer = GaussianMixture(k, n_init=10, random_state=0)
+    peer = GaussianMixture(k, covariance_type=kind, n_init=10, random_state=0)
     seconds, _ = timed(lambda: peer.fit(y), 1)
     return seconds, peer.score(y) * len(y)
 
@@ -65,6 +65,17 @@ def covariances(quick: bool) -> Case:
         chols = [pm.LKJCholeskyCov(f"chol_{j}", n=d, eta=2, sd_dist=sd)[0] for j in range(2)]
         pm.Mixture("y", w, [pm.MvNormal.dist(mu[j], chol=chols[j]) for j in range(2)], observed=y)
     return model, "scikit-learn", lambda: gaussian_peer(y, 2)
+
+
+def diagonals(quick: bool) -> Case:
+    """Four Normals with diagonal covariances, on 5,000 rows of 300 columns."""
+    rng, n, shape = np.random.default_rng(0), 5000, (4, 20 if quick else 300)
+    y = rng.normal(0.4 * rng.normal(size=shape)[rng.integers(4, size=n)])
+    with pm.Model() as model:
+        z = pm.Categorical("z", pm.Dirichlet("w", np.ones(4)), shape=n)
+        mu, sigma = pm.Normal("mu", 0, 5, shape=shape), pm.HalfNormal("sigma", 3, shape=shape)
+        pm.Normal("y", mu[z], sigma[z], observed=y)
+    return model, "scikit-learn", lambda: gaussian_peer(y, 4, "diag")
 
 
 def components(quick: bool) -> Case:
@@ -132,7 +143,8 @@ def effects(quick: bool) -> Case:
     return model, "", None
 
 
-CASES = {case.__name__: case for case in (items, covariances, components, states, factors, effects)}
+BUILDERS = items, covariances, diagonals, components, states, factors, effects
+CASES = {case.__name__: case for case in BUILDERS}
 
 
 def fit(name: str, model: pm.Model) -> float:

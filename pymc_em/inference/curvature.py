@@ -147,7 +147,8 @@ def _checked(
     free = np.flatnonzero((held == "") & ~space.references(local.u))
     spreads = local.spreads(free) if found.kinked else found.spreads[free]
     # Without a true Q, a spread may come out far above the standard error, which bounds it.
-    lengths = np.fmin(spreads, np.linalg.norm(found.basis[:, free], axis=0))
+    squares = sum(np.vecdot(own, own, axis=0) for own in (found.axes, found.flat))
+    lengths = np.fmin(spreads, np.sqrt(squares)[free])
     slopes, vague = np.abs(score[free] * lengths / scale), space.unitless[free] & (spreads > 2)
     doubted, (lesser, greater) = np.ones(len(free), bool), np.zeros((2, len(free)))
     if found.third is not None and not (len(found.flat) or local.objective.may_kink):

@@ -88,8 +88,9 @@ def _collapses(
     weights = fit.weights * ~np.isnan(draws).any(1)[:, None] * elements.any(1, keepdims=True)
     is_held = (weights.sum(-1) > 0.5).any(0)
     counts = _row_weights(objective, term)
-    mass = (weights := weights * (counts / counts[counts > 0].min())).sum(-1)
-    log_spread = -np.where(weights > 0, weights * elements, 0).sum(-1) / mass
+    weights *= counts / counts[counts > 0].min()
+    mass = weights.sum(-1)
+    log_spread = -np.vecdot(weights, np.where(weights > 0, elements, 0)) / mass
     may_run_away = np.full(mass.shape, not _is_settled(objective, run))
     if term.draw_size == 1 and may_run_away.any():  # Then all of its rows are tied.
         held = np.where(weights > 1e-6, draws, np.nan)
