@@ -147,7 +147,7 @@ def _checked(
     free = np.flatnonzero((held == "") & ~space.references(local.u))
     spreads = local.spreads(free) if found.kinked else found.spreads[free]
     # Without a true Q, a spread may come out far above the standard error, which bounds it.
-    squares = sum(np.vecdot(own, own, axis=0) for own in (found.axes, found.flat))
+    squares = sum(np.vecdot(own.T, own.T) for own in (found.axes, found.flat))
     lengths = np.fmin(spreads, np.sqrt(squares)[free])
     slopes, vague = np.abs(score[free] * lengths / scale), space.unitless[free] & (spreads > 2)
     doubted, (lesser, greater) = np.ones(len(free), bool), np.zeros((2, len(free)))
