@@ -49,7 +49,7 @@ def are_saddles(hessians: np.ndarray) -> np.ndarray:
 
 
 def curvatures(hessians: np.ndarray) -> np.ndarray:
-    """Each coordinate's own; or near a saddle, what gives every row the same size (Ruiz, 2001).
+    """Each coordinate's own; or near a saddle, what gives every row the same size.
 
     Loadings of zero have no curvature of their own, and only their links show their units.
     """
@@ -63,8 +63,8 @@ def curvatures(hessians: np.ndarray) -> np.ndarray:
     return own
 
 
-def _unit_lengths(curvatures: np.ndarray) -> np.ndarray:
-    return np.where(curvatures > 1e-300, curvatures, np.inf)[..., None] ** -0.5
+def _unit_lengths(diagonal: np.ndarray) -> np.ndarray:
+    return np.where(diagonal > 1e-300, diagonal, np.inf)[..., None] ** -0.5
 
 
 def _by_eigenvectors(hessians: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ SHORTER = (np.array([0.5, 0.2, 0.05]), 10.0 ** -np.arange(2, 15, 1.5))
 LEAST_KEPT_WIDTH = 6
 """A Hessian that takes so many gradients serves several accelerated iterations."""
 HESSIAN_LIFE = 6
-"""So many, or until the passes have cost about as much as it did."""
+"""In iterations. A wide one is kept until the passes have cost about as much as it did."""
 SHARED_WORK = 30_000
 """Up to this size, one call of Q for all of a stage's points is quicker than several."""
 

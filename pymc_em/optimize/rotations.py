@@ -25,11 +25,8 @@ def count_rotations(objective: EMObjective, point: Callable[[], np.ndarray]) -> 
     ]
     most = max(len(term.effects) for term in objective.problem.terms)
     most = most or max((min(layout.parameters[name].shape) for name in matrices), default=0)
-    if not (
-        planes := [
-            plane for size in range(2, most + 1) for plane in _planes(layout, matrices, size)
-        ]
-    ):
+    planes = [plane for size in range(2, most + 1) for plane in _planes(layout, matrices, size)]
+    if not planes:
         return 0
     x = space.constrain(point())
     turns = [(np.r_[a, b], np.r_[x[b], -x[a]]) for a, b in planes]

@@ -149,11 +149,9 @@ def _through(node: Apply, inputs: list[Any]) -> _Products | _Guard:
 
 
 def _mapped(product: _Product, on_data: Callable, on_factor: Callable) -> _Product:
-    data, factor, is_summed = product
+    data, factor, _ = product
     return _Product(
-        None if data is None else on_data(data),
-        None if factor is None else on_factor(factor),
-        is_summed,
+        None if data is None else on_data(data), None if factor is None else on_factor(factor)
     )
 
 
@@ -237,7 +235,7 @@ def _collected(products: _Products) -> _Products:
     """With one product for each array of data, and one for all that have no factor."""
     alike: dict[Any, _Product] = {}
     for own in products:
-        key = id(own.data) if own.factor is not None or own.is_summed else None
+        key = None if own.factor is None else id(own.data)
         if (other := alike.get(key)) is None:
             alike[key] = own
         elif key is None:

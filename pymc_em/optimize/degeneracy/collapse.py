@@ -163,7 +163,7 @@ def _spurious_peak(
     term, space = fit.term, objective.space
     assert term.response is not None
     narrowness, log_volume = shrinkage.min() / term.draw_size, shrinkage.sum()
-    if narrowness > np.log(NARROW_PLANE) and flatness > np.log(NARROW):
+    if min(narrowness, flatness) > np.log(NARROW if term.draw_size > 1 else NARROW_PLANE):
         return None
     rows = np.flatnonzero(fit.weights[node] > 0.2 * fit.weights[node].max())
     rows, cells = rows[:: len(rows) // 500 + 1], term.response.reshape(-1, term.n_rows)
