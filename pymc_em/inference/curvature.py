@@ -6,6 +6,7 @@ import numpy as np
 
 from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.types.space import LOGIT_LIMIT, ParameterSpace
+from pymc_em.optimize.degeneracy.infinite import Infinite
 from pymc_em.optimize.information import STEPS, Information, measure_again, measure_information
 from pymc_em.optimize.local import LocalObjective
 from pymc_em.optimize.objective import Objective
@@ -52,12 +53,20 @@ class ObservedInformation:
     """For each coordinate, a move to a value that is typical of its prior."""
     sampled: bool = False
     """Whether it is an estimate from draws, in which the null space is lost."""
-    finite: np.ndarray | None = None
-    """If some estimates are infinite, an `x` with them moved inward."""
+    infinite: Infinite | None = None
+    """The estimates that are, if any."""
 
     @property
     def at_maximum(self) -> bool:
         return not self.saddle and self.gain < SHORT_OF_MAXIMUM
+
+    @property
+    def finite(self) -> np.ndarray:
+        """`x` with those estimates moved inward."""
+        x = self.space.constrain(self.u)
+        if self.infinite:
+            x[self.infinite.positions] = self.infinite.outward[0, self.infinite.positions]
+        return x
 
     def released(self, reason: str) -> np.ndarray:
         """`u` with the coordinates that are held for this reason moved well away."""

@@ -94,10 +94,8 @@ class Fitted:
         """An infinite estimate has no curvature, but it is on a boundary and not on a ridge."""
         if found.sampled or not (len(found.null_space) or (found.held != "").any()):
             return found
-        positions, finite = find_infinite(self.analysis.objective, self.x)
-        moved = found.space.constrain(found.u)
-        moved[positions] = finite[positions]
-        return replace(found, finite=moved) if positions.size else found
+        infinite = find_infinite(self.analysis.objective, self.x)
+        return replace(found, infinite=infinite) if infinite.positions.size else found
 
     @cached_property
     def emptied(self) -> np.ndarray:

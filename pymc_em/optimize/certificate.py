@@ -11,6 +11,7 @@ import numpy as np
 
 from pymc_em.estep.fixed_labels import FixedLabels
 from pymc_em.model.properties.smoothness import coordinates_of
+from pymc_em.optimize.degeneracy.ridges import out_of_rounding, rising_ridges
 from pymc_em.optimize.degeneracy.unresolved import infinite_spreads
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.information import (
@@ -57,6 +58,9 @@ def certify(
             observe(run)
         if verdict or run.n_iter >= options.max_iter:
             run.status = verdict or Status.RUNNING
+            if verdict and not (run.is_regular or options.hard):
+                for ridge in rising_ridges(objective, run.u):
+                    run.end_at(ridge.top)
             return
     run.status = Status.STALLED
 
@@ -135,6 +139,7 @@ class _Certificate:
         certified.clear()
         certified[run.points[-1].tobytes()] = run.grad, found
         is_bounded = (found.skews(found.axes) < LEAST_ENDLESS_SKEW).all()
+        is_bounded &= out_of_rounding(self.objective, run.u) is run.u
         run.is_regular = bool(is_bounded and not (run.n_weak or self.options.hard))
 
     def _decrement(self, found: Information, grad: np.ndarray) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_em.model.types.space import TransformKind
 from pymc_em.optimize.context import SearchContext
-from pymc_em.optimize.degeneracy.infinite import find_infinite, infinite_estimates
+from pymc_em.optimize.degeneracy.infinite import find_infinite
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.information import measure_information
 from pymc_em.optimize.labels.components import probe_point
@@ -73,7 +73,7 @@ def _count_ridges(likelihood: EMObjective, run: Run, unread: np.ndarray, start: 
     # A scale of zero hides the parameters that it multiplies, which still count.
     inside = np.where(space.scale == TransformKind.LOG, start + INSIDE * run.limits, run.u)
     u = np.where(held, likelihood.off_boundary(inside), run.u)
-    infinite, inner = find_infinite(likelihood, run.points[-1])
+    infinite, (inner, _, _) = find_infinite(likelihood, run.points[-1])
     infinite = np.isin(space.places, infinite)
     count = _flat_at_optimum(likelihood, u, held | infinite, unread)
     if not (held | infinite).any():
@@ -110,7 +110,7 @@ def _flat_at_optimum(
     axes = found.axes / np.maximum(found.lengths(found.axes) / 10, 1)[:, None]
     quasi_newton(likelihood, top, axes, 1e-11, 100 + 5 * len(free))
     ran_off = (space.scale == TransformKind.LOG) & (np.abs(top.u - u) > FAR)
-    ran_off |= np.isin(space.places, infinite_estimates(likelihood, top.points[-1]))
+    ran_off |= np.isin(space.places, find_infinite(likelihood, top.points[-1]).positions)
     if ((ran_off | _on_boundary(likelihood, top.u)) & ~held).any():
         return len(found.flat)  # That optimum is on a boundary, where more is flat.
     return len(measure_information(replace(local, u=top.u), free, spreads).flat)

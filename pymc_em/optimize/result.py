@@ -7,7 +7,7 @@ import numpy as np
 from pymc_em.optimize.certificate import certify
 from pymc_em.optimize.context import SearchContext
 from pymc_em.optimize.degeneracy.explanations import describe, describe_infinite, describe_limits
-from pymc_em.optimize.degeneracy.infinite import infinite_estimates
+from pymc_em.optimize.degeneracy.infinite import find_infinite
 from pymc_em.optimize.degeneracy.unresolved import unresolved
 from pymc_em.optimize.finishing.finalists import all_starts
 from pymc_em.optimize.finishing.settle import on_boundary, relabelled, within_order
@@ -147,7 +147,7 @@ def with_infinite_estimates(
     unfinished = outcome.interrupted or winner.status == Status.RUNNING
     if unfinished or winner.is_regular or options.hard or objective.noisy:
         return outcome
-    if not (positions := infinite_estimates(objective, winner.points[-1])).size:
+    if not (positions := find_infinite(objective, winner.points[-1]).positions).size:
         return outcome
     note = describe_infinite(objective, positions)
     if abs(winner.log_likelihoods[-1]) < CERTAIN * objective.weight_scale:

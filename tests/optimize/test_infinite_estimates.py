@@ -5,6 +5,7 @@ import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit, logit
+from scipy.stats import binom, norm
 
 import pymc_em
 from tests.plain import estimate, fit, scalar
@@ -120,3 +121,80 @@ def test_a_slope_that_runs_off_with_every_group_s_intercept_is_named():
         pm.Bernoulli("y", logit_p=pm.Flat("a", shape=8)[group] + pm.Flat("b") * dose, observed=y)
     with pytest.warns(pymc_em.UncertaintyWarning, match=r"no finite estimate of a\[0\]"):
         pymc_em.fit(model, n_starts=1, random_seed=0, progressbar=False)
+
+
+DOSE = np.linspace(1, 6, 60)
+NOISE = np.random.default_rng(1).normal(size=60)
+
+
+def saturating(curve, y):
+    with pm.Model() as model:
+        mean = curve(pm.HalfNormal("top", 100), pm.HalfNormal("rate", 1))
+        pm.Normal("y", mean, pm.HalfNormal("sd", 5), observed=y)
+    return model
+
+
+def hyperbola(top, rate):
+    return top * DOSE / (1 / rate + DOSE)
+
+
+def exponential(top, rate):
+    return top * (1 - pm.math.exp(-rate * DOSE))
+
+
+@pytest.mark.parametrize("seed", [0, 1, 4])
+@pytest.mark.parametrize("curve", [hyperbola, exponential])
+def test_a_curve_that_never_levels_off_ends_at_the_line_through_the_origin(curve, seed):
+    y = 3 * DOSE + 0.1 * DOSE**2 + NOISE
+    with pytest.warns(pymc_em.UncertaintyWarning, match="no finite estimate of top and rate:"):
+        idata = fit(model := saturating(curve, y), random_seed=seed)
+    sd = np.std(residuals := y - DOSE * (DOSE @ y) / (DOSE @ DOSE), mean=0)
+    assert_allclose(scalar(idata), norm.logpdf(residuals, 0, sd).sum(), atol=1e-4, rtol=0)
+    assert scalar(idata, "n_params") == 3
+    table = pymc_em.summary(idata, model=model)
+    assert list(table["note"]) == ["on a boundary", "on a boundary", ""]
+    assert_allclose(table["se"]["sd"], sd / 120**0.5, rtol=1e-3)
+
+
+def test_such_a_curve_has_a_profile_interval_with_one_end():
+    y = 3 * DOSE + 0.1 * DOSE**2 + NOISE
+    with pytest.warns(pymc_em.UncertaintyWarning):
+        idata = fit(model := saturating(hyperbola, y))
+    ends = pymc_em.profile(idata, model=model)
+    shape = hyperbola(1, ends["ub"]["rate"])
+    squares = [np.linalg.lstsq(x[:, None], y)[1][0] for x in (shape, DOSE)]
+    assert_allclose(60 * np.log(squares[0] / squares[1]), 3.8415, rtol=2e-3)
+    assert (ends["lb"]["rate"], ends["ub"]["top"]) == (0, np.inf)
+
+
+def test_a_curve_that_barely_bends_has_finite_estimates():
+    idata = fit(saturating(hyperbola, hyperbola(3e5, 0.01) + 150 * NOISE))
+    assert "finite" not in scalar(idata, "message")
+
+
+def test_a_level_ridge_far_from_the_priors_is_not_infinite():
+    y = np.random.default_rng(0).poisson(2 * DOSE)
+    with pm.Model() as model:
+        pm.Poisson("y", pm.HalfNormal("a") * pm.Beta("p", 1, 1) * DOSE * 1e-6, observed=y)
+    assert "finite" not in scalar(fit(model), "message")
+
+
+def test_a_curved_ridge_is_climbed_to_its_limit():
+    y = 2 + 3 * np.log(DOSE) - 0.3 * np.log(DOSE) ** 2 + NOISE / 10
+    with pm.Model() as model:
+        mean = pm.Normal("a", 0, 10) + pm.Normal("b", 0, 10) * DOSE ** pm.HalfNormal("power")
+        pm.Normal("y", mean, pm.HalfNormal("sd"), observed=y)
+    with pytest.warns(pymc_em.UncertaintyWarning, match="no finite estimate of a, b and power:"):
+        idata = fit(model)
+    residuals = y - np.polyval(np.polyfit(np.log(DOSE), y, 1), np.log(DOSE))
+    assert_allclose(scalar(idata), norm.logpdf(residuals, 0, residuals.std()).sum(), atol=1e-4)
+    assert pymc_em.summary(idata, model=model)["se"].isna().tolist() == [True, True, True, False]
+
+
+def test_two_shapes_that_run_off_together_are_named():
+    y = np.clip(np.random.default_rng(1).binomial(10, 0.3, 200), 1, 5)
+    with pm.Model() as model:
+        pm.BetaBinomial("y", n=10, alpha=pm.HalfNormal("a"), beta=pm.HalfNormal("b"), observed=y)
+    with pytest.warns(pymc_em.UncertaintyWarning, match="no finite estimate of a and b:"):
+        idata = fit(model)
+    assert_allclose(scalar(idata), binom.logpmf(y, 10, y.mean() / 10).sum(), atol=1e-3)

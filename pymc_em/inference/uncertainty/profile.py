@@ -131,8 +131,8 @@ class Region:
                 "Hold it with `fixed=`, or use `bootstrap`."
             )
         centre, (top,) = curvature.u.copy(), objective.logps(curvature.u[None])
-        if curvature.finite is not None:
-            return cls._inside(objective, curvature, top, curvature.finite)
+        if curvature.infinite:
+            return cls._inside(objective, curvature, top, curvature.infinite.outward[0])
         across = curvature.across if isinstance(curvature, EdgeInformation) else curvature.root[:0]
         held = np.flatnonzero((curvature.held == BOUNDARY) & ~across.any(0))
         for at in held:
@@ -146,13 +146,18 @@ class Region:
 
     @classmethod
     def _inside(
-        cls, objective: Objective, curvature: ObservedInformation, top: float, finite: np.ndarray
+        cls, objective: Objective, curvature: ObservedInformation, top: float, inner: np.ndarray
     ) -> "Region":
         """Infinite estimates have no gradient, so the centre lies where they begin to matter."""
-        space, centre = curvature.space, curvature.u
+        space, centre, finite = curvature.space, curvature.u, curvature.finite
         shares = np.r_[np.logspace(0, -40, 400), 0][:, None]
         moved = np.flatnonzero(~np.isclose(finite, space.constrain(centre), 1e-6, 0))
-        for at in (moved, *moved[:, None]):  # Together, and then any that has further to go.
+        paths = [moved, *moved[:, None]]  # Together, and then any that has further to go.
+        if (
+            objective.values(inner[None])[0] > top - 10 * RELEASED
+        ):  # No line follows a curved ridge.
+            centre, paths = space.bounded(space.unconstrain(inner)), []
+        for at in paths:
             path = np.tile(space.constrain(centre), (len(shares), 1))
             path[:, at] = finite[at] + shares * (path[:, at] - finite[at])
             path, level = (
@@ -175,21 +180,23 @@ class Region:
         lost = Scalars(self.curvature, values).reasons == UNIDENTIFIED
         c, ends = self.curvature, np.full((len(lost), 2), np.nan)
         inside, endless = values(c.u[None])[0], np.zeros(len(lost))
-        regions = [self] * len(lost)
-        if c.finite is not None:
-            # A scalar that keeps pace with an infinite estimate has no end on that side.
-            x = c.space.constrain(c.u)
-            inner, here, outer = of_x(np.stack([c.finite, x, 2 * x - c.finite]))
+        regions, limits = [self] * len(lost), np.zeros(len(lost))
+        if c.infinite:
+            # A scalar that keeps pace with an infinite estimate has no end on that side,
+            # and one that falls in proportion ends at zero.
+            inner, here, outer = of_x(c.infinite.outward)
             keeps_pace = (outer - here) / (here - inner) > 0.5
             moved = ~np.isclose(here, inner, 1e-6, 1e-9)
-            endless = np.sign(here - inner) * (keeps_pace & moved)
+            vanishes = np.isclose(outer * inner, here**2, 0.3, 0) & (outer / here < 0.7)
+            endless = np.sign(here - inner) * ((keeps_pace | vanishes) & moved)
+            limits = np.where(keeps_pace, np.copysign(np.inf, endless), 0)
             # For the others the infinite estimates stay put, which keeps the region round.
-            plain = Region.of(self.objective, replace(c, finite=None))
+            plain = Region.of(self.objective, replace(c, infinite=None))
             regions = [self if own else plain for own in np.ravel(moved)]
             inside = np.where(moved, values(self.centre[None]), values(plain.centre[None]))[0]
         for at in np.flatnonzero(~lost).tolist():
             ends[at] = [
-                side * np.inf
+                limits[at]
                 if side == endless[at]
                 else regions[at].end(values, at, inside[at], side * reach)
                 for side in (-1, 1)
@@ -239,7 +246,7 @@ class Region:
             grad = np.nan_to_num(self.axes @ q(u).gradient[0], posinf=0, neginf=0)
             return np.fmin(self.top - value, 1e6), -grad
 
-        ftol = 1e-6 if self.curvature.finite is None else 1e-9  # Gains towards infinity are slow.
+        ftol = 1e-9 if self.curvature.infinite else 1e-6  # Gains towards infinity are slow.
         # First from the Wald interval's end; then by short stages, which follow a curved ridge.
         for start, stages in ((1, [1]), (0.125, [0.25, 0.5, 0.75, 1])):
             z = direction / se * abs(reach) * start

@@ -80,9 +80,10 @@ class Scalars:
             unmeasured = np.linalg.norm(self.rates(c.u, c.null_space), axis=0) > most
         reasons = np.where(lost | ~np.isfinite(se), UNIDENTIFIED, "").astype(object)
         reasons[unmeasured] = NOISE if c.sampled else UNIDENTIFIED
-        if c.finite is not None:
+        if c.infinite:
             (inward,) = self.values(c.space.unconstrain(c.finite)[None])
-            bounded |= (reasons == UNIDENTIFIED) & ~np.isclose(inward, here, rtol=1e-6, atol=0)
+            runs_off = (reasons == UNIDENTIFIED) | (np.abs(inward - here) > 10 * se)
+            bounded |= runs_off & ~np.isclose(inward, here, rtol=1e-6, atol=0)
         reasons[bounded] = BOUNDARY
         return reasons
 

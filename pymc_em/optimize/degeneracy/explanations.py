@@ -95,9 +95,9 @@ def describe_infinite(objective: EMObjective, positions: np.ndarray) -> str:
     names = _joined([objective.space.layout.label(position) for position in positions])
     return (
         f"There is no finite estimate of {names}: the likelihood rises to a limit on the boundary, "
-        "as when a predictor separates the outcomes, a group has no events or a category is never "
-        "used. The values given are where the climb stopped. Use proper priors with "
-        'objective="map", or merge such groups.'
+        "as when a predictor separates the outcomes, a group has no events, a category is never "
+        "used or a curve never levels off. The values given are where the climb stopped. Use "
+        'proper priors with objective="map", merge such groups, or fit the simpler limit.'
     )
 
 

@@ -7,6 +7,7 @@ has none at either.
 
 from dataclasses import replace
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.types.space import TransformKind
 from pymc_em.mstep.forms import WIDEST_BLOCK
 from pymc_em.mstep.penalized_q import finite
+from pymc_em.optimize.degeneracy.ridges import rising_ridges
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.thresholds import CERTIFIED
 
@@ -30,16 +32,30 @@ NAMED = 0.01
 """A coordinate is named if this share of it lies in the directions that lost their curvature."""
 
 
-def infinite_estimates(objective: EMObjective, x: np.ndarray) -> np.ndarray:
-    """The positions in `x` of parameters along which the objective rises to a limit."""
-    return find_infinite(objective, x)[0]
+class Infinite(NamedTuple):
+    """The parameters along which the objective rises to a limit."""
+
+    positions: np.ndarray
+    """In `x`."""
+    outward: np.ndarray
+    """(3, P): `x` moved inward to where the objective has fallen, and two equal steps out."""
 
 
-def find_infinite(objective: EMObjective, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Those positions, and `x` with them moved inward to where the objective has fallen."""
+def find_infinite(objective: EMObjective, x: np.ndarray) -> Infinite:
+    """Those of an optimum."""
+    space, ends = objective.space, _outer_ends(objective, x)
     positions, inner = _unbounded(objective, x)
-    ends = _outer_ends(objective, x)
-    return np.union1d(positions, np.flatnonzero(ends != x)), np.where(ends != x, ends, inner)
+    positions = np.union1d(positions, np.flatnonzero(ends != x))
+    inner = np.where(ends != x, ends, inner)
+    outward = np.stack([inner, x, 2 * x - inner])
+    for ridge in rising_ridges(objective, space.unconstrain(x)):
+        positions, points = (
+            np.union1d(positions, space.places[ridge.endless]),
+            space.constrain(ridge.outward),
+        )
+        moved = ~np.isclose(points[0], space.constrain(ridge.top.u), 1e-6, 0)
+        outward[:, moved] = points[:, moved]
+    return Infinite(positions, outward)
 
 
 def _outer_ends(objective: EMObjective, x: np.ndarray) -> np.ndarray:

@@ -1,0 +1,146 @@
+"""Ridges that rise to a limit, as where a saturation curve tends to a line.
+
+Several parameters then run off together, and the ridge is too narrow and too curved for a straight
+probe. So it is followed by the profile likelihood of a logarithm, whose gains towards a limit
+shrink by a constant factor. A ridge of equal optima gains nothing.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from pymc_em.optimize.em_objective import EMObjective
+from pymc_em.optimize.information import measure_information, whitening_axes
+from pymc_em.optimize.local import LocalObjective
+from pymc_em.optimize.objective import Objective
+from pymc_em.optimize.solvers import boundary
+from pymc_em.optimize.solvers.quasi_newton import quasi_newton
+from pymc_em.optimize.solvers.run import Run, Status, run_at
+from pymc_em.optimize.thresholds import ASCENT, CERTIFIED
+
+FAR = 3.0
+"""A logarithm on its way to a limit is at least so far from its prior's typical value."""
+ROUNDED = 15.0
+"""Further out, rounding may spoil the gradient, as in ``1 - exp(-rate * x)``."""
+MOST_COORDINATES, MOST_STRIDES = 100, 45
+QUICK = 6
+"""In iterations. A climb that is slower needs the curvature measured again."""
+FALLEN, LOST = 0.03, 5.0
+"""In nats: a stride's fall that rounding seldom mimics, and a whole fall that ends the walk."""
+
+
+@dataclass(frozen=True)
+class Ridge:
+    """Points on a ridge, and the coordinates that have no limit along it."""
+
+    top: Run
+    """Where it has all but reached its limit. Further out, rounding soon passes for a gain."""
+    outward: np.ndarray
+    """(3, coordinate): `u` where the objective has clearly fallen, and two strides further out."""
+    endless: np.ndarray
+
+
+def rising_ridges(objective: EMObjective, u: np.ndarray) -> Iterator[Ridge]:
+    """Those through an optimum. Each is followed from the top of the last."""
+    outward = u - objective.space.unconstrain(objective.model_graph.typical)
+    u = out_of_rounding(objective, u)
+    open_ = _loose(objective, u, outward)
+    while open_.any():
+        at = int(np.argmax(np.abs(outward) * open_))
+        ridge, moved = _follow(objective, u, at, np.sign(outward[at]))
+        open_ &= ~moved
+        if ridge:
+            u = ridge.top.u
+            yield ridge
+
+
+def out_of_rounding(objective: EMObjective, u: np.ndarray) -> np.ndarray:
+    """The point with the furthest logarithms moved in together, if that is about as high."""
+    outward = u - objective.space.unconstrain(objective.model_graph.typical)
+    if (furthest := objective.log_scales & (np.abs(outward) > ROUNDED)).sum() < 2:
+        return u
+    inner = u - furthest * np.sign(outward) * (np.abs(outward[furthest]).min() - ROUNDED)
+    here, there = objective.logps(np.stack([u, inner]))
+    return inner if there > here - LOST * objective.weight_scale else u
+
+
+def _loose(objective: EMObjective, u: np.ndarray, outward: np.ndarray) -> np.ndarray:
+    """The far logarithms that the data hold only through their ties to other coordinates."""
+    space, local = objective.space, LocalObjective(guide := objective.guide, u)
+    far = objective.log_scales & (np.abs(outward) > FAR) & (space.size <= MOST_COORDINATES)
+    if far.any():
+        far &= objective.prior(space.constrain(u))[1][space.places] == 0
+    if far.any():  # One that is level by itself is on a plateau.
+        far[far] = local.falls(np.eye(len(u))[far])[0] > FALLEN
+    if far.any():
+        found = measure_information(local, np.flatnonzero(_inside(guide, u)))
+        flat = np.linalg.norm(found.flat, axis=0) * far
+        far &= (np.linalg.norm(found.axes, axis=0) > 1) | (flat > flat.max() / 10)
+    return far
+
+
+def _inside(objective: Objective, u: np.ndarray) -> np.ndarray:
+    space = objective.space
+    return (boundary.distance(space, u) > 1e-10) & ~space.references(u)
+
+
+def _follow(
+    objective: EMObjective, u: np.ndarray, at: int, sign: float
+) -> tuple[Ridge | None, np.ndarray]:
+    """The ridge of one coordinate if it rises to a limit, and all that kept pace with that."""
+    scale, path = objective.weight_scale, [run_at(objective, u)]
+    for run in islice(_profile(objective, u, at, -sign), MOST_STRIDES):
+        path.append(run)
+        falls = -np.diff([own.objective for own in path]) / scale
+        if _is_geometric(falls[-3:]) or not run.objective > path[0].objective - LOST * scale:
+            break
+    strides = np.diff([own.u for own in path[-4:]], axis=0)
+    endless = (strides[0] * strides[-1] > 0.6 * strides[-1] ** 2) & (np.abs(strides[-1]) > 0)
+    endless &= np.abs(strides[-1]) > LocalObjective(objective, run.u).spreads(np.arange(len(u)))
+    endless[at] = True
+    if not _is_geometric(falls[-3:]):
+        return None, endless
+    outer = path[-2::-1]
+    if falls[0] > ASCENT and len(outer) == _n_rising(outer, scale):
+        room = objective.shapes.room(u, at, int(sign))
+        for further in islice(_profile(objective, u, at, sign), int(min(room, MOST_STRIDES))):
+            if _n_rising(outer := [*outer, further], scale) < len(outer):
+                break
+    outward = np.array([own.u for own in path[:-4:-1]])
+    return Ridge(outer[_n_rising(outer, scale) - 1], outward, endless), endless
+
+
+def _is_geometric(falls: np.ndarray) -> bool:
+    """Whether three falls grow by about one factor, from more than rounding."""
+    if len(falls) < 3 or not (ASCENT < falls[0] < falls[1] < falls[2] and falls[2] > FALLEN):
+        return False
+    return bool(0.5 < falls[0] * falls[2] / falls[1] ** 2 < 2)
+
+
+def _n_rising(outward: list[Run], scale: float) -> int:
+    """For how many points the gains go on, and shrink as they should."""
+    gains = np.diff([run.objective for run in outward]) / scale
+    real = (gains[1:] < 0.8 * gains[:-1]) & (gains[1:] > 0) & (gains[:-1] > ASCENT)
+    return 2 + int(np.cumprod(real).sum())
+
+
+def _profile(objective: EMObjective, u: np.ndarray, at: int, sign: float) -> Iterator[Run]:
+    """The highest points with one coordinate held, a stride further each time."""
+    space, local = objective.space, LocalObjective(objective, u)
+    unit, step = sign * np.eye(1, len(u), at), local.spreads(np.r_[at]) / 10
+    axes = whitening_axes(objective, u, moving := _inside(objective, u) & (unit[0] == 0))
+    below, above = local.sides(step * unit)[:, 0]
+    move = unit[0] + axes @ (above - below) @ axes / (2 * step * objective.weight_scale)
+    # A plain coordinate may keep pace with the logarithm, or with its power.
+    factor, plain = np.exp(np.clip(move / u, -3, 3)), moving & ~space.unitless
+    while True:
+        guesses = np.stack([u + move, np.where(plain & np.isfinite(factor), u * factor, u + move)])
+        run = run_at(objective, guesses[objective.logps(guesses).argmax()])
+        quasi_newton(objective, run, axes, CERTIFIED / 100, QUICK)
+        if run.n_iter > QUICK // 2 or run.status != Status.CONVERGED or plain.any():
+            axes = whitening_axes(objective, run.u, moving)
+            quasi_newton(objective, run, axes, CERTIFIED / 100, 10 * QUICK)
+        u, move, factor = run.u, run.u - u, run.u / u
+        yield run
