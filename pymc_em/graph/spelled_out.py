@@ -10,6 +10,7 @@ from pytensor.conditional.op import IfElse
 from pytensor.graph import Constant, Op, Variable
 from pytensor.graph.basic import equal_computations
 from pytensor.tensor import basic, extra_ops
+from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Argmax
 from pytensor.tensor.reshape import JoinDims, SplitDims
@@ -41,6 +42,20 @@ def _choose(op: basic.Choose, inputs: list[Variable]) -> list[Variable]:
     count, *shape = options.type.shape
     which = {"raise": which, "wrap": which % count, "clip": which.clip(0, count - 1)}[op.mode]
     return [options[(which, *np.indices(shape, sparse=True))]]
+
+
+@spelled_out.register
+def _picks(op: Blockwise, inputs: list[Variable]) -> list[Variable] | None:
+    """A batch of scalar indices, as in `pt.interp`, is an array of them."""
+    array, *indices = inputs
+    if not isinstance(op.core_op, READS[0]):
+        return None
+    if any(isinstance(entry, slice) for entry in op.core_op.idx_list):
+        return None
+    batch = array.type.shape[: indices[0].ndim]
+    if set(batch) <= {1}:
+        return [array.squeeze(tuple(range(len(batch))))[*indices]]
+    return [array[*np.indices(batch, sparse=True), *indices]]
 
 
 @spelled_out.register

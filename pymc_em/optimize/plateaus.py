@@ -71,10 +71,13 @@ def _is_level(objective: Objective, u: np.ndarray) -> np.ndarray:
     bounded = objective.log_scales | logits | (space.scale == TransformKind.OTHER) & ~space.circular
     if not bounded.any():
         return bounded
-    moved = space.bounded(u + bounded / 2)[None]
+    # Under the long move, one coordinate may take another off its plateau.
+    lengths = np.array([1, 0.04][: 1 if objective.problem.effects else 2])[:, None, None]
+    moved = space.bounded(u + lengths * bounded / 2)
     # Labels are held, or so long a move could empty a state and level all of its parameters.
-    origin = moved if objective.problem.effects else u[None]
-    grad = np.abs(objective.evaluate(space.constrain(origin)).q(moved).gradient[0])
+    origin = moved[0] if objective.problem.effects else u[None]
+    grads = objective.evaluate(space.constrain(origin)).q(moved).gradient
+    grad = np.fmin.reduce(np.abs(grads) / lengths)[0]
     # Where a probability's own slope does not vanish, its sign settles the matter.
     return bounded & (grad < LEVEL * scale * np.where(logits, np.exp(-np.abs(u)), 1))
 
@@ -138,7 +141,7 @@ def _follow(
                 return best, logp, False, plateau
             change = abs(found - last)
             if (was_level := was_level or level) and rounding < change < np.inf:
-                noise = _noise(objective, u + distance * move, move)
+                noise = rounding_noise(objective, u + distance * move, move)
                 if noise > FALL / 10 * objective.weight_scale and noise > change / 10:
                     return best, logp, False, plateau
                 if noise > change / 10:
@@ -154,7 +157,7 @@ def _follow(
     return best, logp, False, plateau
 
 
-def _noise(objective: Objective, u: np.ndarray, move: np.ndarray) -> float:
+def rounding_noise(objective: Objective, u: np.ndarray, move: np.ndarray) -> float:
     """How much the objective varies among points that all but coincide.
 
     A plateau may end in rounding and not in a gradient, as a Gamma's does once its shape is huge.

@@ -186,7 +186,8 @@ def test_a_trend_of_zero_does_not_mislead_the_seasons_that_multiply_it():
 
 
 @pytest.mark.slow
-def test_a_process_on_calendar_years_finds_the_waves_on_its_trend():
+@pytest.mark.parametrize("seed", [0, 4])
+def test_a_process_on_calendar_years_finds_the_waves_on_its_trend(seed):
     x = 1990 + np.arange(100) / 4
     y = np.random.default_rng(11).normal(1.8 * (x - 2000) + 2 * np.sin(x / 2), 0.5)
     with pm.Model() as model:
@@ -194,4 +195,6 @@ def test_a_process_on_calendar_years_finds_the_waves_on_its_trend():
         f = pm.gp.Latent(cov_func=kernel).prior("f", x[:, None])
         pm.Normal("y", f, pm.HalfNormal("sigma", 2), observed=y)
     best = fit(model, initvals={"height": 15, "length": 6, "sigma": 0.5})
-    assert scalar(fit(model)) > scalar(best) - 1e-3
+    found = fit(model, random_seed=seed)
+    assert scalar(found) > scalar(best) - 1e-3
+    assert np.isfinite(found.optimizer_result["start_objective"]).all()

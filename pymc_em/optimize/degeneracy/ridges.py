@@ -15,6 +15,7 @@ from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.information import measure_information, whitening_axes
 from pymc_em.optimize.local import LocalObjective
 from pymc_em.optimize.objective import Objective
+from pymc_em.optimize.plateaus import rounding_noise
 from pymc_em.optimize.solvers import boundary
 from pymc_em.optimize.solvers.quasi_newton import quasi_newton
 from pymc_em.optimize.solvers.run import Run, Status, run_at
@@ -63,7 +64,8 @@ def out_of_rounding(objective: EMObjective, u: np.ndarray) -> np.ndarray:
         return u
     inner = u - furthest * np.sign(outward) * (np.abs(outward[furthest]).min() - ROUNDED)
     here, there = objective.logps(np.stack([u, inner]))
-    return inner if there > here - LOST * objective.weight_scale else u
+    noise = rounding_noise(objective, u, inner - u)
+    return inner if there > here - LOST * (objective.weight_scale + noise) else u
 
 
 def _loose(objective: EMObjective, u: np.ndarray, outward: np.ndarray) -> np.ndarray:

@@ -33,6 +33,7 @@ PLAIN_STEPS = 2
 SCALE_SPREAD = 1.0
 LENGTHS = np.exp(np.arange(-3.0, 3))
 """As multiples of the size that the distances in the data suggest."""
+MOST_FALLS = 6
 VAST = 18.0
 """In the logarithm of a scale."""
 LOADING = 0.4
@@ -146,8 +147,10 @@ def scattered(
     u = objective.off_boundary(u + moves)
     others = objective.log_scales & ~np.isin(np.arange(space.size), list(grids))
     for start in np.flatnonzero(spread > 0) if grids and others.any() else ():
-        # The height that suits the old length would at once draw it back there.
-        if (run := run_at(objective, u[start])).objective > -np.inf:
+        # The height that suits the old length would at once draw it back there. It may also
+        # magnify a kernel's rounding until that has no Cholesky factor.
+        runs = (run_at(objective, u[start] - fall * others) for fall in range(MOST_FALLS))
+        if run := next((run for run in runs if run.objective > -np.inf), None):
             quasi_newton(objective, run, whitening_axes(objective, run.u, others), 0.5, 8)
             u[start] = run.u
     return u
