@@ -8,6 +8,7 @@ from pymc_em.errors import UnsupportedModelError
 from pymc_em.estep.blocked import BlockedMarginal, needs_blocks
 from pymc_em.estep.contract import Marginal
 from pymc_em.estep.dirichlet import DirichletMarginal
+from pymc_em.estep.exact.changepoints import by_cases
 from pymc_em.estep.exact.marginal import ExactMarginal
 from pymc_em.estep.exact.per_row import by_rows
 from pymc_em.estep.exact.plain_chain import PlainChainMarginal
@@ -42,7 +43,7 @@ def choose_marginal(problem: Problem, method: str | None = None) -> Marginal:
         general = BlockedMarginal(general, ExactMarginal if problem.sequences else choose_marginal)
     if problem.sequences:
         return PlainChainMarginal(general, problem.sequences)
-    marginal = by_rows(general, choose_marginal) or general
+    marginal = by_rows(general, choose_marginal) or by_cases(general) or general
     _ = marginal.description  # This plans the sum, and so refuses labels that cannot be summed.
     return marginal
 

@@ -40,6 +40,11 @@ def repeated_rows():
     pm.Poisson("y", pm.HalfNormal("rate", shape=2)[label(4000)], observed=np.tile(COUNTS, 100))
 
 
+def changepoint():
+    before = np.arange(40) < pm.DiscreteUniform("tau", 0, 39)
+    pm.Normal("y", pm.math.switch(before, *means()), pm.HalfNormal("sigma"), observed=Y)
+
+
 def many_columns():
     cov = pm.HalfNormal("shared") + pm.HalfNormal("own") * np.eye(16)
     y = np.random.default_rng(1).normal(size=(200, 16))
@@ -95,6 +100,7 @@ CASES = {
     "tuned": (mixture, {}, None),
     "fused": (lambda: mixture(np.random.default_rng(1).normal(size=30_000)), {}, None),
     "counted": (repeated_rows, {}, None),
+    "changepoint": (changepoint, {}, None),
     "moments": (many_columns, {}, None),
     "chain": (chain, {}, None),
     "general chain": (chain, {}, lambda inner: ExactMarginal(inner.problem, tuned=False)),
@@ -175,7 +181,7 @@ def test_q_is_finite_under_responsibilities_that_the_data_rule_out(case):
     analysis, marginal, u = case
     x = analysis.space.constrain(u)
     first = {
-        label.name: np.broadcast_to(np.eye(2)[0], (len(x), label.size, 2))
+        label.name: np.tile(np.eye(1, label.n_states), (len(x), label.size, 1))
         for label in marginal.problem.labels
     }
     value, grad = marginal.q_given(x, first)(x)

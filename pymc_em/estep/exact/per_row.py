@@ -132,11 +132,13 @@ class _ByRows(Wrapper):
         if not (many and (found := self._without_fits(x, hard))):
             return whole()
         modes = label_summaries(self.problem.labels, found.probabilities, {})
-        return replace(found, summaries=modes, fits=_LazyFits(cache(whole)))
+        return replace(found, summaries=modes, fits=LazyFits(cache(whole)))
 
 
 @dataclass(frozen=True)
-class _LazyFits(Sequence[TermFit]):
+class LazyFits(Sequence[TermFit]):
+    """The fits of a posterior that is worked out once they are read."""
+
     posterior: Callable[[], Posterior]
 
     def __len__(self) -> int:

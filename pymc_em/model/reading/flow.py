@@ -168,7 +168,9 @@ class Tracer:
         if not names or not is_tensor(out):
             return Flow(names=names)
         op, kind = getattr(node.op, "core_op", node.op), operation(node)
-        tracks = set(self._read(node, flows) if isinstance(node.op, READS) else _moved(node, out, flows))
+        tracks = set(
+            self._read(node, flows) if isinstance(node.op, READS) else _moved(node, out, flows)
+        )
         if isinstance(op, Join | MakeVector):
             axis = getattr(op, "axis", 0) % out.ndim - out.ndim
             tracks |= {Track(name, axis, JOINED) for name in _exclusive(flows)}

@@ -98,8 +98,8 @@ def _collapses(
     filled = np.flatnonzero(mass[0]).tolist() if term.draw_size > 1 else ()
     covariances = {node: scatter(draws[0], weights[0, node])[1] for node in filled}
     # (draw, node): by how much each is narrower than the others together, as a logarithm.
-    others = mass[:, None] * ~np.eye(mass.shape[1], dtype=bool)
-    shrinkage = np.fmin(log_spread - np.nansum(others * log_spread[:, None], 2) / others.sum(2), 0)
+    total, count = _sums_of_others(np.stack([np.where(mass > 0, mass * log_spread, 0), mass]))
+    shrinkage = np.fmin(log_spread - total / count, 0)
 
     def collapse(node: int, unbounded: bool, n_needed: int = 0) -> Collapse:
         rows = np.flatnonzero(fit.weights[node] > 0.1 * fit.weights[node].max())
@@ -114,6 +114,14 @@ def _collapses(
             widths = shrinkage[:, node], flatness
             if n_needed := _spurious_peak(objective, component_sets, run, fit, node, *widths):
                 yield collapse(node, False, n_needed)
+
+
+def _sums_of_others(values: np.ndarray) -> np.ndarray:
+    """Along the last axis. Taking each from the total would lose the others beside a large one."""
+    sums = np.zeros(values.shape)
+    sums[..., 1:] = values[..., :-1].cumsum(-1)
+    sums[..., :-1] += values[..., :0:-1].cumsum(-1)[..., ::-1]
+    return sums
 
 
 def _row_weights(objective: EMObjective, term: Term) -> np.ndarray:

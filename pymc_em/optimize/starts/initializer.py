@@ -37,6 +37,9 @@ WITH_COVARIATES = (
 )
 DIRECTIONS = (1, 0, 1, 0, -1)
 """Whether a start's states rise or fall with their data, as a model may make them, or neither."""
+STATES_PER_SITE = 10
+"""With more, as under a changepoint, the sites have no clusters and a softened start is all but
+even. So most starts put each site in one place."""
 
 
 @dataclass(frozen=True)
@@ -83,10 +86,18 @@ class Initializer:
                 name, found = segments.vary(self.rng, turn, name, found)
             responsibilities[own] = np.zeros((own.n_states, len(found))).T
             responsibilities[own][:, :used] = self.softened(found)
+            if self.n_made % 3 and own.n_states > STATES_PER_SITE * len(found):
+                name, responsibilities[own] = "place", self._at_places(own, turn, len(found))
             names.append(name)
         shift = self.objective.shifts[self.n_made % len(self.objective.shifts)]
         self.n_made += 1
         return InitialAssignment(names[0], responsibilities, self._fresh_point + shift)
+
+    def _at_places(self, component_set: ComponentSet, turn: int, n_sites: int) -> np.ndarray:
+        """Each site in one state. They crowd at the ends, where the optima lie closest."""
+        angles = np.pi * (GOLDEN * (turn - turn // 3) + self.rng.uniform(0, 0.02, (n_sites, 1)))
+        places = np.sin(angles % np.pi / 2) ** 2 * component_set.n_states // 1
+        return 1.0 * (np.arange(component_set.n_states) == places)
 
     @cached_property
     def _fresh_point(self) -> np.ndarray:
