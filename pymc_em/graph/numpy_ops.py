@@ -25,7 +25,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor import basic, subtensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.extra_ops import CumOp, SearchsortedOp
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.sort import ArgSortOp, SortOp
@@ -338,6 +338,19 @@ def _arange(op: basic.ARange, node: Apply) -> Implementation:
 @implement.register
 def _eye(op: basic.Eye, node: Apply) -> Implementation:
     return looped(node, lambda n, m, k: np.eye(int(n), int(m), int(k), held_dtype(node.outputs[0])))
+
+
+@implement.register
+def _searchsorted(op: SearchsortedOp, node: Apply) -> Implementation:
+    one_by_one = looped(node, lambda a, v, *order: np.searchsorted(a, v, op.side, *order))
+
+    def search(table: np.ndarray, values: np.ndarray, *order: np.ndarray) -> np.ndarray:
+        if table.size == table.shape[-1] and not order:  # One table serves the whole batch.
+            batch = np.zeros(table.shape[:-1] + (1,) * node.inputs[1].ndim, int)
+            return np.searchsorted(table.ravel(), values, op.side) + batch
+        return one_by_one(table, values, *order)
+
+    return search
 
 
 @implement.register

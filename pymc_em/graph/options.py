@@ -34,6 +34,7 @@ OPTIONS = {
     "JoinDims": "start_axis n_axes",
     "NonZeroDimsCAReduce": "scalar_op axis dtype acc_dtype upcast_discrete_output initial",
     "Reshape": "ndim",
+    "SearchsortedOp": "side",
     "Shape_i": "i",
     "Solve": f"{_SOLVE} overwrite_a assume_a",
     "SolveTriangular": f"{_SOLVE} unit_diagonal",

@@ -128,13 +128,16 @@ def observed_information(
 
 
 def at_jumps(objective: Objective, u: np.ndarray) -> np.ndarray:
-    """The coordinates that cannot move without a jump, as a bound that rests on a row cannot."""
+    """The coordinates that cannot move without a jump, as a bound that rests on a row cannot.
+
+    A threshold between two rows is level until it jumps.
+    """
     at = coordinates_of(objective.space, objective.smoothness.jumps)
     if objective.noisy or not at.size:
         return at[:0]
     local = LocalObjective(objective, u)
     near, far = (local.falls(local.along(at, s * (1 + abs(u[at]))))[1] for s in (1e-8, 2e-8))
-    return at[(near > LEVEL) & (near >= 0.9 * far)]
+    return at[(near > LEVEL) & (near >= 0.9 * far) | (local.score[at] == 0)]
 
 
 def _is_firm(found: Information) -> np.ndarray:

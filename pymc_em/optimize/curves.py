@@ -10,6 +10,8 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_em.compute.q import Q
 from pymc_em.compute.terms.rows import LastingRows, WeightedRows
+from pymc_em.graph.differenced import REPLACEMENTS
+from pymc_em.graph.stable import operands
 from pymc_em.model.lowering.factor import lower_factor
 from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.reading.magnitudes import Magnitudes, find_magnitudes
@@ -28,6 +30,7 @@ FEW_ELEMENTS, MOST_ELEMENTS = 300, 3000
 """The data on which the points are compared, and those on which the last few finish."""
 ROW_ELEMENTS = 1000
 """A term with larger arrays, as a Gaussian process has, gets fewer points."""
+SPECIAL_COST = 20 * ROW_ELEMENTS
 MOST_COORDINATES = 40
 LEVEL = 1e-3
 """In nats, as a parameter moves by its own size."""
@@ -52,7 +55,7 @@ def fitted_curves(objective: Objective, typical: np.ndarray) -> np.ndarray:
         PenalizedQ(space, Q([_few_rows(space, t, n) for t in terms]), prior, pinned=unread)
         for n in (FEW_ELEMENTS, MOST_ELEMENTS)
     )
-    share = min(1, ROW_ELEMENTS / max(map(_widest, terms)))
+    share = min(1, ROW_ELEMENTS / max(map(_cost, terms)))
     n_drawn, n_held, n_free, n_finished = np.ceil(share * np.array(COUNTS)).astype(int)
     magnitudes = find_magnitudes([f.logp for f in objective.model_graph.curves], space.layout)
     inner = np.flatnonzero(magnitudes.is_inner[space.places])
@@ -66,7 +69,7 @@ def fitted_curves(objective: Objective, typical: np.ndarray) -> np.ndarray:
 
     u = climbed(replace(few, pinned=np.union1d(unread, inner)), u[:n_held], 2)
     u = _distinct(few, climbed(few, u[:n_free], 6), margin)
-    u = climbed(more, np.vstack([u[:n_finished], typical[: int(share)]]), 20)
+    u = climbed(more, np.vstack([u[:n_finished], typical]), 20)
     values = _values(more, u)
     u = _distinct(more, u[~(values < values[0] - margin)], margin)
     # Other rows, or the latents, may rule out what these rows allow.
@@ -116,9 +119,12 @@ def _distinct(q: PenalizedQ, u: np.ndarray, margin: float) -> np.ndarray:
     return kept
 
 
-def _widest(term: Term) -> int:
-    shapes = (getattr(v.type, "shape", ()) for v in ancestors([term.graph.logp]))
-    return max(math.prod(filter(None, shape)) for shape in shapes)
+def _cost(term: Term) -> int:
+    """That of a row's largest array, or of a special function whose gradient takes differences."""
+    variables = list(ancestors([term.graph.logp]))
+    if any(operands(v, tuple(REPLACEMENTS)) for v in variables):
+        return SPECIAL_COST
+    return max(math.prod(filter(None, getattr(v.type, "shape", ()))) for v in variables)
 
 
 def _few_rows(space: ParameterSpace, term: Term, n_elements: int) -> WeightedRows:

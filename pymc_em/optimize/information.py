@@ -28,6 +28,7 @@ AGREEMENT = 0.02
 LONGEST_AXIS, LONGEST_LOG_AXIS = 1e9, 10.0
 """In standard errors of the complete data, and in a logarithm."""
 KINK_STEP, KINK_ROUNDS = 2.0, 12
+MOST_CURVED, PROFILE_STEP, PROFILE_ROUNDS = 2, 0.05, 12
 KRYLOV_AXES = 30
 MANY = 500
 """With more coordinates, principal axes cost far more time and memory than a Cholesky factor."""
@@ -151,8 +152,29 @@ def _resolved(
         pending /= np.maximum(_lengths(pending, lengths) / LONGEST_AXIS, 1)[:, None]
         if done.any() or not number:  # Long steps along a curved ridge only turn its axis astray.
             flat = pending
+    if len(steps) == len(STEPS) and 0 < len(flat) <= MOST_CURVED and (signs > 0).all():
+        curvatures = _profile_curvatures(local, flat, axes)
+        done = np.abs(np.log(curvatures)) < 1
+        axes = np.concatenate([axes, flat[done] / np.sqrt(curvatures[done])[:, None]])
+        flat, signs = flat[~done], np.ones(len(axes))
     flat = flat / _lengths(flat, lengths)[:, None]
     return Information(axes, signs < 0, flat, lengths, resolution=resolution)
+
+
+def _profile_curvatures(local: LocalObjective, weak: np.ndarray, firm: np.ndarray) -> np.ndarray:
+    """Along each `weak` axis, with the `firm` ones at their best. NaN unless both sides agree.
+
+    A straight step leaves a narrow ridge that curves, and then shows little of the ridge itself.
+    """
+    moves = PROFILE_STEP * np.concatenate([-weak, weak])
+    for _ in range(PROFILE_ROUNDS):
+        scores = finite(local.scores(moves)) / local.objective.weight_scale
+        moves += local.space.shortened((left := scores @ firm.T) @ firm, 1.0)
+        if (is_settled := np.vecdot(left, left) < 1e-10).all():
+            break
+    slopes = np.where(is_settled, np.vecdot(scores, np.concatenate([weak, -weak])), np.nan)
+    below, above = slopes.reshape(2, -1) / PROFILE_STEP
+    return np.where(np.abs(np.log(below / above)) < 0.5, (below + above) / 2, np.nan)
 
 
 def _by_cholesky(

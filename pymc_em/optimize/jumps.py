@@ -4,9 +4,11 @@ EM cannot move a threshold, whose gradient is zero, nor widen a support, since t
 have no responsibility. A frequency has a peak at every turn, and a knot may have several.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import scipy  # It loads `optimize`, which is slow to import, on first use.
 
 from pymc_em.model.properties.coordinates import find_log_scales
 from pymc_em.model.properties.smoothness import compared_data, coordinates_of
@@ -22,8 +24,10 @@ MOST_COORDINATES = 40
 MOST_ROUNDS = 12
 MOST_RUNS = 4
 GRID, KNOTS = 200, 25
-PEAKS = 3
+PEAKS, MOST_TURNS = 3, 10
+N_PHASES, PHASE_WORK = (4, 16), 20_000
 ZOOMS = 9
+MOST_TOGETHER, POPULATION, GENERATIONS = 6, 20, 200
 CLEARANCE = 1e-11
 """A bound stays this far from a row, so that rounding does not put the row outside it."""
 
@@ -36,19 +40,56 @@ def scan_for_peaks(multistart: MultiStart) -> None:
     if not (frequencies.size or knots.size):
         return
     while (best := multistart.best) and best.objective > logp + objective.weight_scale:
-        starts, logp = [], best.objective
-        lines = [_at_frequencies(objective, best.u, at) for at in frequencies]
-        lines += [_at_knots(objective, best.u, at, knots) for at in knots]
-        for points in lines:
-            logps = np.pad(objective.logps(points), 1, constant_values=-np.inf)
-            peaks = np.flatnonzero((logps[1:-1] > logps[:-2]) & (logps[1:-1] >= logps[2:]))
-            starts += list(points[peaks[np.argsort(-logps[1:][peaks])[:PEAKS]]])
+        # The best may be half a wave of vast height, from which no other frequency fits.
+        ranked = sorted((run for run in multistart.runs if run.points), key=multistart.score)
+        others = [run for run in ranked if run.objective < best.objective - objective.weight_scale]
+        bases, starts = [best, *(others[len(others) // 2 :][:1] if logp == -np.inf else ())], []
+        logp = best.objective
+        for base in bases:
+            starts += [
+                u for own in _at_frequencies(objective, base.u, frequencies) for u in own[:PEAKS]
+            ]
+        for points in (_at_knots(objective, best.u, at, knots) for at in knots):
+            starts += list(_peaks(points, objective.logps(points))[:PEAKS])
         if starts:
             multistart.enter(np.array(starts), ["scan"] * len(starts))
 
 
-def _at_frequencies(objective: EMObjective, u: np.ndarray, coordinate: int) -> np.ndarray:
-    return _along(u, coordinate, _grid(objective, u, coordinate, 3 * GRID))
+def _peaks(points: np.ndarray, logps: np.ndarray) -> np.ndarray:
+    """The points of a line that are above their neighbours, the highest first."""
+    around = np.pad(logps, 1, constant_values=-np.inf)
+    peaks = np.flatnonzero((logps > around[:-2]) & (logps >= around[2:]))
+    return points[peaks[np.argsort(-logps[peaks])]]
+
+
+def _at_frequencies(
+    objective: EMObjective, u: np.ndarray, coordinates: np.ndarray
+) -> Iterator[np.ndarray]:
+    """The peaks along each. A frequency is also tried under other phases."""
+    grids = {at: _grid(objective, u, at, 3 * GRID) for at in coordinates}
+    lines = {at: _along(u, at, grid) for at, grid in grids.items()}
+    heights = {at: objective.logps(line) for at, line in lines.items()}
+    yield from (_peaks(lines[at], own) for at, own in heights.items())
+    phases = [at for at, own in heights.items() if _is_phase(own)]
+    count, rng = int(np.clip(PHASE_WORK // objective.work, *N_PHASES)), np.random.default_rng(0)
+    for at in np.setdiff1d(coordinates, phases) if phases else ():
+        points = np.tile(lines[at], (count, 1, 1))
+        for phase in phases:  # Those of other waves must stay, if those are to keep their fit.
+            is_drawn = rng.random(count) < 2 / (1 + len(phases))
+            points[is_drawn, :, phase] = rng.choice(grids[phase], (is_drawn.sum(), 1))
+        logps = objective.logps(np.concatenate(points)).reshape(count, -1)
+        redrawn = np.tile(objective.off_boundary(u), (PEAKS, 1))
+        redrawn[:, phases] = np.transpose([rng.choice(grids[phase], PEAKS) for phase in phases])
+        yield redrawn  # A phase may have stopped at the end of its interval.
+        yield _peaks(points[logps.argmax(0), np.arange(len(lines[at]))], logps.max(0))
+
+
+def _is_phase(logps: np.ndarray) -> bool:
+    """Whether a line has few peaks, or all about as high."""
+    peaks = _peaks(logps, logps)
+    if len(peaks) <= MOST_TURNS:
+        return True
+    return bool(peaks[0] - np.median(peaks) < (peaks[0] - np.median(logps)) / 4)
 
 
 def _at_knots(
@@ -110,10 +151,12 @@ def _alternate(multistart: MultiStart, run: Run, coordinates: np.ndarray) -> Non
         points = np.unique([run.u, objective.off_boundary(run.u)], axis=0)
         for coordinate in coordinates:
             points = np.array([_best_along(objective, u, coordinate) for u in points])
-        logps = objective.logps(points)
-        u, gain = points[logps.argmax()], logps.max() - run.objective
-        if gain < 1e-6 * objective.weight_scale and (turn or run.status == Status.CONVERGED):
-            return
+        logps, least = objective.logps(points), run.objective + 1e-6 * objective.weight_scale
+        u = points[logps.argmax()]
+        if logps.max() < least and (turn or run.status == Status.CONVERGED):
+            u = _best_together(objective, u, coordinates)
+            if objective.logps(u[None])[0] < least:
+                return
         x, fixed = space.constrain(u), space.fixed.copy()
         for name, block in space.blocks.items():
             if block.start in coordinates and block.stop > block.start:
@@ -134,9 +177,7 @@ def _alternate(multistart: MultiStart, run: Run, coordinates: np.ndarray) -> Non
 
 def _best_along(objective: EMObjective, u: np.ndarray, coordinate: int) -> np.ndarray:
     """The highest point of a grid, and then of ever finer ones around it."""
-    values = np.union1d(
-        _grid(objective, u, coordinate, GRID), _at_data(objective, u, coordinate, GRID // 2)
-    )
+    values = _values(objective, u, coordinate)
     for _ in range(ZOOMS):
         logps = objective.logps(_along(u, coordinate, values))
         level = np.flatnonzero(logps >= logps.max())
@@ -147,6 +188,47 @@ def _best_along(objective: EMObjective, u: np.ndarray, coordinate: int) -> np.nd
             break
         values = np.union1d(np.linspace(around[0], around[1], 12), values[best])
     return u
+
+
+def _best_together(objective: EMObjective, u: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
+    """Differential evolution. Given by a centre and a width, one edge cannot move by either."""
+    if not 1 < len(coordinates) <= MOST_TOGETHER:
+        return u
+
+    def losses(values: np.ndarray) -> np.ndarray:
+        points = np.tile(u, (values.shape[1], 1))
+        points[:, coordinates] = values.T
+        return -objective.logps(points)
+
+    rng, here = np.random.default_rng(0), u[coordinates]
+    size = POPULATION * len(coordinates)
+    far = np.transpose([rng.choice(_values(objective, u, at), size) for at in coordinates])
+    reach = np.abs(far - here).max(0)
+    population = here + (far - here) * 10 ** rng.uniform(-3, 0, far.shape) * rng.choice(
+        [-1, 1], far.shape
+    )
+    found = scipy.optimize.differential_evolution(
+        losses,
+        np.transpose([here - reach, here + reach]),
+        maxiter=GENERATIONS,
+        tol=0,
+        atol=1e-7 * objective.weight_scale,
+        recombination=1,
+        rng=rng,
+        polish=False,
+        init=population,
+        x0=here,
+        updating="deferred",
+        vectorized=True,
+    )
+    u = u.copy()
+    u[coordinates] = found.x
+    return u
+
+
+def _values(objective: EMObjective, u: np.ndarray, coordinate: int) -> np.ndarray:
+    grid = _grid(objective, u, coordinate, GRID)
+    return np.union1d(grid, _at_data(objective, u, coordinate, GRID // 2))
 
 
 def _grid(objective: EMObjective, u: np.ndarray, coordinate: int, size: int) -> np.ndarray:

@@ -49,7 +49,8 @@ def test_a_rare_or_unused_category_is_fitted(unused):
 def test_groups_that_are_alike_give_the_multinomial():
     counts = np.tile([20, 15, 10, 5], (8, 1)) + np.outer([1, -1] * 4, [1, -1, 0, 0])
     expected = stats.multinomial.logpmf(counts, 50, counts.mean(0) / 50).sum()
-    assert scalar(fit(explicit(counts))) == pytest.approx(expected, abs=0.01)
+    with pytest.warns(pymc_em.UncertaintyWarning, match="no finite estimate of a"):
+        assert scalar(fit(explicit(counts))) == pytest.approx(expected, abs=0.01)
 
 
 def test_draws_follow_the_posterior():

@@ -218,6 +218,11 @@ def reduction_cases():
         yield f"running {mode} {values.dtype}", case(CumOp(axis=axis, mode=mode), values)
     for name, (axis, kind) in product(["sort", "argsort"], [(0, "quicksort"), (-1, "stable")]):
         yield f"{name} {kind}", case(lambda x: getattr(pt, name)(x, axis, kind), M)
+    for side in ("left", "right"):
+        yield f"search {side}", case(lambda a, x: pt.searchsorted(pt.sort(a), x, side), V, M)
+    yield "interpolation", case(lambda x, y: pt.interp(x, np.arange(-1.0, 3), y), M, V)
+    pick = pt.vectorize(lambda row, at: row[at], "(a),()->()")
+    yield "a pick from each row", case(lambda x: pick(x, (x[:, 0] > 0).astype(int)), M)
 
 
 def matrix_cases():

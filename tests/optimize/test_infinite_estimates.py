@@ -198,3 +198,53 @@ def test_two_shapes_that_run_off_together_are_named():
     with pytest.warns(pymc_em.UncertaintyWarning, match="no finite estimate of a and b:"):
         idata = fit(model)
     assert_allclose(scalar(idata), binom.logpmf(y, 10, y.mean() / 10).sum(), atol=1e-3)
+
+
+def test_a_ridge_is_not_followed_into_rounding_error():
+    y = np.random.default_rng(1).gamma(1.15, 2000, 150)
+    with pm.Model() as model:
+        a, b = pm.Gamma("a", 2, 0.5), pm.HalfNormal("b", 1e4)
+        pm.Potential("y", pm.math.log(a) + a * pm.math.log(b) - (a + 1) * pm.math.log(y + b))
+    for seed in range(8):
+        with pytest.warns(pymc_em.UncertaintyWarning, match="no finite estimate of a and b:"):
+            idata = fit(model, random_seed=seed)
+        assert_allclose(scalar(idata), -150 * (np.log(y.mean()) + 1), atol=2e-4, rtol=0)
+
+
+def test_a_curve_that_tends_to_a_step_names_its_steepness():
+    dose = np.repeat([0, 10, 30, 100, 300.0], 8)
+    y = np.random.default_rng(1).normal(2 + 6 * (dose > 20) - 0.7 * (dose == 10), 1.5)
+    with pm.Model() as model:
+        power, middle = pm.LogNormal("power"), pm.LogNormal("middle", 3, 2)
+        rise = pm.Normal("rise", 0, 20) * dose**power / (middle**power + dose**power)
+        pm.Normal("y", pm.Normal("base", 0, 10) + rise, pm.HalfNormal("sd", 5), observed=y)
+    assert "power is on the boundary: its optimum is inf" in scalar(fit(model), "message")
+
+
+def test_an_optimum_on_a_narrow_curved_ridge_has_finite_errors():
+    rng = np.random.default_rng(1)
+    x = rng.uniform(50, 300, 150)
+    y = np.exp(rng.normal(11.5 + 0.005 * x, 0.3))
+    with pm.Model() as model:
+        power, b = pm.Uniform("power", -2, 2), pm.Normal("b", 0, 100, shape=2)
+        noise = pm.Normal.dist(b[0] + b[1] * x, pm.HalfNormal("sd", 10))
+        pm.Potential("y", pm.logp(noise, (y**power - 1) / power) + (power - 1) * np.log(y))
+    idata = fit(model)
+
+    def profile(power):
+        (squares,) = np.polyfit(x, (y**power - 1) / power, 1, full=True)[1]
+        return power * np.log(y).sum() - 75 * np.log(squares)
+
+    around = [profile(estimate(idata)["power"] + step) for step in (-0.01, 0, 0.01)]
+    error = 0.01 / np.sqrt(-np.diff(around, 2).item())
+    assert_allclose(pymc_em.summary(idata, model=model)["se"]["power"], error, rtol=0.01)
+    assert scalar(idata, "n_params") == 4 and "finite" not in scalar(idata, "message")
+
+
+def test_a_broad_optimum_far_from_the_priors_is_kept():
+    y = 1e4 * hyperbola(40, 0.02) + 1e3 * NOISE
+    idata = fit(saturating(lambda top, rate: hyperbola(top, 1e4 * rate), y))
+    rates = np.geomspace(1e-6, 1, 4000)
+    squares = min(np.linalg.lstsq(hyperbola(1, rate)[:, None], y)[1][0] for rate in rates)
+    assert_allclose(scalar(idata), -30 * (np.log(2 * np.pi * squares / 60) + 1), atol=1e-5, rtol=0)
+    assert "finite" not in scalar(idata, "message")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
@@ -136,3 +137,59 @@ def test_an_infinite_shape_is_named_however_it_is_written(shape, seed):
     assert "k is on the boundary" in result["message"].item()
     assert list(table["note"]) == ["", "on a boundary"]
     assert table.loc["a", "se"] == pytest.approx(y.sum() ** -0.5, rel=0.01)
+
+
+def test_a_support_given_by_its_centre_and_width_rests_on_both_extremes():
+    y = np.random.default_rng(1).uniform(12, 31, 40).round(2)
+    with pm.Model() as model:
+        centre, width = pm.Normal("centre", 20, 10), pm.HalfNormal("width", 20)
+        pm.Uniform("y", centre - width, centre + width, observed=y)
+    assert_allclose(scalar(fit(model)), -40 * np.log(np.ptp(y)), atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_a_dip_given_by_its_centre_and_width_takes_the_best_rows(seed):
+    t = np.linspace(0, 2, 300)
+    y = np.random.default_rng(1).normal(1 - 0.004 * (abs(t - 1.37) < 0.055), 0.001)
+    with pm.Model() as model:
+        inside = abs(t - pm.Uniform("centre", 0, 2)) < pm.Uniform("width", 0.02, 0.3) / 2
+        mean = 1 - pm.math.switch(inside, pm.Uniform("depth", 0, 0.05), 0)
+        pm.Normal("y", mean, pm.HalfNormal("sd", 0.01), observed=y)
+    sums = np.r_[0, np.cumsum(1 - y)]
+    explained = max(((sums[n:] - sums[:-n]) ** 2 / n).max() for n in range(3, 45))
+    variance = (np.sum((1 - y) ** 2) - explained) / 300
+    best = -150 * (np.log(2 * np.pi * variance) + 1)
+    assert_allclose(scalar(fit(model, random_seed=seed)), best, atol=1e-4)
+
+
+def test_the_other_errors_hold_a_threshold_where_it_is():
+    rng = np.random.default_rng(1)
+    x = rng.uniform(0, 150, 150)
+    with pm.Model() as model:
+        mean = pm.math.switch(x < pm.Uniform("c", 10, 140), pm.Normal("a"), pm.Normal("b"))
+        pm.Normal("y", mean, 1, observed=rng.normal(3.0 * (x < 90)))
+    table = pymc_em.summary(fit(model), model=model)
+    below = np.sum(x < table["estimate"]["c"])
+    assert_allclose(
+        table["se"][["c", "a", "b"]], [np.nan, below**-0.5, (150 - below) ** -0.5], 1e-4
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2, 11])
+def test_the_period_of_an_eccentric_orbit(seed):
+    def velocity(period, height, e, angle, phase, xp):
+        mean = anomaly = 2 * np.pi * t / period + phase
+        for _ in range(4):
+            anomaly = anomaly - (anomaly - e * xp.sin(anomaly) - mean) / (1 - e * xp.cos(anomaly))
+        sides = (1 + e) ** 0.5 * xp.sin(anomaly / 2), (1 - e) ** 0.5 * xp.cos(anomaly / 2)
+        return height * (xp.cos(2 * xp.arctan2(*sides) + angle) + e * xp.cos(angle))
+
+    rng, truth = np.random.default_rng(1), {"P": 61.3, "K": 30, "e": 0.3, "w": 1, "phase": 2}
+    t = np.sort(rng.uniform(0, 1500, 40))
+    with pm.Model() as model:
+        shape = pm.LogNormal("P", 4, 0.5), pm.HalfNormal("K", 50), pm.Uniform("e", 0, 0.9)
+        angles = (pm.Uniform(name, -np.pi, np.pi) for name in ("w", "phase"))
+        y = rng.normal(velocity(*truth.values(), np), 5)
+        pm.Normal("y", velocity(*shape, *angles, pt), 5, observed=y)
+    assert_beats_the_truth(model, truth, random_seed=seed)

@@ -18,7 +18,7 @@ from pymc_em.results.datasets import by_model_dims
 
 MOST_NAMED = 6
 EXPLANATIONS = {
-    BOUNDARY: "the estimate is at the edge of the support, where its error is not Gaussian",
+    BOUNDARY: "the estimate is at a jump or the support's edge, where its error is not Gaussian",
     UNIDENTIFIED: "other values fit the data equally well; hold some with `fixed=`, or add priors",
     NO_MAXIMUM: "the objective still rises from the estimate, or has a kink or a jump there; "
     "fit to convergence, or use `bootstrap`",

@@ -56,6 +56,8 @@ def find_smoothness(terms: Sequence[Term]) -> Smoothness:
     """Read it from the terms' graphs."""
     jumps, periodic, hinges, shapes = (set[str]() for _ in range(4))
     for graph in (term.graph for term in terms):
+        for both in _choices(graph.logp):
+            jumps |= _compared(graph, both)
         for variable in ancestors([graph.logp]):
             if sides := operands(variable, COMPARISONS):
                 jumps |= _set_against_data(graph, sides)
@@ -73,7 +75,7 @@ def compared_data(terms: Sequence[Term], names: Iterable[str]) -> list[np.ndarra
     found = []
     for term in terms:
         pairs = (operands(v, (*COMPARISONS, *HINGES)) for v in ancestors([term.graph.logp]))
-        pairs = (own for own in pairs if own and _set_against_data(term.graph, own) & set(names))
+        pairs = (own for own in pairs if own and _compared(term.graph, own) & set(names))
         read = set(ancestors(sides := [side for own in pairs if own for side in own]))
         found += [array for v, array in zip(term.graph.columns, term.columns) if v in read]
         found += _shared_data(sides)
@@ -183,6 +185,13 @@ def coordinates_of(space: ParameterSpace, names: Iterable[str]) -> np.ndarray:
 def _set_against_data(graph: TermGraph, sides: Sequence[Variable]) -> set[str]:
     """The parameters in ``x < c`` or ``x - c < 0``, but not in a check such as ``rate >= 0``."""
     return _parameters(graph, _beside_data(graph, sides))
+
+
+def _compared(graph: TermGraph, sides: Sequence[Variable]) -> set[str]:
+    """Also those on both sides, as in ``abs(x - middle) < width``. A check may look like that."""
+    if all(_parameters(graph, [side]) for side in sides) and _reads_data(graph, sides):
+        return _parameters(graph, sides)
+    return _set_against_data(graph, sides)
 
 
 def _beside_data(graph: TermGraph, sides: Sequence[Variable]) -> Sequence[Variable]:

@@ -46,15 +46,17 @@ class Ridge:
 def rising_ridges(objective: EMObjective, u: np.ndarray) -> Iterator[Ridge]:
     """Those through an optimum. Each is followed from the top of the last."""
     outward = u - objective.space.unconstrain(objective.model_graph.typical)
-    u = out_of_rounding(objective, u)
-    open_ = _loose(objective, u, outward)
+    open_ = _loose(objective, start := out_of_rounding(objective, u), outward)
     while open_.any():
         at = int(np.argmax(np.abs(outward) * open_))
-        ridge, moved = _follow(objective, u, at, np.sign(outward[at]))
-        open_ &= ~moved
-        if ridge:
-            u = ridge.top.u
-            yield ridge
+        open_[at] = False
+        if ridge := _follow(objective, start, at, np.sign(outward[at])):
+            slack = 3 * ASCENT * objective.weight_scale + LOST * rounding_noise(
+                objective, u, outward
+            )
+            if ridge.top.objective > objective.logps(u[None])[0] - slack:
+                start, open_ = ridge.top.u, open_ & ~ridge.endless
+                yield ridge
 
 
 def out_of_rounding(objective: EMObjective, u: np.ndarray) -> np.ndarray:
@@ -88,37 +90,37 @@ def _inside(objective: Objective, u: np.ndarray) -> np.ndarray:
     return (boundary.distance(space, u) > 1e-10) & ~space.references(u)
 
 
-def _follow(
-    objective: EMObjective, u: np.ndarray, at: int, sign: float
-) -> tuple[Ridge | None, np.ndarray]:
-    """The ridge of one coordinate if it rises to a limit, and all that kept pace with that."""
-    scale, path = objective.weight_scale, [run_at(objective, u)]
-    for run in islice(_profile(objective, u, at, -sign), MOST_STRIDES):
-        path.append(run)
-        falls = -np.diff([own.objective for own in path]) / scale
-        if _is_geometric(falls[-3:]) or not run.objective > path[0].objective - LOST * scale:
-            break
-    strides = np.diff([own.u for own in path[-4:]], axis=0)
-    endless = (strides[0] * strides[-1] > 0.6 * strides[-1] ** 2) & (np.abs(strides[-1]) > 0)
-    endless &= np.abs(strides[-1]) > LocalObjective(objective, run.u).spreads(np.arange(len(u)))
-    endless[at] = True
-    if not _is_geometric(falls[-3:]):
-        return None, endless
-    outer = path[-2::-1]
-    if falls[0] > ASCENT and len(outer) == _n_rising(outer, scale):
+def _follow(objective: EMObjective, u: np.ndarray, at: int, sign: float) -> Ridge | None:
+    """The ridge of one coordinate, if it rises to a limit."""
+    scale, inward = objective.weight_scale, islice(_profile(objective, u, at, -sign), MOST_STRIDES)
+    path = [next(inward), start := run_at(objective, u)]
+    if start.objective > path[0].objective + ASCENT * scale:
         room = objective.shapes.room(u, at, int(sign))
-        for further in islice(_profile(objective, u, at, sign), int(min(room, MOST_STRIDES))):
-            if _n_rising(outer := [*outer, further], scale) < len(outer):
+        for further in islice(
+            _profile(objective, u, at, sign), int(np.clip(room, 0, MOST_STRIDES))
+        ):
+            if _n_rising(path := [*path, further], scale) < len(path):
                 break
-    outward = np.array([own.u for own in path[:-4:-1]])
-    return Ridge(outer[_n_rising(outer, scale) - 1], outward, endless), endless
+        gains = np.diff([run.objective for run in path[-3:]]) / scale
+        if room >= 1 and not (-gains[0] / 20 < gains[-1] or abs(gains[-1]) < ASCENT / 2):
+            return None  # An optimum, however broad.
+    while not _is_geometric(np.diff([run.objective for run in path[:4]]) / scale):
+        if not (run := next(inward, None)) or not run.objective > start.objective - LOST * scale:
+            return None
+        path.insert(0, run)
+    points = np.array([run.u for run in path[:4]])
+    inner, _, outer = np.diff(points, axis=0)
+    spreads = LocalObjective(objective, points[0]).spreads(np.arange(len(u)))
+    endless = (outer / inner > 0.6) & (np.abs(inner) > spreads)
+    endless[at] = True
+    return Ridge(path[_n_rising(path, scale) - 1], points[:3], endless)
 
 
-def _is_geometric(falls: np.ndarray) -> bool:
-    """Whether three falls grow by about one factor, from more than rounding."""
-    if len(falls) < 3 or not (ASCENT < falls[0] < falls[1] < falls[2] and falls[2] > FALLEN):
+def _is_geometric(gains: np.ndarray) -> bool:
+    """Whether three gains shrink by about one factor, and are more than rounding."""
+    if len(gains) < 3 or not (gains[0] > FALLEN and gains[1] > gains[2] > ASCENT):
         return False
-    return bool(0.5 < falls[0] * falls[2] / falls[1] ** 2 < 2)
+    return bool(gains[1] < 0.8 * gains[0] and 0.5 < gains[0] * gains[2] / gains[1] ** 2 < 2)
 
 
 def _n_rising(outward: list[Run], scale: float) -> int:
