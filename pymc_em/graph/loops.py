@@ -26,9 +26,9 @@ def inner_function(node: Apply, implement: Implement) -> Callable[..., list]:
     return run
 
 
-def scan_function(node: Apply, implement: Implement) -> Callable[..., Any]:
+def scan_function(node: Apply, step: Callable[..., list]) -> Callable[..., Any]:
     """A `Scan` of a fixed number of steps. Every batch entry takes each step at once."""
-    op, info, step = node.op, node.op.info, inner_function(node, implement)
+    op, info = node.op, node.op.info
     ranks = [variable.type.ndim for variable in node.inputs]
     writes = [*info.mit_mot_out_slices, *[(0,)] * (info.n_mit_sot + info.n_sit_sot)]
     first_state = 1 + info.n_seqs
@@ -44,11 +44,11 @@ def scan_function(node: Apply, implement: Implement) -> Callable[..., Any]:
             np.moveaxis(whole(values[i], ranks[i]), len(batch), 0).copy()
             for i in range(first_state, first_state + len(writes))
         ]
-        collected = []
+        collected, shared = [], op.outer_non_seqs(values)
         for time in range(int(values[0])):
             now = [time - min(0, *taps) for taps in info.tap_array]
             past = [s[t + tap] for s, t, taps in zip(states, now, info.tap_array) for tap in taps]
-            found = step(*(s[time] for s in sequences), *past, *op.outer_non_seqs(values))
+            found = step(*(s[time] for s in sequences), *past, *shared)
             # A step may hand on a view of the very state that it overwrites.
             results = iter([np.array(value) for value in found])
             for state, t, taps in zip(states, now, writes):

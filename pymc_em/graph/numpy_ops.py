@@ -313,7 +313,12 @@ def _length(op: Shape_i, node: Apply) -> Implementation:
 @implement.register
 def _reshape(op: Reshape, node: Apply) -> Implementation:
     ndim = node.inputs[0].ndim
-    return lambda x, shape: np.reshape(x, (*batch_shape(x, ndim), *shape))
+    return lambda x, shape: np.reshape(x, (*batch_shape(x, ndim), *_lengths(shape)))
+
+
+def _lengths(vector: np.ndarray) -> list[int]:
+    """Lengths that were read from a batch of arrays are the same for all of them."""
+    return np.asarray(vector)[(0,) * (np.ndim(vector) - 1)].tolist()
 
 
 @implement.register
@@ -377,7 +382,7 @@ def _split(op: basic.Split, node: Apply) -> Implementation:
         return lambda x, sizes: x
     after = [slice(None)] * (ndim - 1 - op.axis % ndim)
     return lambda x, sizes: [
-        x[(..., slice(*ends), *after)] for ends in pairwise(accumulate(sizes.tolist(), initial=0))
+        x[(..., slice(*ends), *after)] for ends in pairwise(accumulate(_lengths(sizes), initial=0))
     ]
 
 
@@ -499,7 +504,7 @@ def _write(op: Op, node: Apply) -> Implementation:
 def _scan(op: Scan, node: Apply) -> Implementation:
     if op.info.as_while or op.info.n_untraced_sit_sot:
         return _through_pytensor(node)
-    return scan_function(node, implement_node)
+    return scan_function(node, inner_function(node, implement_node))
 
 
 @implement.register

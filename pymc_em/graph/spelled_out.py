@@ -6,6 +6,7 @@ import numpy as np
 import pytensor.sparse.math as sparse
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import SplineWrapper
+from pytensor.compile import ViewOp
 from pytensor.conditional.op import IfElse
 from pytensor.graph import Constant, Op, Variable
 from pytensor.graph.basic import equal_computations
@@ -14,6 +15,7 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Argmax
 from pytensor.tensor.reshape import JoinDims, SplitDims
+from pytensor.tensor.shape import Reshape
 from pytensor.typed_list.basic import MakeList
 
 from pymc_em.graph.numpy_ops import READS, WRITES, numpy_index
@@ -45,17 +47,19 @@ def _choose(op: basic.Choose, inputs: list[Variable]) -> list[Variable]:
 
 
 @spelled_out.register
-def _picks(op: Blockwise, inputs: list[Variable]) -> list[Variable] | None:
-    """A batch of scalar indices, as in `pt.interp`, is an array of them."""
-    array, *indices = inputs
-    if not isinstance(op.core_op, READS[0]):
+def _batched(op: Blockwise, inputs: list[Variable]) -> list[Variable] | None:
+    """Views, the reshapes that `pt.einsum` makes, and the scalar indices of `pt.interp`."""
+    core, (array, *others) = op.core_op, inputs
+    batch = array.type.shape[: array.ndim - len(op.inputs_sig[0])]
+    if isinstance(core, ViewOp):
+        return [core(array)]
+    if isinstance(core, Reshape) and isinstance(others[0], Constant):
+        return [array.reshape((*batch, *others[0].data[(0,) * len(batch)].tolist()))]
+    if not isinstance(core, READS[0]) or any(isinstance(at, slice) for at in core.idx_list):
         return None
-    if any(isinstance(entry, slice) for entry in op.core_op.idx_list):
-        return None
-    batch = array.type.shape[: indices[0].ndim]
     if set(batch) <= {1}:
-        return [array.squeeze(tuple(range(len(batch))))[*indices]]
-    return [array[*np.indices(batch, sparse=True), *indices]]
+        return [array.squeeze(tuple(range(len(batch))))[*others]]
+    return [array[*np.indices(batch, sparse=True), *others]]
 
 
 @spelled_out.register

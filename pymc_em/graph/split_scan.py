@@ -14,15 +14,20 @@ from pymc_em.graph.by_step import over_steps
 
 def split_scan(op: Scan, inputs: list[Variable], freezer: Callable) -> list[Variable] | None:
     """The outputs, each a graph of only the inputs that it reads; None if `op` must stay whole."""
+    steps = steps_of(op, inputs, freezer)
+    if not (steps and steps.is_worth_splitting()):
+        return None
+    return [steps.series(position) for position in range(len(steps.outputs))]
+
+
+def steps_of(op: Scan, inputs: list[Variable], freezer: Callable) -> "Steps | None":
+    """Those of a scan of a known length, if all have the same shapes."""
     info, count = op.info, inputs[0]
     if info.as_while or info.n_mit_mot or info.n_untraced_sit_sot:
         return None
     if not (isinstance(count, Constant) and count.data and all(map(_has_shape, inputs))):
         return None
-    steps = _Steps(op, inputs, freezer)
-    if not steps.can_split():
-        return None
-    return [steps.series(position) for position in range(len(steps.outputs))]
+    return steps if (steps := Steps(op, inputs, freezer)).are_alike() else None
 
 
 def _has_shape(variable: Variable) -> bool:
@@ -33,7 +38,7 @@ def _element(series: Variable) -> Variable:
     return TensorType(series.dtype, series.type.shape[1:])()
 
 
-class _Steps:
+class Steps:
     """The frozen graph of one step. Its first outputs are the states, which later steps read."""
 
     def __init__(self, op: Scan, inputs: list[Variable], freezer: Callable):
@@ -50,18 +55,20 @@ class _Steps:
         self.reads = [set(ancestors([output])) for output in self.outputs]
         self._series: dict[int, Variable] = {}
 
-    def can_split(self) -> bool:
-        """Whether every step has the same shapes, and something is to be gained."""
+    def are_alike(self) -> bool:
+        """Whether every step has the same shapes."""
         lengths = [b.type.shape[0] + min(taps) for b, taps in zip(self.buffers, self.taps)]
         lengths += [getattr(length, "data", None) for length in self.lengths]
         if any(length != self.count for length in lengths):
             return False
         made = (v for read in self.reads for v in read if isinstance(v.type, TensorType))
         alike = all(v.type == group[0].type for v, group in zip(self.outputs, self.earlier))
+        return alike and all(map(_has_shape, made))
+
+    def is_worth_splitting(self) -> bool:
         read = set().union(*self.reads)
         whole = any(len(self._behind(i)) == len(self.outputs) for i in range(len(self.outputs)))
-        whole &= read.issuperset([*self.sequences, *self.shared])
-        return alike and not whole and all(map(_has_shape, made))
+        return not (whole and read.issuperset([*self.sequences, *self.shared]))
 
     def _behind(self, position: int) -> list[int]:
         """The states that an output depends on, through any number of steps."""

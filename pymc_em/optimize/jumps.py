@@ -140,7 +140,6 @@ def cross_jumps(multistart: MultiStart) -> None:
 
 def _scanned(space: ParameterSpace, names: frozenset[str]) -> np.ndarray:
     coordinates = coordinates_of(space, names)
-    coordinates = coordinates[space.scale[coordinates] != TransformKind.SIMPLEX]
     return coordinates if len(coordinates) <= MOST_COORDINATES else coordinates[:0]
 
 
@@ -166,6 +165,8 @@ def _alternate(multistart: MultiStart, run: Run, coordinates: np.ndarray) -> Non
             climbed = climb_from(
                 objective.restricted(rest), rest.unconstrain(x), run, multistart.options
             )
+            if not climbed.points:  # The move has left a prior's support.
+                return
             x, run.n_passes, run.status = climbed.points[-1], climbed.n_passes, climbed.status
         else:
             run.status = Status.CONVERGED

@@ -11,13 +11,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytensor.tensor as pt
 import scipy.sparse
+from pytensor.compile import ViewOp
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 
 from pymc_em.compute.q import QTerm
 from pymc_em.compute.segments import distinct_rows
 from pymc_em.compute.terms.rows import LastingRows
 from pymc_em.graph.function import Function
+from pymc_em.graph.numpy_ops import READS
 from pymc_em.model.types.ranges import parts_of
 from pymc_em.model.types.space import Layout
 from pymc_em.model.types.term import Term, TermGraph, for_each_graph
@@ -133,6 +136,8 @@ def _rebuilt(logp: Variable, new: dict[Variable, Variable]) -> Variable | None:
     new = dict(new)
     for node in toposort([logp], list(new)):
         if not new.keys().isdisjoint(node.inputs):
+            if not isinstance(node.op, (Elemwise, DimShuffle, CAReduce, ViewOp, *READS)):
+                return None
             outputs = node.op.make_node(*(new.get(own, own) for own in node.inputs)).outputs
             if any(own.type.shape[-2:] != (1, None) for own in outputs):
                 return None

@@ -15,6 +15,8 @@ from pytensor.tensor import TensorType
 from pymc_em.compute.kernels.scan_code import Tap, machine_code
 from pymc_em.compute.terms.expansion import expand_step
 from pymc_em.graph.freeze import Freezer, wide_dtype
+from pymc_em.graph.function import Function
+from pymc_em.graph.loops import scan_function
 from pymc_em.graph.numpy_ops import batch_shape, held_dtype, implement, rank
 
 FEWEST_STEPS = 32
@@ -28,10 +30,11 @@ in_numpy = implement.dispatch(Scan)
 
 @implement.register
 def _scan(op: Scan, node: Apply) -> Callable[..., Any]:
-    plain, ranks = in_numpy(op, node), list(map(rank, node.inputs))
     dense = all(isinstance(v.type, TensorType | ps.ScalarType) for v in node.inputs)
     if op.info.as_while or op.info.n_untraced_sit_sot or not dense:
-        return plain
+        return in_numpy(op, node)
+    plain = scan_function(node, Function(op.inner_inputs, op.inner_outputs))
+    ranks = list(map(rank, node.inputs))
     for_shapes = cache(lambda count, shapes: compiled(node, count, shapes) or plain)
 
     def run(*values: Any) -> Any:

@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.math import Sum
 
+from pymc_em.model.lowering import scans  # noqa: F401  # It registers its rule for `Scan`.
 from pymc_em.model.lowering.long_terms import lower_along
 from pymc_em.model.lowering.lowerer import Lowerer
 from pymc_em.model.lowering.rules import reduced

@@ -1,5 +1,6 @@
 """Answer a request for elements of a graph: the recursion, and its leaves."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 
 from pymc_em.graph.freeze import Freezer, constant, wide_dtype
+from pymc_em.graph.numpy_ops import WRITES
 from pymc_em.graph.options import is_handled
 from pymc_em.model.lowering.rules import PLAIN_OPS, NoRule, lower
 from pymc_em.model.lowering.slots import SlotTable
@@ -17,6 +19,7 @@ from pymc_em.model.types.term import CoupledError, joint_states
 from pymc_em.model.types.variables import Latent
 
 PLACEHOLDER = np.zeros((1, 1))
+MOST_REQUESTS = 100
 MAX_UNROLLED = 256
 """The most joint states for which an operation without a rule is written out once for each."""
 
@@ -45,8 +48,11 @@ class Lowerer:
             dtype="float64",
             shape=(len(slots.effects), self.states.shape[1], None if slots.n_rows > 1 else 1),
         )
+        self.kept: dict[tuple, Value] = {}
+        """What a rule has worked out for one request, and may use for others."""
         self._entering: dict[Variable, Latent | None] = dict(self.latents)
         self._answers: dict[tuple, tuple[IndexRequest, Value]] = {}
+        self._n_requests = Counter[Variable]()
         self._path: list[Apply] = []
 
     def latent_in(self, variable: Variable) -> Latent | None:
@@ -70,8 +76,18 @@ class Lowerer:
             request = replace(request, live=None)
         key = (variable, *map(id, request.index), id(request.live), request.as_index)
         if key not in self._answers:
+            self._check_growth(variable)
             self._answers[key] = request, self._answer(variable, request)
         return self._answers[key][1]
+
+    def _check_growth(self, variable: Variable) -> None:
+        """In a Python loop that reads and writes by index, each step doubles the requests."""
+        if variable.owner and isinstance(variable.owner.op, WRITES):
+            self._n_requests[variable] += 1
+            is_many = self._n_requests[variable] > max(MOST_REQUESTS, len(self._entering))
+            if is_many and (latent := self.latent_in(variable)):
+                cause = "a long loop reads and writes it by index, which a `scan` should do"
+                raise CoupledError(latent.name, self.slots.factor_name, cause)
 
     def _answer(self, variable: Variable, request: IndexRequest) -> Value:
         if variable in self.latents:

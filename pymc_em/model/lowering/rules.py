@@ -152,9 +152,19 @@ def _known(entry: Variable | None) -> np.ndarray | None:
 @lower.register(READS[0])
 @lower.register(READS[1])
 def _read(op: Op, node: Apply, out: Variable, request: IndexRequest, lowerer: Lowering) -> Value:
-    source = node.inputs[0]
+    source, index = node.inputs[0], read_index(node, request, lowerer)
+    if _arrays(index):
+        return lowerer.lower(source, request.at(index))
+    if lowerer.latent_in(source):
+        raise NoRule
+    return lowerer.columns.take(source, tuple(index))
+
+
+def read_index(node: Apply, request: IndexRequest, lowerer: Lowering) -> list[Value]:
+    """Where in its source a read finds the requested elements."""
+    source, out = node.inputs[0], node.outputs[0]
     entries: list[Variable | slice] = []
-    for entry in numpy_index(op, node.inputs[1:]):
+    for entry in numpy_index(node.op, node.inputs[1:]):
         is_mask = not isinstance(entry, slice) and entry.dtype == "bool"
         entries += map(constant, np.asarray(_known(entry)).nonzero()) if is_mask else [entry]
     entries += [slice(None)] * (source.ndim - len(entries))
@@ -171,11 +181,7 @@ def _read(op: Op, node: Apply, out: Variable, request: IndexRequest, lowerer: Lo
             index.append(next(sliced) if (first, step) == (0, 1) else first + step * next(sliced))
         else:
             index.append(_in_range(lowerer.lower(entry, shared), length, request, source))
-    if _arrays(index):
-        return lowerer.lower(source, request.at(index))
-    if lowerer.latent_in(source):
-        raise NoRule
-    return lowerer.columns.take(source, tuple(index))
+    return index
 
 
 def _in_range(index: Value, length: int, request: IndexRequest, source: Variable) -> Value:
@@ -215,8 +221,8 @@ def _write(op: Op, node: Apply, out: Variable, request: IndexRequest, lowerer: L
     written = origin >= 0
     if not written.any():
         return lowerer.lower(base, request)
-    filled = np.where(written, origin, origin.max())
-    place = map(narrowed, np.unravel_index(filled, np.shape(targets))) if np.ndim(targets) else ()
+    origin = np.where(written, origin, origin.max())
+    place = map(narrowed, np.unravel_index(origin, np.shape(targets))) if np.ndim(targets) else ()
     new = lowerer.lower(update, request.only(written).at(place))
     if op.set_instead_of_inc:
         old = {} if written.all() else {0: lowerer.lower(base, request.only(~written))}
@@ -298,14 +304,14 @@ def _along_axis(
     value = lowerer.lower(node.inputs[0], request.at(index))
     if lowerer.tracing:
         return ZERO
-    whole = _filled(value, (length,), request.depth, lowerer)
+    whole = filled(value, (length,), request.depth, lowerer)
     leading = copy(op)
     leading.axis = 0
     result = pt.specify_shape(leading(whole), whole.type.shape)
     return lowerer.columns.take(result, (wanted,), request.depth)
 
 
-def _filled(value: Value, sizes: tuple[int, ...], kept: int, lowerer: Lowering) -> Variable:
+def filled(value: Value, sizes: tuple[int, ...], kept: int, lowerer: Lowering) -> Variable:
     """The value as a graph whose leading axes have these sizes, even where it is constant."""
     graph = lowerer.columns.graph(value, kept + len(sizes))
     if graph.type.shape[: len(sizes)] == sizes:
@@ -408,7 +414,7 @@ def _blockwise(
     ]
     if lowerer.tracing:
         return ZERO
-    graphs = [_filled(value, shape, kept, lowerer) for value, shape in zip(values, shapes)]
+    graphs = [filled(value, shape, kept, lowerer) for value, shape in zip(values, shapes)]
     graphs, kinds = lowerer.columns.by_kind(graphs)
     inputs = [
         graph.dimshuffle(*range(len(shape), len(shape) + kept), *range(len(shape)))

@@ -233,7 +233,8 @@ class FactorReader:
         if not free_inputs([frozen]) <= known:
             raise UnsupportedModelError(
                 f"'{name}' depends on a random value that is not a variable of the model, "
-                "such as a `.dist()` used as a parameter. Give that value a name."
+                "such as a `.dist()` used as a parameter. Give that value a name. A `scan` "
+                "must get the variables of the model as its arguments."
             )
         return frozen
 

@@ -5,15 +5,19 @@ from functools import cached_property
 
 import numpy as np
 
+from pymc_em.compute.q import QTerm
 from pymc_em.compute.terms.rows import LastingRows
-from pymc_em.model.types.space import TransformKind
+from pymc_em.model.properties.smoothness import coordinates_of
+from pymc_em.model.types.space import ParameterSpace, TransformKind
 from pymc_em.model.types.term import Term
 from pymc_em.model.types.units import components
 from pymc_em.model.types.variables import Latent
+from pymc_em.mstep.penalized_q import finite
 from pymc_em.optimize.em_objective import EMObjective
 
 MOST_PROBED_STATES = 300
 PROBED_ELEMENTS, LEAST_PROBED_ROWS = 200_000, 12
+FAR, FAR_LOGARITHM = 1e18, 30.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +83,24 @@ def read_by(objective: EMObjective, term: Term, nodes: np.ndarray) -> np.ndarray
     uneven = np.random.default_rng(0).uniform(1, 2, (term.n_nodes, term.n_rows))
     grad = np.zeros(x.shape)
     rows = LastingRows(objective.space.layout, term.graph, (*term.columns, *draws))
-    rows.weighted(nodes[:, :, None] * uneven).add_to(np.zeros(len(x)), grad, x)
+    (q := rows.weighted(nodes[:, :, None] * uneven)).add_to(np.zeros(len(x)), grad, x)
+    for at in thresholds(objective):
+        space = objective.space
+        grad[:, space.places[at]] += across_jumps(space, q, space.unconstrain(x), at)
     return grad != 0
+
+
+def thresholds(objective: EMObjective) -> np.ndarray:
+    """The coordinates that may matter without having a gradient."""
+    return coordinates_of(objective.space, objective.smoothness.jumps)
+
+
+def across_jumps(space: ParameterSpace, q: QTerm, u: np.ndarray, at: int) -> np.ndarray:
+    """What `q` gains at each `u` from one end of a coordinate to the other; zero if not finite."""
+    ends = np.stack([u, u])
+    ends[..., at] = np.c_[[-1, 1]] * (FAR_LOGARITHM if space.unitless[at] else FAR)
+    low, high = q(space.constrain(ends))[0]
+    return finite(high - low)
 
 
 def _own_parameters(objective: EMObjective, label: Latent) -> np.ndarray:

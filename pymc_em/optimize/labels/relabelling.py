@@ -17,7 +17,7 @@ from scipy.spatial import KDTree
 from pymc_em.model.types.ranges import parts_of
 from pymc_em.model.types.space import ParameterSpace, TransformKind
 from pymc_em.optimize.em_objective import EMObjective
-from pymc_em.optimize.labels.components import ComponentSet
+from pymc_em.optimize.labels.components import ComponentSet, across_jumps, thresholds
 
 MOST_MIXED = 200
 """Each coordinate that is recombined takes a pass for each state."""
@@ -235,14 +235,17 @@ class _Probe:
             {label.name: order for label in self.component_set.labels},
         )
         x = space.constrain(self.still)
-        grad = np.empty_like(x)
+        grad = np.empty(self.still.shape)
         for batch in parts_of(len(x), self.objective.batch_size):
             given = {
                 name: own[batch][..., orders.get(name, slice(None))].astype(float)
                 for name, own in self.responsibilities.items()
             }
-            grad[batch] = self.objective.marginal.q_given(x[batch], given)(x[batch])[1]
-        return np.nan_to_num(space.gradient(self.still, x, grad))
+            q = self.objective.marginal.q_given(x[batch], given)
+            grad[batch] = space.gradient(self.still[batch], x[batch], q(x[batch])[1])
+            for at in thresholds(self.objective):
+                grad[batch, at] += across_jumps(space, q, self.still[batch], at)
+        return np.nan_to_num(grad)
 
     def _log_likelihood(self, u: np.ndarray) -> float:
         x = self.objective.space.constrain(u[None])
