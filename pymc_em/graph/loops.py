@@ -7,6 +7,9 @@ import numpy as np
 from pytensor.graph import Apply, Constant
 from pytensor.graph.traversal import graph_inputs, toposort
 
+BY_ROW = "by_row"
+"""Ends the name of a `Scan`, and so of its gradients, whose last axes hold independent rows."""
+
 Implement = Callable[[Apply], Callable[..., Any]]
 
 

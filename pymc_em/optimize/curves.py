@@ -30,7 +30,7 @@ FEW_ELEMENTS, MOST_ELEMENTS = 300, 3000
 """The data on which the points are compared, and those on which the last few finish."""
 ROW_ELEMENTS = 1000
 """A term with larger arrays, as a Gaussian process has, gets fewer points."""
-SPECIAL_COST = 20 * ROW_ELEMENTS
+SPECIAL_COST, NODE_COST = 20 * ROW_ELEMENTS, ROW_ELEMENTS // 25
 MOST_COORDINATES = 40
 LEVEL = 1e-3
 """In nats, as a parameter moves by its own size."""
@@ -120,11 +120,12 @@ def _distinct(q: PenalizedQ, u: np.ndarray, margin: float) -> np.ndarray:
 
 
 def _cost(term: Term) -> int:
-    """That of a row's largest array, or of a special function whose gradient takes differences."""
+    """That of a row's largest array, its nodes, or a function whose gradient takes differences."""
     variables = list(ancestors([term.graph.logp]))
     if any(operands(v, tuple(REPLACEMENTS)) for v in variables):
         return SPECIAL_COST
-    return max(math.prod(filter(None, getattr(v.type, "shape", ()))) for v in variables)
+    widths = (math.prod(filter(None, getattr(v.type, "shape", ()))) for v in variables)
+    return max(*widths, NODE_COST * term.n_nodes)
 
 
 def _few_rows(space: ParameterSpace, term: Term, n_elements: int) -> WeightedRows:

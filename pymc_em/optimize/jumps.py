@@ -27,32 +27,35 @@ GRID, KNOTS = 200, 25
 PEAKS, MOST_TURNS = 3, 10
 N_PHASES, PHASE_WORK = (4, 16), 20_000
 ZOOMS = 9
-MOST_TOGETHER, POPULATION, GENERATIONS = 6, 20, 200
+MOST_TOGETHER, N_DRAWN, POPULATION, GENERATIONS = 6, 2000, 20, 150
 CLEARANCE = 1e-11
 """A bound stays this far from a row, so that rounding does not put the row outside it."""
 
 
 def scan_for_peaks(multistart: MultiStart) -> None:
     """Add starts at the other peaks along each frequency and knot, for as long as one wins."""
-    objective, smoothness, logp = multistart.objective, multistart.objective.smoothness, -np.inf
+    objective, smoothness = multistart.objective, multistart.objective.smoothness
     frequencies = _scanned(objective.space, smoothness.periodic)
     knots = _scanned(objective.space, smoothness.hinges | smoothness.jumps)
     if not (frequencies.size or knots.size):
         return
-    while (best := multistart.best) and best.objective > logp + objective.weight_scale:
-        # The best may be half a wave of vast height, from which no other frequency fits.
-        ranked = sorted((run for run in multistart.runs if run.points), key=multistart.score)
-        others = [run for run in ranked if run.objective < best.objective - objective.weight_scale]
-        bases, starts = [best, *(others[len(others) // 2 :][:1] if logp == -np.inf else ())], []
-        logp = best.objective
-        for base in bases:
-            starts += [
-                u for own in _at_frequencies(objective, base.u, frequencies) for u in own[:PEAKS]
-            ]
-        for points in (_at_knots(objective, best.u, at, knots) for at in knots):
-            starts += list(_peaks(points, objective.logps(points))[:PEAKS])
-        if starts:
+
+    def scan(u: np.ndarray, knots: np.ndarray) -> None:
+        lines = [_at_knots(objective, u, at, knots) for at in knots]
+        found = [*_at_frequencies(objective, u, frequencies)]
+        found += [_peaks(points, objective.logps(points)) for points in lines]
+        if starts := [start for peaks in found for start in peaks[:PEAKS]]:
             multistart.enter(np.array(starts), ["scan"] * len(starts))
+
+    if not (best := multistart.best):  # A prior's pole may have drawn every threshold to an end.
+        scan(objective.space.unconstrain(objective.model_graph.typical), knots)
+    elif lower := [r for r in multistart.runs if r.points and r not in multistart.reached(best)]:
+        # The best may be half a wave of vast height, from which no other frequency fits.
+        scan(sorted(lower, key=multistart.score)[len(lower) // 2].u, knots[:0])
+    logp = -np.inf
+    while (best := multistart.best) and best.objective > logp + objective.weight_scale:
+        logp = best.objective
+        scan(best.u, knots)
 
 
 def _peaks(points: np.ndarray, logps: np.ndarray) -> np.ndarray:
@@ -152,10 +155,14 @@ def _alternate(multistart: MultiStart, run: Run, coordinates: np.ndarray) -> Non
             points = np.array([_best_along(objective, u, coordinate) for u in points])
         logps, least = objective.logps(points), run.objective + 1e-6 * objective.weight_scale
         u = points[logps.argmax()]
-        if logps.max() < least and (turn or run.status == Status.CONVERGED):
-            u = _best_together(objective, u, coordinates)
-            if objective.logps(u[None])[0] < least:
+        is_stuck = logps.max() < least and (turn or run.status == Status.CONVERGED)
+        if is_stuck or turn > 1:  # One at a time, they may also creep along an edge.
+            logps = objective.logps(
+                points := np.stack([u, _best_together(objective, u, coordinates)])
+            )
+            if logps.max() < least:
                 return
+            u = points[logps.argmax()]
         x, fixed = space.constrain(u), space.fixed.copy()
         for name, block in space.blocks.items():
             if block.start in coordinates and block.stop > block.start:
@@ -202,12 +209,12 @@ def _best_together(objective: EMObjective, u: np.ndarray, coordinates: np.ndarra
         return -objective.logps(points)
 
     rng, here = np.random.default_rng(0), u[coordinates]
-    size = POPULATION * len(coordinates)
-    far = np.transpose([rng.choice(_values(objective, u, at), size) for at in coordinates])
+    far = np.transpose([rng.choice(_values(objective, u, at), N_DRAWN) for at in coordinates])
     reach = np.abs(far - here).max(0)
-    population = here + (far - here) * 10 ** rng.uniform(-3, 0, far.shape) * rng.choice(
+    drawn = here + (far - here) * 10 ** rng.uniform(-3, 0, far.shape) * rng.choice(
         [-1, 1], far.shape
     )
+    population = drawn[np.argsort(losses(drawn.T))[: POPULATION * len(coordinates)]]
     found = scipy.optimize.differential_evolution(
         losses,
         np.transpose([here - reach, here + reach]),
@@ -218,7 +225,6 @@ def _best_together(objective: EMObjective, u: np.ndarray, coordinates: np.ndarra
         rng=rng,
         polish=False,
         init=population,
-        x0=here,
         updating="deferred",
         vectorized=True,
     )

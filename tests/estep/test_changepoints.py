@@ -91,3 +91,16 @@ def test_one_switchpoint_finds_a_short_last_stretch_beside_other_changes():
         before = t <= pm.DiscreteUniform("tau", 0, 99)
         pm.Poisson("y", pt.switch(before, *pm.Exponential("rate", 1, shape=2)), observed=y)
     assert_allclose([scalar(fit(model, random_seed=seed)) for seed in range(3)], best, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_two_knots_end_at_the_best_pair_of_places():
+    t = np.arange(35)
+    bends = np.maximum(t[:, None] - [9, 27], 0) @ [-0.04, 0.03]
+    y = np.random.default_rng(1).poisson(20000 * np.exp(0.02 * t + bends))
+    with pm.Model() as model:
+        past = pt.maximum(t[:, None] - pm.DiscreteUniform("knot", 2, 32, shape=2), 0)
+        line = pm.Normal("a", 10, 3) + pm.Normal("b", 0, 0.1) * t
+        pm.Poisson("y", pt.exp(line + past @ pm.Normal("d", 0, 0.1, shape=2)), observed=y)
+    best = scalar(fit(model, initvals={"a": np.log(20000), "b": 0.02, "d": [-0.04, 0.03]}))
+    assert scalar(fit(model)) > best - 1e-4

@@ -220,6 +220,7 @@ def reduction_cases():
         yield f"{name} {kind}", case(lambda x: getattr(pt, name)(x, axis, kind), M)
     for side in ("left", "right"):
         yield f"search {side}", case(lambda a, x: pt.searchsorted(pt.sort(a), x, side), V, M)
+    yield "einsum", case(lambda x, y: pt.einsum("a,na,nb,b->n", y, x, x, y), M, V)
     yield "interpolation", case(lambda x, y: pt.interp(x, np.arange(-1.0, 3), y), M, V)
     pick = pt.vectorize(lambda row, at: row[at], "(a),()->()")
     yield "a pick from each row", case(lambda x: pick(x, (x[:, 0] > 0).astype(int)), M)

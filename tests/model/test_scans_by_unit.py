@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.special import expit, logsumexp
 
 import pymc_em
+from pymc_em.compute.terms import scans
 
 RNG = np.random.default_rng(0)
 N_STEPS, N_UNITS = 9, 12
@@ -134,3 +135,19 @@ def test_a_long_python_loop_of_writes_is_refused_at_once():
         pm.Normal("y", value[:, 0], observed=Y[0])
         with pytest.raises(pymc_em.UnsupportedModelError, match="which a `scan` should do"):
             pymc_em.EM()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("logps", [learning, two_states, two_lags])
+def test_machine_code_for_each_row_gives_the_same_derivatives(logps, monkeypatch):
+    found = []
+    for fewest in (100, 1):
+        monkeypatch.setattr(scans, "FEWEST_STEPS", fewest)
+        with pm.Model():
+            effect = pm.Normal("effect", shape=N_UNITS)
+            pm.Potential("y", logps(pt.sigmoid(pm.Normal("mu") + pm.HalfNormal("sd") * effect)))
+            marginal = pymc_em.EM(objective="mle", e_step="laplace")._estimator.analysis.marginal
+        with np.errstate(all="ignore"):
+            own = marginal.evaluate(np.array([[-0.5, 0.3], [-1, 0.2]]))
+            found.append(np.c_[own.log_likelihood, own.score()])
+    assert_allclose(*found, rtol=1e-7, equal_nan=False)

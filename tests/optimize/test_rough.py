@@ -193,3 +193,39 @@ def test_the_period_of_an_eccentric_orbit(seed):
         y = rng.normal(velocity(*truth.values(), np), 5)
         pm.Normal("y", velocity(*shape, *angles, pt), 5, observed=y)
     assert_beats_the_truth(model, truth, random_seed=seed)
+
+
+def test_thresholds_are_sorted_with_their_components():
+    rng = np.random.default_rng(1)
+    x, z = rng.uniform(0, 100, 300), rng.integers(2, size=300)
+    y = rng.normal(np.where(z, 10 + 5 * (x > 30), 20 - 6 * (x > 70)))
+    with pm.Model() as model:
+        past = x[:, None] > pm.Uniform("c", 0, 100, shape=2)
+        means = pm.Normal("a", 15, 10, shape=2) + pm.Normal("d", 0, 10, shape=2) * past
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(2)), means, pm.HalfNormal("s"), observed=y)
+    em = pymc_em.EM(model, objective="mle")
+    idata = em.fit(random_seed=0, progressbar=False)
+    for result, order in (idata, [0, 1]), (pymc_em.reorder(idata, [1, 0], model=model), [1, 0]):
+        assert_allclose(estimate(result)["c"][order], [30, 70], atol=2)
+        assert_allclose(em.log_likelihood(estimate(result)), scalar(idata))
+
+
+def test_two_thresholds_keep_clear_of_the_pole_of_their_nested_priors():
+    t = np.arange(150.0)
+    y = np.random.default_rng(1).normal(np.repeat([5, 12, 5.5], [95, 15, 40]))
+    with pm.Model() as model:
+        last = pm.Uniform("last", first := pm.Uniform("first", 0, 150), 150)
+        pm.Normal("y", pm.Normal("m", 5, 5, shape=3)[1 * (t > first) + (t > last)], observed=y)
+    found = estimate(fit(model, objective="map"))
+    assert_allclose([found["first"], found["last"]], [94.5, 109.5], atol=0.501)
+
+
+@pytest.mark.slow
+def test_thresholds_that_divide_a_simplex():
+    t = np.arange(150) / 150
+    y = np.random.default_rng(1).normal(np.repeat([5, 8, 4, 6], [20, 50, 15, 65]))
+    with pm.Model() as model:
+        segment = (t[:, None] > pm.Dirichlet("d", np.ones(4)).cumsum()[:-1]).sum(1)
+        pm.Normal("y", pm.Normal("m", 5, 5, shape=4)[segment], observed=y)
+    truth = {"d": np.array([19.5, 50, 15, 65.5]) / 150, "m": [5, 8, 4, 6]}
+    assert_beats_the_truth(model, truth)

@@ -16,7 +16,7 @@ from pymc_em.compute.kernels.scan_code import Tap, machine_code
 from pymc_em.compute.terms.expansion import expand_step
 from pymc_em.graph.freeze import Freezer, wide_dtype
 from pymc_em.graph.function import Function
-from pymc_em.graph.loops import scan_function
+from pymc_em.graph.loops import BY_ROW, scan_function
 from pymc_em.graph.numpy_ops import batch_shape, held_dtype, implement, rank
 
 FEWEST_STEPS = 32
@@ -43,7 +43,17 @@ def _scan(op: Scan, node: Apply) -> Callable[..., Any]:
         shapes = tuple(np.shape(v)[np.ndim(v) - r :] for v, r in zip(values, ranks))
         return for_shapes(int(values[0]), shapes)(*values)
 
-    return run
+    def by_row(*values: Any) -> Any:
+        """With the rows as a batch axis, one short piece of code serves any number of them."""
+        found = run(*(np.moveaxis(v, -1, -r)[..., None] if r else v for v, r in zip(values, ranks)))
+        pairs = zip([found] if len(node.outputs) == 1 else found, node.outputs)
+        results = [np.moveaxis(array[..., 0], -output.ndim, -1) for array, output in pairs]
+        return results[0] if len(results) == 1 else results
+
+    def any_length(*values: Any) -> Any:
+        return (plain if values[0] < FEWEST_STEPS else by_row)(*values)
+
+    return any_length if (op.name or "").endswith(BY_ROW) else run
 
 
 def compiled(

@@ -16,6 +16,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
 
 from pymc_em.graph.freeze import Freezer
+from pymc_em.graph.loops import BY_ROW
 from pymc_em.graph.numpy_ops import READS
 from pymc_em.graph.split_scan import Steps, steps_of
 from pymc_em.model.lowering.lowerer import Lowerer
@@ -85,7 +86,7 @@ class _Step(Lowerer):
             n_nit_sot=0,
             n_non_seqs=len(shared),
         )
-        op = Scan([*varying, *shared.values()], outputs, info, name=steps.op.name)
+        op = Scan([*varying, *shared.values()], outputs, info, name=BY_ROW)
         count = pt.constant(steps.count, dtype="int64")
         found = op.make_node(count, *self.sequences.values(), *buffers, *shared).outputs
         at = states.index(wanted)
@@ -135,7 +136,9 @@ class _Step(Lowerer):
         value = self.outer.lower(variable, replace(request, live=None))
         if self.outer.tracing and not (request.as_index and isinstance(value, np.ndarray)):
             return pt.tensor(dtype=variable.dtype, shape=(1, 1))
-        return value
+        # Shared among the rows, its gradient would add them up within the scan.
+        is_shared = isinstance(value, Variable) and value.type.shape[-1] == 1
+        return value + self.zeros[..., :1, :].astype(value.dtype) if is_shared else value
 
     def _unrolled(self, variable: Variable, request: IndexRequest) -> Value:
         """An index that changes with the step, as in ``value[subject, choice]``, is a switch."""

@@ -12,12 +12,13 @@ from pymc_em.model.drawn import is_discrete
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.starts import partitions
 from pymc_em.optimize.starts.features import slot_means
-from pymc_em.optimize.starts.initializer import InitialAssignment
+from pymc_em.optimize.starts.initializer import STATES_PER_SITE, InitialAssignment
 from pymc_em.optimize.starts.split_merge import SWAP, SplitMerge
 
 LEAST_SITES = 10
 MOST_CYCLES, FREQUENCIES_PER_CYCLE = 64, 8
 MOST_CLUSTERS, MOST_NODES = 10, 25
+FEW_PLACES = 4
 PEAKS = 3
 """So many spacings are tried, and so many of the starts are kept."""
 CHANCE = 3.0
@@ -26,11 +27,17 @@ seldom this much more."""
 
 
 def shifted(moves: SplitMerge) -> list[InitialAssignment]:
-    """The fit's labels one up, and one down."""
-    numbers = np.arange(len(moves.states))
-    steps = (-1, 1) if _are_numbers(moves) else ()
-    shifts = (moves.states[(numbers + step).clip(0, numbers[-1])] for step in steps)
-    return [_afresh(moves, "shift", moves.r @ shift) for shift in shifts]
+    """The fit's labels one up, and one down. A few that are places, as knots are, go one by one."""
+    (n_sites, n_states), modes = moves.r.shape, moves.r.argmax(1)
+    numbers = np.arange(n_states)
+    if _are_numbers(moves):
+        shifts = (moves.states[(numbers + step).clip(0, numbers[-1])] for step in (-1, 1))
+        return [_afresh(moves, "shift", moves.r @ shift) for shift in shifts]
+    if n_sites > FEW_PLACES or n_states <= STATES_PER_SITE * n_sites:
+        return []
+    steps = np.multiply.outer([-2, -1, 1, 2], np.eye(n_sites, dtype=int)).reshape(-1, n_sites)
+    places = (modes + steps).clip(0, numbers[-1])
+    return [moves.start("shift", moves.states[own]) for own in places]
 
 
 def in_runs(moves: SplitMerge) -> list[InitialAssignment]:
