@@ -21,6 +21,8 @@ from pytensor.typed_list.basic import MakeList
 from pymc_em.graph.numpy_ops import READS, WRITES, numpy_index
 from pymc_em.graph.spline import Spline
 
+SHORT_TABLE = 16
+
 
 @singledispatch
 def spelled_out(op: Op, inputs: list[Variable]) -> list[Variable] | None:
@@ -60,6 +62,14 @@ def _batched(op: Blockwise, inputs: list[Variable]) -> list[Variable] | None:
     if set(batch) <= {1}:
         return [array.squeeze(tuple(range(len(batch))))[*others]]
     return [array[*np.indices(batch, sparse=True), *others]]
+
+
+@spelled_out.register
+def _search(op: extra_ops.SearchsortedOp, inputs: list[Variable]) -> list[Variable] | None:
+    table, values, *order = inputs
+    if order or table.type.shape[0] > SHORT_TABLE:
+        return None
+    return [(pt.lt if op.side == "left" else pt.le)(table, values[..., None]).sum(-1)]
 
 
 @spelled_out.register

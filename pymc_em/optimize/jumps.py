@@ -25,7 +25,9 @@ MOST_ROUNDS = 12
 MOST_RUNS = 4
 GRID, KNOTS = 200, 25
 PEAKS, MOST_TURNS = 3, 10
-N_PHASES, PHASE_WORK = (4, 16), 20_000
+N_PHASES, MOST_VALUES, SCAN_WORK = (4, 16), 20_000, 10**7
+ROUGH = 0.45
+"""Unrelated heights turn at two points in three, and resolved ones at far fewer."""
 ZOOMS = 9
 MOST_TOGETHER, N_DRAWN, POPULATION, GENERATIONS = 6, 2000, 20, 150
 CLEARANCE = 1e-11
@@ -69,13 +71,15 @@ def _at_frequencies(
     objective: EMObjective, u: np.ndarray, coordinates: np.ndarray
 ) -> Iterator[np.ndarray]:
     """The peaks along each. A frequency is also tried under other phases."""
-    grids = {at: _grid(objective, u, at, 3 * GRID) for at in coordinates}
+    grids, heights = {}, {}
+    for at in coordinates:
+        grids[at], heights[at] = _resolved(objective, u, at)
     lines = {at: _along(u, at, grid) for at, grid in grids.items()}
-    heights = {at: objective.logps(line) for at, line in lines.items()}
     yield from (_peaks(lines[at], own) for at, own in heights.items())
     phases = [at for at, own in heights.items() if _is_phase(own)]
-    count, rng = int(np.clip(PHASE_WORK // objective.work, *N_PHASES)), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for at in np.setdiff1d(coordinates, phases) if phases else ():
+        count = int(np.clip(SCAN_WORK // (objective.work * len(lines[at])), *N_PHASES))
         points = np.tile(lines[at], (count, 1, 1))
         for phase in phases:  # Those of other waves must stay, if those are to keep their fit.
             is_drawn = rng.random(count) < 2 / (1 + len(phases))
@@ -85,6 +89,20 @@ def _at_frequencies(
         redrawn[:, phases] = np.transpose([rng.choice(grids[phase], PEAKS) for phase in phases])
         yield redrawn  # A phase may have stopped at the end of its interval.
         yield _peaks(points[logps.argmax(0), np.arange(len(lines[at]))], logps.max(0))
+
+
+def _resolved(objective: EMObjective, u: np.ndarray, at: int) -> tuple[np.ndarray, np.ndarray]:
+    """A grid, halved wherever it misses ripples, and its heights. Long series have narrow peaks."""
+    grid = _grid(objective, u, at, 3 * GRID)
+    logps = objective.logps(_along(u, at, grid))
+    while len(grid) < min(MOST_VALUES, SCAN_WORK / objective.work) and not _is_phase(logps):
+        slopes = np.diff(logps) * (np.abs(np.diff(logps)) > 1e-6 * objective.weight_scale)
+        turns = np.convolve(slopes[1:] * slopes[:-1] < 0, np.ones(12) / 12)[5:-5]
+        if not (new := ((grid[1:] + grid[:-1]) / 2)[turns > ROUGH]).size:
+            break
+        order = np.argsort(grid := np.append(grid, new))
+        grid, logps = grid[order], np.append(logps, objective.logps(_along(u, at, new)))[order]
+    return grid, logps
 
 
 def _is_phase(logps: np.ndarray) -> bool:
@@ -261,6 +279,8 @@ def _at_data(objective: EMObjective, u: np.ndarray, coordinate: int, count: int)
     names = [name for name, block in space.blocks.items() if block.start <= coordinate < block.stop]
     columns = [c[np.isfinite(c)] for c in compared_data(objective.problem.terms, names)]
     columns = [np.unique(c).astype(float) for c in columns if c.size]
+    if not columns:
+        return u[[coordinate]]
     data = np.concatenate([c[np.linspace(0, len(c) - 1, count).astype(int)] for c in columns])
     data = np.unique([data + side * CLEARANCE * np.abs(data) for side in (-1, 1)])
     is_plain = space.scale[coordinate] == TransformKind.IDENTITY

@@ -104,3 +104,14 @@ def test_two_knots_end_at_the_best_pair_of_places():
         pm.Poisson("y", pt.exp(line + past @ pm.Normal("d", 0, 0.1, shape=2)), observed=y)
     best = scalar(fit(model, initvals={"a": np.log(20000), "b": 0.02, "d": [-0.04, 0.03]}))
     assert scalar(fit(model)) > best - 1e-4
+
+
+def test_a_short_sorted_table_is_searched_by_comparisons():
+    def likelihood(segment):
+        with pm.Model():
+            since = T[:20] - pm.DiscreteUniform("tau", 5, 14, shape=(10, 1))
+            pm.Normal("y", pm.Normal("mu", shape=3)[segment(since)], observed=Y[:20] + X[:10, :1])
+            return pymc_em.EM().log_likelihood({"mu": [0.0, 1, 2]})
+
+    searched = likelihood(lambda since: pt.searchsorted([0, 4], since))
+    assert_allclose(searched, likelihood(lambda since: 1 * (since > 0) + (since > 4)))

@@ -6,10 +6,12 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
-from scipy.special import expit, logsumexp
+from scipy.signal import lfilter
+from scipy.special import expit, logsumexp, softmax
 
 import pymc_em
 from pymc_em.compute.terms import scans
+from tests.plain import fit
 
 RNG = np.random.default_rng(0)
 N_STEPS, N_UNITS = 9, 12
@@ -151,3 +153,27 @@ def test_machine_code_for_each_row_gives_the_same_derivatives(logps, monkeypatch
             own = marginal.evaluate(np.array([[-0.5, 0.3], [-1, 0.2]]))
             found.append(np.c_[own.log_likelihood, own.score()])
     assert_allclose(*found, rtol=1e-7, equal_nan=False)
+
+
+def test_each_step_is_predicted_from_its_unit_s_class():
+    with pm.Model() as model:
+        rate = pm.Beta("rate", 1, 1, shape=2)[pm.Categorical("z", [0.3, 0.7], shape=N_UNITS)]
+        level = scan(lambda x, level, a: x + a * level, [X], pt.zeros(N_UNITS), rate)
+        pm.Normal("y", level, observed=Y)
+    idata = fit(model, fixed={"rate": [0.1, 0.6]})
+    levels = np.array([lfilter([1], [1, -rate], X, 0) for rate in (0.1, 0.6)])
+    shares = softmax(np.log([[0.3], [0.7]]) - ((Y - levels) ** 2).sum(1) / 2, 0)
+    means = pymc_em.predict(idata, model=model)["y_mean"]
+    assert_allclose(means, (shares[:, None] * levels).sum(0))
+
+
+def test_masked_steps_leave_the_units_apart():
+    mask = np.arange(N_STEPS)[:, None] < 4 + EACH % 5
+    found = []
+    for kept in (lambda logps: logps[mask], lambda logps: logps * mask):
+        with pm.Model():
+            rate = pt.sigmoid(pm.Normal("effect", 0, pm.HalfNormal("sd"), shape=N_UNITS))
+            level = scan(lambda x, level, a: x + a * level, [X], pt.zeros(N_UNITS), rate)
+            pm.Potential("y", kept(pm.logp(pm.Normal.dist(level), Y)))
+            found.append(pymc_em.EM().log_likelihood({"sd": 0.5}))
+    assert_allclose(*found)

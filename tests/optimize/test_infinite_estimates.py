@@ -4,8 +4,8 @@ import numpy as np
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 from scipy.special import expit, logit
-from scipy.stats import binom, norm
 
 import pymc_em
 from tests.plain import estimate, fit, scalar
@@ -149,7 +149,7 @@ def test_a_curve_that_never_levels_off_ends_at_the_line_through_the_origin(curve
     with pytest.warns(pymc_em.UncertaintyWarning, match="no finite estimate of top and rate:"):
         idata = fit(model := saturating(curve, y), random_seed=seed)
     sd = np.std(residuals := y - DOSE * (DOSE @ y) / (DOSE @ DOSE), mean=0)
-    assert_allclose(scalar(idata), norm.logpdf(residuals, 0, sd).sum(), atol=1e-4, rtol=0)
+    assert_allclose(scalar(idata), stats.norm.logpdf(residuals, 0, sd).sum(), atol=1e-4, rtol=0)
     assert scalar(idata, "n_params") == 3
     table = pymc_em.summary(idata, model=model)
     assert list(table["note"]) == ["on a boundary", "on a boundary", ""]
@@ -187,7 +187,9 @@ def test_a_curved_ridge_is_climbed_to_its_limit():
     with pytest.warns(pymc_em.UncertaintyWarning, match="no finite estimate of a, b and power:"):
         idata = fit(model)
     residuals = y - np.polyval(np.polyfit(np.log(DOSE), y, 1), np.log(DOSE))
-    assert_allclose(scalar(idata), norm.logpdf(residuals, 0, residuals.std()).sum(), atol=1e-4)
+    assert_allclose(
+        scalar(idata), stats.norm.logpdf(residuals, 0, residuals.std()).sum(), atol=1e-4
+    )
     assert pymc_em.summary(idata, model=model)["se"].isna().tolist() == [True, True, True, False]
 
 
@@ -197,7 +199,7 @@ def test_two_shapes_that_run_off_together_are_named():
         pm.BetaBinomial("y", n=10, alpha=pm.HalfNormal("a"), beta=pm.HalfNormal("b"), observed=y)
     with pytest.warns(pymc_em.UncertaintyWarning, match="no finite estimate of a and b:"):
         idata = fit(model)
-    assert_allclose(scalar(idata), binom.logpmf(y, 10, y.mean() / 10).sum(), atol=1e-3)
+    assert_allclose(scalar(idata), stats.binom.logpmf(y, 10, y.mean() / 10).sum(), atol=1e-3)
 
 
 def test_a_ridge_is_not_followed_into_rounding_error():
@@ -248,3 +250,13 @@ def test_a_broad_optimum_far_from_the_priors_is_kept():
     squares = min(np.linalg.lstsq(hyperbola(1, rate)[:, None], y)[1][0] for rate in rates)
     assert_allclose(scalar(idata), -30 * (np.log(2 * np.pi * squares / 60) + 1), atol=1e-5, rtol=0)
     assert "finite" not in scalar(idata, "message")
+
+
+def test_a_probability_that_vanishes_as_its_partner_grows_is_named():
+    catches = np.array([20, 22, 19, 25, 23, 24])
+    with pm.Model() as model:
+        p = pm.Uniform("p", 0, 1)
+        pm.Poisson("y", pm.LogNormal("n", 5, 2) * p * (1 - p) ** np.arange(6), observed=catches)
+    with pytest.warns(pymc_em.UncertaintyWarning, match="no finite estimate of p and n:"):
+        idata = fit(model)
+    assert_allclose(scalar(idata), stats.poisson.logpmf(catches, catches.mean()).sum(), atol=1e-4)

@@ -229,3 +229,22 @@ def test_thresholds_that_divide_a_simplex():
         pm.Normal("y", pm.Normal("m", 5, 5, shape=4)[segment], observed=y)
     truth = {"d": np.array([19.5, 50, 15, 65.5]) / 150, "m": [5, 8, 4, 6]}
     assert_beats_the_truth(model, truth)
+
+
+def test_a_short_period_in_a_long_series():
+    rng = np.random.default_rng(5)
+    t = np.sort(rng.uniform(0, 1000, 100))
+    with pm.Model() as model:
+        angle = 2 * np.pi * t / pm.Uniform("P", 1, 100)
+        wave = pm.Normal("a", 0, 50) * pt.sin(angle) + pm.Normal("b", 0, 50) * pt.cos(angle)
+        pm.Normal("y", wave, 12, observed=rng.normal(55 * np.sin(2 * np.pi * t / 4.23), 12))
+    assert_beats_the_truth(model, {"P": 4.23, "a": 55, "b": 0})
+
+
+def test_the_period_of_a_sawtooth():
+    rng = np.random.default_rng(1)
+    t = np.sort(rng.uniform(0, 100, 150))
+    with pm.Model() as model:
+        mean = pm.Normal("a", 10, 10) + pm.Normal("b", 0, 10) * (t / pm.Uniform("P", 2, 20) % 1)
+        pm.Normal("y", mean, observed=rng.normal(10 + 4 * (t / 7.3 % 1)))
+    assert_beats_the_truth(model, {"P": 7.3, "a": 10, "b": 4})

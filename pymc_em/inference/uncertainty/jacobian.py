@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.transforms import _default_transform
 from pytensor.graph import Variable
 
 from pymc_em.analysis import Analysis
 from pymc_em.graph.freeze import Freezer, constant
 from pymc_em.model.model_graph import ModelGraph
 from pymc_em.model.parameters.lkj import is_lkj, lkj_log_jacobian
+from pymc_em.model.reading.domains import default_transform
 from pymc_em.model.types.space import ParameterSpace, TransformKind
 from pymc_em.model.types.term import Factor
 from pymc_em.optimize.em_objective import EMObjective
@@ -92,6 +92,6 @@ def _through_transform(analysis: Analysis, name: str) -> Variable:
         if source.name in parameters or source.data is not None
     }
     rv = model[name]
-    transform = model.rvs_to_transforms[rv] or _default_transform(rv.owner.op, rv)
+    transform = model.rvs_to_transforms[rv] or default_transform(rv)
     u = transform.forward(parameters[name].value, *rv.owner.inputs)
     return Freezer(known)(transform.log_jac_det(u, *rv.owner.inputs))

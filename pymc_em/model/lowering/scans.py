@@ -12,7 +12,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Apply, Constant, Variable, graph_replace
 from pytensor.graph.basic import equal_computations
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scan.op import Scan
 
 from pymc_em.graph.freeze import Freezer
@@ -27,13 +27,14 @@ from pymc_em.model.lowering.values import ZERO, IndexRequest, Value, depth, new_
 @lower.register(Scan)
 def _scan(op: Scan, node: Apply, out: Variable, request: IndexRequest, outer: Lowerer) -> Value:
     steps = steps_of(op, node.inputs, Freezer) if outer.latent_in(out) else None
-    if not steps or request.index[0].shape[-1] > 1:  # Each row would take all the steps.
+    if not steps:
         raise NoRule
     if out.index >= len(steps.buffers):
         return outer.lower(Freezer()(steps.series(out.index)), request)
     time, *index = request.index
     for axis, units in enumerate(index):
-        if units.size > 1:
+        # A row of one step still takes them all, which repays only to part the units' own latents.
+        if units.size > 1 and (time.shape[-1] == 1 or _has_own(out, 1 + axis, outer)):
             units = padded(units, request.depth) if outer.tracing else units
             with suppress(NoRule):
                 if (key := (out, axis, units.shape, units.tobytes())) not in outer.kept:
@@ -43,6 +44,12 @@ def _scan(op: Scan, node: Apply, out: Variable, request: IndexRequest, outer: Lo
                 others, series = (time, *index[:axis], *index[axis + 1 :]), outer.kept[key]
                 return ZERO if outer.tracing else outer.columns.take(series, others, units.ndim)
     raise NoRule
+
+
+def _has_own(out: Variable, axis: int, lowerer: Lowerer) -> bool:
+    """Whether a latent that enters seems to have a site for each place along the axis."""
+    latents = filter(None, map(lowerer.latents.get, ancestors([out])))
+    return any(latent.shape[:1] == (out.type.shape[axis],) for latent in latents)
 
 
 class _Step(Lowerer):

@@ -15,7 +15,7 @@ from pytensor.graph import Variable
 
 from pymc_em.graph.freeze import Freezer
 from pymc_em.graph.function import Function
-from pymc_em.model.reading.domains import constant_limits
+from pymc_em.model.reading.domains import constant_limits, default_transform
 from pymc_em.model.types.space import Layout, Support, Transformed, TransformKind
 from pymc_em.model.types.variables import Quantity
 
@@ -29,7 +29,7 @@ def read_support(
     keep_order: bool = False,
 ) -> Support:
     """The support of a parameter whose conditional distribution is `rv`."""
-    transform = transform or transforms._default_transform(rv.owner.op, rv)
+    transform = transform or default_transform(rv)
     chain = transform.transform_list if isinstance(transform, ChainedTransform) else [transform]
     order = 0
     if isinstance(last := chain[-1], transforms.Ordered) and not keep_order:

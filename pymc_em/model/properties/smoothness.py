@@ -63,6 +63,9 @@ def find_smoothness(terms: Sequence[Term]) -> Smoothness:
                 jumps |= _set_against_data(graph, sides)
             elif (angle := operands(variable, (ps.Sin, ps.Cos))) and _reads_data(graph, angle):
                 periodic |= _parameters(graph, angle)
+            elif (cycle := operands(variable, ps.Mod)) and _reads_data(graph, cycle):
+                names = _parameters(graph, cycle) if variable.dtype == "float64" else set()
+                periodic, jumps = periodic | names, jumps | names
             elif sides := operands(variable, HINGES):
                 hinges |= _set_against_data(graph, sides)
             elif argument := operands(variable, GammaLn):

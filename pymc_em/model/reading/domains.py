@@ -1,18 +1,23 @@
 """Where the sites of a latent may lie, if its values cannot be listed."""
 
 import warnings
+from typing import Any
 
 import numpy as np
+import pytensor.scalar as ps
 from pymc.distributions import transforms
+from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.distribution import support_point
 from pymc.distributions.multivariate import ZeroSumNormalRV
 from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob import transforms as kinds
 from pytensor.graph import Constant, Variable
+from pytensor.scalar.math import Sigmoid, Softplus
 from pytensor.tensor.random.op import RandomVariable
 from scipy.special import expit
 
 from pymc_em.graph.freeze import Freezer
+from pymc_em.graph.stable import operands
 from pymc_em.graph.uncompiled import uncompiled
 from pymc_em.model.reading.mixtures import unrestricted, with_inputs
 from pymc_em.model.types.contrasts import Contrasts
@@ -40,7 +45,7 @@ def read_domain(
     rv: Variable, transform: kinds.Transform | None, shape: tuple[int, ...], freezer: Freezer
 ) -> Domain:
     """The domain of `rv`, from the transform that the model gives it or else PyMC's default."""
-    transform = transform or transforms._default_transform(rv.owner.op, rv)
+    transform = transform or default_transform(rv)
     limits = constant_limits(transform, rv, freezer)
     match transform:
         case kinds.CircularTransform():
@@ -63,6 +68,17 @@ def read_domain(
     )
 
 
+def default_transform(rv: Variable) -> Any:
+    """PyMC's, if any. For a `CustomDist` such as `LogitNormal`, the one that its draw shows."""
+    if isinstance(op := rv.owner.op, CustomSymbolicDistRV):
+        draw = op.inner_outputs[rv.index]
+        if operands(draw, Sigmoid):
+            return transforms.logodds
+        if operands(draw, (ps.Exp, Softplus)):
+            return transforms.log
+    return transforms._default_transform(op, rv)
+
+
 def constant_limits(
     transform: kinds.Transform | None, rv: Variable, freezer: Freezer
 ) -> tuple | None:
@@ -80,7 +96,7 @@ def constant_limits(
                 return None
             if isinstance(rv.owner.op, TruncatedRV):  # Its transform knows the cuts, not the ends.
                 base = unrestricted(rv)
-                own = transforms._default_transform(base.owner.op, base)
+                own = default_transform(base)
                 least, most = constant_limits(own, base, freezer) or (low, high)
                 low, high = np.maximum(low, least), np.minimum(high, most)
             return low, high

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions import transforms
 from pymc.logprob.abstract import _logprob
 from pymc.logprob.basic import logccdf
 from pytensor.graph import Variable
@@ -16,7 +15,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from pymc_em.errors import UnsupportedModelError
 from pymc_em.graph.freeze import Freezer
-from pymc_em.model.reading.domains import constant_limits
+from pymc_em.model.reading.domains import constant_limits, default_transform
 from pymc_em.model.reading.mixtures import with_inputs
 from pymc_em.model.types.variables import ModelVariable
 
@@ -51,7 +50,7 @@ def censoring_limits(model: pm.Model, source: ModelVariable, freezer: Freezer) -
     rv, transform = source.rv, model.rvs_to_transforms.get(source.handle)
     if transform is None:
         return None
-    default = transforms._default_transform(rv.owner.op, rv)
+    default = default_transform(rv)
     if (limits := constant_limits(transform, rv, freezer)) is None:
         is_constant = set(model.free_RVs).isdisjoint(ancestors(rv.owner.inputs))
         if is_constant or type(transform) is type(default):

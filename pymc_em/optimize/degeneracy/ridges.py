@@ -11,6 +11,7 @@ from itertools import islice
 
 import numpy as np
 
+from pymc_em.model.types.space import LOGIT_LIMIT, TransformKind
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.information import measure_information, whitening_axes
 from pymc_em.optimize.local import LocalObjective
@@ -62,7 +63,10 @@ def rising_ridges(objective: EMObjective, u: np.ndarray) -> Iterator[Ridge]:
 def out_of_rounding(objective: EMObjective, u: np.ndarray) -> np.ndarray:
     """The point with the furthest logarithms moved in together, if that is about as high."""
     outward = u - objective.space.unconstrain(objective.model_graph.typical)
-    if (furthest := objective.log_scales & (np.abs(outward) > ROUNDED)).sum() < 2:
+    logarithms = objective.log_scales | (objective.space.scale == TransformKind.LOGIT)
+    if (furthest := logarithms & (np.abs(outward) > ROUNDED)).sum() < 2:
+        return u
+    if not (furthest & objective.log_scales).any():  # Probabilities of 0 or 1 keep their digits.
         return u
     inner = u - furthest * np.sign(outward) * (np.abs(outward[furthest]).min() - ROUNDED)
     here, there = objective.logps(np.stack([u, inner]))
@@ -87,7 +91,12 @@ def _loose(objective: EMObjective, u: np.ndarray, outward: np.ndarray) -> np.nda
 
 def _inside(objective: Objective, u: np.ndarray) -> np.ndarray:
     space = objective.space
-    return (boundary.distance(space, u) > 1e-10) & ~space.references(u)
+    is_inside = np.where(
+        space.scale == TransformKind.LOGIT,
+        np.abs(u) < LOGIT_LIMIT - 1,
+        boundary.distance(space, u) > 1e-10,
+    )
+    return is_inside & ~space.references(u)
 
 
 def _follow(objective: EMObjective, u: np.ndarray, at: int, sign: float) -> Ridge | None:

@@ -393,6 +393,11 @@ class Predictive:
                 raise
             self._join_rows(read)
             return tuple(Slot(v, site) for v in read for site in np.arange(v.size)[:, None])
+        if sum(slot.latent is self._value for slot in slots) > self.n_cells:
+            raise UnsupportedModelError(
+                f"Each element of '{self.name}' depends on others, in a way that cannot be read "
+                "from its distribution. Write each element given the observed ones before it."
+            )
         return tuple(slot for slot in slots if slot.latent not in (*self._inner, self._value))
 
     def _join_rows(self, read: list[Latent]) -> None:

@@ -292,3 +292,13 @@ def test_the_information_is_right_where_units_change_their_rule():
     found = measure_information(local, np.arange(1), score=local.score)
     bend = (2 * exact(low) - exact(low - 1e-3) - exact(low + 1e-3)) / 1e-6
     assert_allclose(found.axes.item() ** -2, abs(bend), rtol=0.005)
+
+
+def test_a_logit_normal_effect_lies_between_zero_and_one():
+    y, (z, weights) = np.array([3, 20, 11, 35]), np.polynomial.hermite_e.hermegauss(150)
+    with pm.Model():
+        p = pm.LogitNormal("p", pm.Normal("mu"), pm.HalfNormal("sd"), shape=4)
+        pm.Binomial("y", 40, p, observed=y)
+        found = pymc_em.EM().log_likelihood({"mu": -0.5, "sd": 0.4})
+    each = stats.binom.pmf(y[:, None], 40, 1 / (1 + np.exp(0.5 - 0.4 * z))) @ weights
+    assert_allclose(found, np.log(each / weights.sum()).sum(), rtol=1e-7)
