@@ -25,7 +25,7 @@ LONGEST_STEP = 3.0
 """For a logarithm or a logit, where Q is far from quadratic."""
 LEAST_GRADIENT = 1e-16
 """As a share of Q. Less is lost in its rounding."""
-MOST_SHEARS = 4
+MOST_SHEARS, BISECTIONS = 4, 14
 FLAT = 1e9
 """An axis whose standard error is so many times its coordinate's has no curvature at all."""
 
@@ -222,6 +222,23 @@ class Newton:
             longest = np.abs(np.where(self.unitless[block], move, 0)).max(-1, keepdims=True)
             step[:, block] = move / np.maximum(longest / LONGEST_STEP, 1)
         return step
+
+    def bisected(self, q: PenalizedQ, u: np.ndarray) -> np.ndarray:
+        """Each coordinate with units at its own maximum, by the sign of its gradient alone.
+
+        Between kinks, as in a Laplace density, Q has no curvature to go by.
+        """
+        for moves in self._moves & self.has_units:
+            sign = np.sign(finite(q(u).gradient)) * moves
+            low, high = 1e-9 * self.fd_steps + 1e-13 * np.abs(u), 1e18 * (self.fd_steps + np.abs(u))
+            least, most = low, high
+            for _ in range(BISECTIONS):
+                middle = np.sqrt(low * high)
+                rises = q(u + sign * middle).gradient * sign > 0
+                low, high = np.where(rises, middle, low), np.where(rises, high, middle)
+            moved = u + sign * low * ((low > least) & (high < most))
+            u = np.where((q(moved).value > q(u).value)[:, None], moved, u)
+        return u
 
     @cached_property
     def _limited(self) -> list[np.ndarray]:

@@ -19,6 +19,8 @@ from pymc_em.optimize.curves import fitted_curves
 from pymc_em.optimize.objective import START_MARGIN, Objective
 from pymc_em.optimize.pooling import at_edges_of_plateaus, pooled_fit, possible_point, start_q
 
+MOST_BISECTED = 4
+"""Bisection takes one coordinate of each block at a time, so the blocks must be this narrow."""
 FEW_COEFFICIENTS = 10
 """A random start moves each of more coefficients by less."""
 
@@ -131,6 +133,9 @@ class EMObjective(Objective):
         """While the large terms of a sum settle, a small one may sink to where it has no slope."""
         maximise = partial(self.m_step.maximise, precision=self.weight_scale, most_sweeps=8)
         u, sunk = maximise(q, start), np.zeros(start.shape, bool)
+        newton = None if self.problem.effects else self.m_step.newton
+        if newton and newton.n_points <= MOST_BISECTED and self.may_kink:
+            u = maximise(q, newton.bisected(q, u))
         sunk[:, self.summands] = (u < start - 1)[:, self.summands]
         if sunk.any():
             sunk &= np.abs(q(u).gradient) < self.weight_scale

@@ -3,10 +3,10 @@
 import numpy as np
 
 from pymc_em.optimize.context import SearchContext
-from pymc_em.optimize.jumps import scan_for_peaks
 from pymc_em.optimize.labels.components import ComponentSet
 from pymc_em.optimize.labels.ordering import favoured
 from pymc_em.optimize.multistart import MultiStart
+from pymc_em.optimize.scanning.peaks import scan_for_peaks
 from pymc_em.optimize.solvers.run import Run
 from pymc_em.optimize.starts import partitions
 from pymc_em.optimize.starts.arithmetic import (

@@ -12,10 +12,10 @@ from pymc_em.optimize.degeneracy.explanations import explain
 from pymc_em.optimize.explore import climb_to_dense_clusters, explore
 from pymc_em.optimize.finishing.exchange import in_data_order
 from pymc_em.optimize.finishing.finalists import choose_finalists
-from pymc_em.optimize.jumps import cross_jumps
 from pymc_em.optimize.multistart import MultiStart
 from pymc_em.optimize.objective import Objective
 from pymc_em.optimize.result import SearchResult, finalize
+from pymc_em.optimize.scanning.jumps import cross_jumps
 from pymc_em.optimize.solvers.em import AcceleratedEM
 from pymc_em.optimize.solvers.run import Run, Status
 from pymc_em.optimize.stochastic.search import stochastic_search

@@ -198,3 +198,12 @@ def test_a_process_on_calendar_years_finds_the_waves_on_its_trend(seed):
     found = fit(model, random_seed=seed)
     assert scalar(found) > scalar(best) - 1e-3
     assert np.isfinite(found.optimizer_result["start_objective"]).all()
+
+
+def test_kinked_components_move_to_data_far_from_their_prior():
+    y = np.random.default_rng(0).laplace(np.repeat([5000, 6000], [81, 121]), 40)
+    with pm.Model() as model:
+        components = pm.Laplace.dist(pm.Normal("m", 0, 1e4, shape=2), pm.HalfNormal("b", 300))
+        pm.Mixture("y", pm.Dirichlet("w", np.ones(2)), components, observed=y)
+    found = fit(model).posterior["m"].values.ravel()
+    np.testing.assert_allclose(found, [np.median(y[:81]), np.median(y[81:])], atol=0.05)

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 from pymc.distributions import transforms
+from pymc.distributions.censored import CensoredRV
 from pymc.distributions.custom import CustomSymbolicDistRV
-from pymc.distributions.distribution import support_point
+from pymc.distributions.distribution import DiracDeltaRV, support_point
+from pymc.distributions.mixture import _BaseMixtureRV
 from pymc.distributions.multivariate import ZeroSumNormalRV
 from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob import transforms as kinds
@@ -17,7 +19,7 @@ from pytensor.tensor.random.op import RandomVariable
 from scipy.special import expit
 
 from pymc_em.graph.freeze import Freezer
-from pymc_em.graph.stable import operands
+from pymc_em.graph.stable import HINGES, operands
 from pymc_em.graph.uncompiled import uncompiled
 from pymc_em.model.reading.mixtures import unrestricted, with_inputs
 from pymc_em.model.types.contrasts import Contrasts
@@ -30,6 +32,11 @@ def read_effect_domain(
     """The domain of the sites of a continuous variable that is latent as a whole."""
     if isinstance(rv.owner.op, ZeroSumNormalRV):
         return Domain(contrasts=Contrasts.of(shape, rv.owner.op.ndim_supp))
+    if _has_point_mass(rv):
+        return Domain(
+            obstacle="it has a point mass, which an integral would miss. Write it as a function of "
+            "a continuous latent, as in `pt.maximum(x, 0)`, or as one times a `Bernoulli` label"
+        )
     *others, last = getattr(transform, "transform_list", [transform])
     if isinstance(last, transforms.Ordered) and len(others) < 2 and shape[-1] > 1:
         low, high = constant_limits(next(iter(others), None), rv, freezer) or (np.nan, np.nan)
@@ -39,6 +46,14 @@ def read_effect_domain(
             lows[..., 0] = 0 if last.positive else low
             return Domain(lows.ravel(), contrasts=Contrasts.of_gaps(shape, last.ascending))
     return read_domain(rv, transform, shape, freezer)
+
+
+def _has_point_mass(rv: Variable) -> bool:
+    if isinstance(op := rv.owner.op, CustomSymbolicDistRV):
+        return bool(operands(op.inner_outputs[rv.index], HINGES))
+    if isinstance(op, _BaseMixtureRV):
+        return any(map(_has_point_mass, rv.owner.inputs[2:]))
+    return isinstance(op, CensoredRV | DiracDeltaRV)
 
 
 def read_domain(

@@ -52,9 +52,8 @@ def rising_ridges(objective: EMObjective, u: np.ndarray) -> Iterator[Ridge]:
         at = int(np.argmax(np.abs(outward) * open_))
         open_[at] = False
         if ridge := _follow(objective, start, at, np.sign(outward[at])):
-            slack = 3 * ASCENT * objective.weight_scale + LOST * rounding_noise(
-                objective, u, outward
-            )
+            noise = rounding_noise(objective, u, outward)
+            slack = 3 * ASCENT * objective.weight_scale + LOST * noise
             if ridge.top.objective > objective.logps(u[None])[0] - slack:
                 start, open_ = ridge.top.u, open_ & ~ridge.endless
                 yield ridge
@@ -104,14 +103,12 @@ def _follow(objective: EMObjective, u: np.ndarray, at: int, sign: float) -> Ridg
     scale, inward = objective.weight_scale, islice(_profile(objective, u, at, -sign), MOST_STRIDES)
     path = [next(inward), start := run_at(objective, u)]
     if start.objective > path[0].objective + ASCENT * scale:
-        room = objective.shapes.room(u, at, int(sign))
-        for further in islice(
-            _profile(objective, u, at, sign), int(np.clip(room, 0, MOST_STRIDES))
-        ):
+        room = int(np.clip(objective.shapes.room(u, at, int(sign)), 0, MOST_STRIDES))
+        for further in islice(_profile(objective, u, at, sign), room):
             if _n_rising(path := [*path, further], scale) < len(path):
                 break
         gains = np.diff([run.objective for run in path[-3:]]) / scale
-        if room >= 1 and not (-gains[0] / 20 < gains[-1] or abs(gains[-1]) < ASCENT / 2):
+        if room and not (-gains[0] / 20 < gains[-1] or abs(gains[-1]) < ASCENT / 2):
             return None  # An optimum, however broad.
     while not _is_geometric(np.diff([run.objective for run in path[:4]]) / scale):
         if not (run := next(inward, None)) or not run.objective > start.objective - LOST * scale:

@@ -302,3 +302,17 @@ def test_a_logit_normal_effect_lies_between_zero_and_one():
         found = pymc_em.EM().log_likelihood({"mu": -0.5, "sd": 0.4})
     each = stats.binom.pmf(y[:, None], 40, 1 / (1 + np.exp(0.5 - 0.4 * z))) @ weights
     assert_allclose(found, np.log(each / weights.sum()).sum(), rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [
+        lambda sd: pm.Censored("b", pm.Normal.dist(0, sd), 0, None, shape=4),
+        lambda sd: pm.HurdleLogNormal("b", 0.8, 0, sd, shape=4, default_transform=None),
+    ],
+)
+def test_an_effect_with_a_point_mass_is_refused(effect):
+    with pm.Model():
+        pm.Normal("y", effect(pm.HalfNormal("sd")), observed=np.ones((3, 4)))
+        with pytest.raises(pymc_em.UnsupportedModelError, match=r"'b' .* has a point mass"):
+            pymc_em.EM()

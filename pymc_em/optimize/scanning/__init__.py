@@ -1,0 +1,1 @@
+"""Search along coordinates without a gradient, where the likelihood jumps or ripples."""
