@@ -68,6 +68,7 @@ def finalize(
         for run in full_runs.runs
         if run.origin == "initvals" and run.status == best.status
         if run.objective >= best.objective - 1e-5 and space.keeps_order(run.points[-1])
+        if run is best or not full_runs.diagnosis(run).fault
     ]
     if own and own[0] is not best and not interrupted:
         certify(objective, own[0], options)

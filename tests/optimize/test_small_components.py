@@ -219,3 +219,16 @@ def test_a_plane_through_a_few_remote_rows_is_no_cluster():
     start = {"w": [0.98, 0.02], "beta": [[0, 0, 0], [6, 0, 0]], "sigma": [1, 0.02]}
     with pytest.raises(DegenerateFitError):
         fit(planes(x, y, 2), initvals=start)
+
+
+@pytest.mark.parametrize(("distance", "is_kept"), [(4.2, False), (9, True)])
+def test_a_few_flat_rows_are_a_cluster_only_far_beyond_the_tails(distance, is_kept):
+    rng = np.random.default_rng(0)
+    few = rng.normal(size=(6, 4)) * [0.001, 0.3, 1, 1] + [0, distance, 0, 0]
+    broad = rng.normal(size=(400, 4))
+    start = {"w": [0.985, 0.015], "mu": [broad.mean(0), few.mean(0)]}
+    for number, rows in enumerate([broad, few]):
+        start[f"chol_{number}"] = np.linalg.cholesky(np.cov(rows.T))[np.tril_indices(4)]
+    idata = fit(multivariate_mixture(np.r_[broad, few], 2), initvals=start, n_starts=8)
+    assert idata.optimizer_result["start_fate"][0] == ("best" if is_kept else "collapsed")
+    assert scalar(idata, "success")

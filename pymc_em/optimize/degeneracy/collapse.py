@@ -209,7 +209,10 @@ def _spurious_peak(
         return None
     # A plane can pass through a few remote rows that have nothing else in common.
     are_enough = distinct > (needed if full_covariance else max(2 * (needed - 1), needed))
-    return None if are_enough and _is_isolated(fit, node, rows, counts / least) else needed
+    # The others shrink away from any outlying rows that a flat node has picked for their plane.
+    thinness = max(shrinkage.min() / term.draw_size - flatness, 0) * full_covariance
+    needs = np.log(counts.sum() / least) + thinness
+    return None if are_enough and _shortfall(fit, node, rows, counts) > needs else needed
 
 
 def narrow_width(n_coefficients: float) -> float:
@@ -254,10 +257,10 @@ def _narrowest_direction(covariances: dict[int, np.ndarray], mass: np.ndarray, n
     return float(np.log(max(ratios.real.min(), 1e-300)) / 2)
 
 
-def _is_isolated(fit: TermFit, node: int, rows: np.ndarray, counts: np.ndarray) -> bool:
-    """Whether the rows lie further out than any other node would put one of all these counts."""
+def _shortfall(fit: TermFit, node: int, rows: np.ndarray, counts: np.ndarray) -> float:
+    """How far the rows fall below what any other node usually gives. One in n falls by log n."""
     table = fit.elements.reshape(-1, *fit.elements.shape[-2:]).sum(0)
     usual = np.where(fit.weights > 0, fit.weights * table, 0) @ counts / (fit.weights @ counts)
     # Row by row, since those of a regression may each lie near a different node.
     shortfalls = np.delete(usual[:, None] - table[:, rows], node, 0)
-    return bool(np.median(np.fmin.reduce(shortfalls, initial=np.inf)) > np.log(counts.sum()))
+    return float(np.median(np.fmin.reduce(shortfalls, initial=np.inf)))
