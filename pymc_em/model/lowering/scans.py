@@ -38,9 +38,8 @@ def _scan(op: Scan, node: Apply, out: Variable, request: IndexRequest, outer: Lo
             units = padded(units, request.depth) if outer.tracing else units
             with suppress(NoRule):
                 if (key := (out, axis, units.shape, units.tobytes())) not in outer.kept:
-                    outer.kept[key] = _Step(outer, steps, units, {out.index: axis}).series(
-                        out.index
-                    )
+                    step = _Step(outer, steps, units, {out.index: axis})
+                    outer.kept[key] = step.series(out.index)
                 others, series = (time, *index[:axis], *index[axis + 1 :]), outer.kept[key]
                 return ZERO if outer.tracing else outer.columns.take(series, others, units.ndim)
     raise NoRule
@@ -62,9 +61,8 @@ class _Step(Lowerer):
         self.states_of = {own: state for state, past in enumerate(steps.earlier) for own in past}
         latent = next(iter(outer.latents.values()))  # None of the step's inputs is a table.
         self._entering = dict.fromkeys([*self.states_of, *steps.sequences, *steps.shared], latent)
-        self.zeros = pt.zeros_like(self.columns.graph(units, self.ndim), float) + np.zeros(
-            (outer.states.shape[1], 1)
-        )
+        by_row = pt.zeros_like(self.columns.graph(units, self.ndim), float)
+        self.zeros = by_row + np.zeros((outer.states.shape[1], 1))
         """As large as any lowered value, since a state must keep its shape."""
         self.earlier: dict[Variable, Variable] = {}
         self.sequences: dict[Variable, Variable] = {}
