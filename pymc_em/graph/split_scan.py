@@ -108,19 +108,41 @@ class Steps:
     def _recursion(self, states: list[int]) -> list[Variable]:
         read = set().union(*(self.reads[state] for state in states))
         sequences, shared = (
-            [v for v in part if v in read] for part in (self.sequences, self.shared)
+            {inner: outer for inner, outer in part.items() if inner in read}
+            for part in (self.sequences, self.shared)
         )
+        return self.rebuilt(
+            {state: self.outputs[state] for state in states},
+            earlier=[v for state in states for v in self.earlier[state]],
+            buffers=[self.buffers[state] for state in states],
+            sequences=sequences,
+            shared=shared,
+            name=self.op.name,
+        )
+
+    def rebuilt(
+        self,
+        later: dict[int, Variable],
+        *,
+        earlier: list[Variable],
+        buffers: list[Variable],
+        sequences: dict[Variable, Variable],
+        shared: dict[Variable, Variable],
+        name: str,
+    ) -> list[Variable]:
+        """The series of a scan with the same length and taps, over the states in `later` alone.
+
+        `later` has their new values, in order. `sequences` and `shared` map inner inputs to outer.
+        """
         n_long = self.op.info.n_mit_sot
         info = replace(
             self.op.info,
             n_seqs=len(sequences),
-            mit_sot_in_slices=tuple(self.taps[state] for state in states if state < n_long),
-            sit_sot_in_slices=tuple(self.taps[state] for state in states if state >= n_long),
+            mit_sot_in_slices=tuple(self.taps[state] for state in later if state < n_long),
+            sit_sot_in_slices=tuple(self.taps[state] for state in later if state >= n_long),
             n_nit_sot=0,
             n_non_seqs=len(shared),
         )
-        inner = [*sequences, *(v for state in states for v in self.earlier[state]), *shared]
-        op = Scan(inner, [self.outputs[state] for state in states], info, name=self.op.name)
-        buffers = [self.buffers[state] for state in states]
-        outer = [*map(self.sequences.get, sequences), *buffers, *map(self.shared.get, shared)]
+        op = Scan([*sequences, *earlier, *shared], list(later.values()), info, name=name)
+        outer = [*sequences.values(), *buffers, *shared.values()]
         return op.make_node(pt.constant(self.count, dtype="int64"), *outer).outputs

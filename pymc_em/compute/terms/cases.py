@@ -125,10 +125,10 @@ def _by_case(graph: TermGraph) -> tuple[Function, TermGraph] | None:
     logp = _rebuilt(graph.logp, decided)
     if logp is None:
         return None
-    columns = (*(own for own in graph.columns if own in set(ancestors([logp]))), *decided.values())
-    return Function(graph.columns, list(decided)), replace(
-        graph, columns=columns, elements=logp, logp=logp
-    )
+    read = set(ancestors([logp]))
+    columns = (*(own for own in graph.columns if own in read), *decided.values())
+    by_case = replace(graph, columns=columns, elements=logp, logp=logp)
+    return Function(graph.columns, list(decided)), by_case
 
 
 def _rebuilt(logp: Variable, new: dict[Variable, Variable]) -> Variable | None:

@@ -82,18 +82,14 @@ class _Step(Lowerer):
         frozen = {own: Freezer()(own) for own in _invariants(outputs, varying)}
         shared = {own: own.type() for own, v in frozen.items() if not isinstance(v, Constant)}
         outputs = graph_replace(outputs, frozen | shared) if frozen else outputs
-        n_long = steps.op.info.n_mit_sot
-        info = replace(
-            steps.op.info,
-            n_seqs=len(self.sequences),
-            mit_sot_in_slices=tuple(steps.taps[state] for state in states if state < n_long),
-            sit_sot_in_slices=tuple(steps.taps[state] for state in states if state >= n_long),
-            n_nit_sot=0,
-            n_non_seqs=len(shared),
+        found = steps.rebuilt(
+            dict(zip(states, outputs)),
+            earlier=earlier,
+            buffers=buffers,
+            sequences=self.sequences,
+            shared={inner: outer for outer, inner in shared.items()},
+            name=BY_ROW,
         )
-        op = Scan([*varying, *shared.values()], outputs, info, name=BY_ROW)
-        count = pt.constant(steps.count, dtype="int64")
-        found = op.make_node(count, *self.sequences.values(), *buffers, *shared).outputs
         at = states.index(wanted)
         return pt.specify_shape(found[at], buffers[at].type.shape)
 
