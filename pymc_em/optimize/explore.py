@@ -18,6 +18,7 @@ from pymc_em.optimize.starts.arithmetic import (
 )
 from pymc_em.optimize.starts.dense_clusters import may_have_dense_clusters
 from pymc_em.optimize.starts.initializer import InitialAssignment, Initializer
+from pymc_em.optimize.starts.rivals import Rivals, spares_of
 from pymc_em.optimize.starts.spare_state import LONE_SITE, SpareState
 from pymc_em.optimize.starts.split_merge import SplitMerge, moves_from
 from pymc_em.optimize.thresholds import (
@@ -69,7 +70,7 @@ def climb_to_dense_clusters(
     if not may_have_dense_clusters(full.problem) or not (lead := coreset_runs.lead):
         return
     initializer = Initializer(coreset_runs.context, coreset_runs.context.base_point, rng)
-    spares = [SpareState(own, lead.objective) for own in moves_from(initializer, lead)]
+    spares = spares_of(initializer, lead)
     loss = min((spare.loss for spare in spares), default=np.inf) - coreset_runs.noise
     units, visible = full.problem.units, VISIBLE * full.problem.units.weights.mean()
     share = visible / max(loss, visible)
@@ -82,7 +83,7 @@ def climb_to_dense_clusters(
     context = SearchContext(sample, sample)
     initializer, lead = Initializer(context, context.base_point, rng), full_runs.best or lead
     while True:
-        spares = [SpareState(own, lead.objective) for own in moves_from(initializer, lead)]
+        spares = spares_of(initializer, lead)
         if starts := [start for spare in spares for start in spare.to_dense_clusters(every=True)]:
             full_runs.enter(initializer.points(starts), [start.origin for start in starts])
         if not (best := full_runs.best) or lead in full_runs.reached(best):
@@ -138,7 +139,7 @@ class Explorer:
         """The starts that came before the round which found the lead."""
         self.moves: list[SplitMerge] = []
         self.spares: list[SpareState] = []
-        self.rival_spares: dict[Run, list[SpareState]] = {}
+        self.rivals = Rivals(self.initializer)
         self.planned: list[InitialAssignment] = []
         """Moves from the lead that are made in any case, before random ones."""
 
@@ -252,9 +253,10 @@ class Explorer:
         self._prepare_moves()
         is_late = self.moves and len(self.multistart.runs) >= RIVALS_AFTER
         rivals = self.multistart.rivals(self.lead) if self.lead and is_late else []
+        of_rivals = self.rivals.in_turn(rivals)
         if is_late and not self.planned:
             for turn in range(max(size // STARTS_PER_CLUMPS, 1) if rivals else 1):
-                for spare in self._spares_of(rivals) if turn % 2 else self.spares:
+                for spare in next(of_rivals) if turn % 2 else self.spares:
                     self.planned += spare.clumps.starts() if rivals or spare.is_spare() else []
         for spare in self.spares:
             if len(self.planned) + len(spare.moves.states) <= size + 1:  # They fit in this round.
@@ -267,18 +269,10 @@ class Explorer:
                 continue
             which = int(partitions.draw(self.rng, odds))
             if rivals and turn % 2:
-                rival = self._spares_of(rivals)[which].moves
+                rival = next(of_rivals)[which].moves
                 crossed = turn % 6 == 1
                 starts.append(self.moves[which].borrow_from(rival) if crossed else rival.propose())
             else:
                 starts.append(self.moves[which].propose())
         failing = self.multistart.runs and not self.multistart.best
         return [self.initializer.untied(start) for start in starts] if failing else starts
-
-    def _spares_of(self, rivals: list[Run]) -> list[SpareState]:
-        """The moves from one of the rivals, more often than not a high one."""
-        rival = rivals[partitions.draw(self.rng, 1 / np.arange(2.0, len(rivals) + 2))]
-        if rival not in self.rival_spares:
-            moves = moves_from(self.initializer, rival)
-            self.rival_spares[rival] = [SpareState(own, rival.objective) for own in moves]
-        return self.rival_spares[rival]

@@ -29,7 +29,6 @@ LEADING_RUN, SHORT_RUN = 60, 150
 PAUSES = (6, 15, 23, 33, 45, 60, 80, 110, 150, 220, 400, 1000, 2500, NEVER)
 """After so many moves, the runs that collapse or lag hopelessly are dropped."""
 SPARSE_CHECKS = (12, 25, 60, 150, 400)
-MOST_RIVALS = 30
 SHRUNK = 5.0
 """A scale whose logarithm is nearer than this to the pooled one is not worth checking."""
 LEAST_PULL = 0.2
@@ -158,13 +157,13 @@ class MultiStart:
         return unseen / (unseen + max(n_seen, 1))
 
     def rivals(self, lead: Run) -> list[Run]:
-        """A run at each of the other proper optima that are close to the lead's, highest first."""
+        """A run at each of the other optima that are close to the lead's, highest first."""
         bar = lead.objective - CLOSE * self.objective.weight_scale
         close = (run for run in self.runs if bar < run.objective < lead.objective)
-        found = [lead]
+        found, margin = [lead], self._margin(lead)
         for run in sorted(close, key=self.score, reverse=True):
-            is_new = self.score(run) < self.score(found[-1]) - self._margin(lead)
-            if is_new and run.status == Status.CONVERGED and len(found) <= MOST_RIVALS:
+            is_new = self.score(run) < self.score(found[-1]) - margin
+            if is_new and run.status == Status.CONVERGED:
                 found.append(run)
         return found[1:]
 

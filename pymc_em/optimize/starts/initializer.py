@@ -14,6 +14,7 @@ from pymc_em.optimize.labels.components import ComponentSet
 from pymc_em.optimize.labels.labelling import Labelling
 from pymc_em.optimize.objective import START_MARGIN
 from pymc_em.optimize.starts import effects, partitions
+from pymc_em.optimize.starts.candidate_memory import CandidateMemory
 from pymc_em.optimize.starts.features import clustering_features
 from pymc_em.optimize.starts.segments import GOLDEN, SegmentStarts
 
@@ -61,8 +62,7 @@ class Initializer:
         problem, x = self.objective.problem, self.objective.space.constrain(base_point)
         pooled = self.objective.marginal.posterior(x) if sets else Posterior(np.empty(0))
         self.features = {own: clustering_features(problem, own, pooled) for own in sets}
-        self.clumps: dict[ComponentSet, np.ndarray] = {}
-        """The shares (candidate, site) of the best small components that partial EM has found."""
+        self.candidates = {own: CandidateMemory(self.features[own].weights) for own in sets}
         self.segments = {
             own: SegmentStarts(problem, own, self.features[own], pooled)
             for own in sets

@@ -19,17 +19,22 @@ from pymc_em.optimize.thresholds import NARROW
 WIDEST = 0.6
 """For a candidate to begin with, as a share of the spread within components."""
 NARROWEST = 0.03 * NARROW
+MARGINAL = (0.6, 1.2)
+"""As shares of a narrow width. A candidate between these is held at the second, since it may well
+end there once the others move, and then it need not beat chance."""
 STAGES = (1, 2, 2)
 """So many steps of EM. After each the better quarter goes on, and at last only distinct ones."""
 N_KEPT = 30
 """At least so many narrow and wide ones go on, and end beside those of earlier searches."""
+N_REDRAWN = 3
+"""More candidates are drawn through the sites of so many of the best of each kind."""
 LAST_STEPS = (4, 10)
 """They are proposed after each. One that goes on narrowing here may stop once the others move.
 A mean and a spread need only the first."""
 REFIT_STEPS = 6
 ALIKE, CONVERGING = 0.96, 0.8
 """Two components' shares of the sites with such a cosine are taken to be the same, or to end so."""
-CANDIDATES_PER_COMPONENT, CANDIDATES_PER_SITE = 40, 3
+CANDIDATES_PER_COMPONENT, CANDIDATES_PER_SITE = 100, 3
 """For a mean and a spread, and at most."""
 MOST_ENTRIES = 2**22
 """Candidates times sites."""
@@ -49,7 +54,7 @@ class _Normals(NamedTuple):
     weights: np.ndarray
     coefficients: np.ndarray
     variances: np.ndarray
-    """Along each of its axes, as a share of that within components."""
+    """As a share of those within components; with correlations, that of the narrowest axis."""
     have_spread: np.ndarray
     """False on tied sites, where the variances are only their floor."""
     are_narrow: np.ndarray
@@ -84,6 +89,7 @@ class PartialEM:
         self.products = self._multiplied()
         self.rounding = 1e-15 * np.abs(self.products).max()
         """That of a variance. A remote component makes it large."""
+        self.floor = max(NARROWEST**2, 300 * self.rounding)
         for _ in range(REFIT_STEPS):  # The others first close the gap.
             table = self._normals(self.products @ self.parents.T).coefficients.T @ self.products
             rest, self.parents = normalise(table, 0), table * self.weights
@@ -120,39 +126,50 @@ class PartialEM:
         moments[a, b] = moments[b, a] = sums / (sums[0] + 1e-300)
         maps[np.diag_indices(size)] = 1
         for at in range(p):
-            later = slice(at + 1, None)
-            slopes = moments[at, later] / (np.abs(moments[at, at]) + (1e-9 if at else 1e-300))
-            moments[later, later] -= moments[later, at, None] * slopes
-            maps[: at + 1, later] -= maps[: at + 1, at, None] * slopes
+            _eliminate(moments, maps, at, np.abs(moments[at, at]) + (1e-9 if at else 1e-300))
         return maps[:, p:], moments[p:, p:]
 
-    def _normals(self, sums: np.ndarray, added: np.ndarray | float = 0) -> _Normals:
+    def _normals(self, sums: np.ndarray, added: np.ndarray | None = None) -> _Normals:
         """The M-step, with each component's weight in its density and `added` to its variances."""
         maps, covariances = self._regressions(sums)
-        variances = covariances.diagonal()
-        if self.correlated:
-            variances, axes = np.linalg.eigh(covariances.T)
-            maps = (axes.mT @ maps.T).T
-        have_spread, (a, b) = variances.min(1) > self.rounding, self.pairs
-        variances = np.maximum(variances.T + added, max(NARROWEST**2, 300 * self.rounding))
+        own = self._narrowest(maps, covariances)
+        are_narrow = own.min(0) < (MARGINAL[0] * self.narrow) ** 2
+        if added is None:
+            least = (MARGINAL[1] * self.narrow) ** 2
+            added = np.maximum(least - own, 0) * ~are_narrow
+        maps, variances = self._whitened(maps, covariances, added)
+        a, b = self.pairs
         coefficients = ((maps / variances)[a] * maps[b]).sum(1) / -(1.0 + (a == b))[:, None]
         weights = np.minimum(sums[0] / self.total, 1 - 1e-9)
         coefficients[0] += np.log(weights / np.sqrt(variances.prod(0)) + 1e-300)
-        return _Normals(
-            weights, coefficients, variances, have_spread, variances.min(0) < self.narrow**2
-        )
+        floored = np.maximum(own, self.floor)
+        return _Normals(weights, coefficients, floored, own.min(0) > self.rounding, are_narrow)
+
+    def _whitened(
+        self, maps: np.ndarray, covariances: np.ndarray, added: np.ndarray | float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The maps to residuals that are independent, and their variances."""
+        maps, covariances = maps.copy(), covariances.copy()
+        covariances[np.diag_indices(len(covariances))] += added
+        for at in range(len(covariances) - 1) if self.correlated else ():
+            _eliminate(covariances, maps, at, np.maximum(covariances[at, at], self.floor))
+        return maps, np.maximum(covariances.diagonal().T, self.floor)
+
+    def _narrowest(self, maps: np.ndarray, covariances: np.ndarray) -> np.ndarray:
+        """`_Normals.variances`. The norm of a precision is about its largest eigenvalue."""
+        if not self.correlated:
+            return covariances.diagonal().T
+        maps, variances = self._whitened(maps[self.n_slopes :], covariances, 0)
+        precisions = np.einsum("ikc,jkc->ijc", maps / variances, maps)
+        return np.einsum("ijc,ijc->c", precisions, precisions)[None] ** -0.5
 
     def _sums(self, shares: np.ndarray) -> np.ndarray:
         return self.products @ (shares * self.weights).T
 
-    def _through_sites(self, rng: np.random.Generator, count: int) -> _Normals:
-        """Candidates that each pass through a few sites: of one component, any, or outlying."""
-        misfit, size = self.with_rest[-1].max() - self.with_rest[-1], len(self.values) - 1
-        sources = [*self.parents, self.weights, self.weights * misfit**2]
-        each = count // len(sources) + 1
-        drawn = [draw(rng, own, each * size) for own in sources]
-        drawn.append(draw(rng, self.weights * self.freed, min(each, N_KEPT) * size))
-        sites = np.concatenate(drawn).reshape(-1, size)
+    def _through_sites(self, rng: np.random.Generator, sources: list, count: int) -> _Normals:
+        """Candidates that each pass through a few sites, drawn with the odds of one source."""
+        size, each = len(self.values) - 1, count // len(sources) + 1
+        sites = np.concatenate([draw(rng, own, each * size) for own in sources]).reshape(-1, size)
         used = np.arange(size) < rng.integers(self.n_slopes, size + 1, (len(sites), 1))
         sums = np.vecmat(used / used.sum(1, keepdims=True), self.products.T[sites]).T
         mass = (2 * self.n_parameters + 2) * self.total / len(self.weights)
@@ -170,9 +187,9 @@ class PartialEM:
         gains, sums = self.e_step(self._log_odds(normals), with_gains)
         return gains + self.total * np.log1p(-normals.weights), sums[:-1]
 
-    def search(self, rng: np.random.Generator, known: np.ndarray) -> Candidates:
-        """The best among new candidates, and those with `known` shares."""
-        sums = self._step(self._through_sites(rng, self._n_candidates), False)[1]
+    def _best(self, normals: _Normals) -> tuple[np.ndarray, np.ndarray]:
+        """The sums of the best distinct ones after some steps, and the shares of the very best."""
+        sums = self._step(normals, False)[1]
         for n_steps in STAGES[:-1]:
             _, normals, sums = self._climbed(sums, n_steps)
             counts = len(normals.weights) // 4, len(normals.weights) // 16
@@ -181,7 +198,18 @@ class PartialEM:
         _, normals, sums = self._climbed(sums, STAGES[-1])
         shares = self._shares(normals)
         kept = [own[distinct(shares[own], alike=CONVERGING)[:N_KEPT]] for own in normals.kinds()]
-        sums, found = np.hstack([sums[:, np.concatenate(kept)], self._sums(known)]), []
+        top = np.concatenate([own[:N_REDRAWN] for own in kept])
+        return sums[:, np.concatenate(kept)], shares[top]
+
+    def search(self, rng: np.random.Generator, known: np.ndarray) -> Candidates:
+        """The best among new candidates, and those with `known` shares."""
+        misfit, count = self.with_rest[-1].max() - self.with_rest[-1], self._n_candidates
+        sources = [*self.parents, *self.weights * [np.ones(len(misfit)), misfit**2, self.freed]]
+        sums, best = self._best(self._through_sites(rng, sources, count))
+        if self.n_parameters > 2:  # Then the same sites hold many optima.
+            sources = list(self.weights * np.vstack([best, self.freed, known[:N_REDRAWN]]) ** 2)
+            sums = np.hstack([sums, self._best(self._through_sites(rng, sources, count // 2))[0]])
+        sums, found = np.hstack([sums, self._sums(known)]), []
         for n_steps in LAST_STEPS[: self.n_parameters - 1]:
             gains, normals, sums = self._climbed(sums, n_steps)
             is_real = (gains > self._chance(normals)) & self._have_rows(normals)
@@ -208,15 +236,18 @@ class PartialEM:
     def _chance(self, normals: _Normals) -> np.ndarray:
         """A little less than what each must gain to be proper, if it is narrow."""
         shrinkage = -np.log(normals.variances.clip(max=1)) / 2
-        n_needed = len(shrinkage) if self.correlated else self.n_slopes
-        log_tries = n_needed * (shrinkage.max(0) if self.correlated else shrinkage.sum(0))
-        log_tries += (n_needed - 1) * np.log(len(self.parents))
+        log_tries = self._n_needed * shrinkage.sum(0)
+        log_tries += (self._n_needed - 1) * np.log(len(self.parents))
         return chance_gain(log_tries, self.n_parameters) * self.total / len(self.weights)
 
     def _have_rows(self, normals: _Normals) -> np.ndarray:
         """Whether each has more than it takes to determine its parameters, and not all tied."""
-        n_needed = 1 + (len(normals.variances) if self.correlated else self.n_slopes)
-        return normals.have_spread & (normals.weights * len(self.weights) > n_needed + 0.5)
+        return normals.have_spread & (normals.weights * len(self.weights) > self._n_needed + 1.5)
+
+    @property
+    def _n_needed(self) -> int:
+        """The sites that determine a plane."""
+        return len(self.values) - self.n_slopes if self.correlated else self.n_slopes
 
     def _shares(self, normals: _Normals) -> np.ndarray:
         odds = np.exp((self._log_odds(normals).T @ self.with_rest).clip(-SURE, SURE))
@@ -228,9 +259,17 @@ class PartialEM:
         return self._step(self._normals(self._sums(self.freed[None])), True)[0][0]
 
 
+def _eliminate(moments: np.ndarray, maps: np.ndarray, at: int, pivot: np.ndarray) -> None:
+    """Regress the later values on this one, in place."""
+    later = slice(at + 1, None)
+    slopes = moments[at, later] / pivot
+    moments[later, later] -= moments[later, at, None] * slopes
+    maps[:, later] -= maps[:, at, None] * slopes
+
+
 def distinct(shares: np.ndarray, *others: np.ndarray, alike: float = ALIKE) -> np.ndarray:
     """The rows of `shares` that are like none before them, and no row of the `others`."""
     both = np.concatenate([*others, shares])
-    both /= np.linalg.norm(both, axis=1, keepdims=True) + 1e-300
+    both /= np.sqrt(np.vecdot(both, both))[:, None] + 1e-300
     first = len(both) - len(shares)
     return np.flatnonzero(~np.tril(both[first:] @ both.T > alike, first - 1).any(1))
