@@ -26,6 +26,7 @@ from pymc_em.optimize.thresholds import (
     CLOSE,
     FIRST_ROUND,
     FRUITLESS_STARTS,
+    MANY_OPTIMA,
     MOST_MOVES_BY_WIDTH,
     MOST_STARTS,
     RIVALS_AFTER,
@@ -200,6 +201,7 @@ class Explorer:
         if self.lead and self.is_rugged and not multistart.ranked_by_bic:
             for_moves = sum(_starts_for_moves(own, self.n_rows) for own in self.component_sets)
             for_moves *= multistart.chance_of_better(CLOSE)
+            for_moves *= max(multistart.n_seen_once(self.lead, CLOSE) / MANY_OPTIMA, 1)
             needed = max(needed, for_moves if self._n_fruitless < ENOUGH * for_moves else 0)
         is_costly = self.first_size == 2 or not self.objective.marginal.traits.has_quick_q
         if is_costly and self.objective.problem.effects and not self.is_rugged:
@@ -253,7 +255,7 @@ class Explorer:
         self._prepare_moves()
         is_late = self.moves and len(self.multistart.runs) >= RIVALS_AFTER
         rivals = self.multistart.rivals(self.lead) if self.lead and is_late else []
-        of_rivals = self.rivals.in_turn(rivals)
+        of_rivals = self.rivals.in_turn(rivals, self.lead.objective if self.lead else np.inf)
         if is_late and not self.planned:
             for turn in range(max(size // STARTS_PER_CLUMPS, 1) if rivals else 1):
                 for spare in next(of_rivals) if turn % 2 else self.spares:

@@ -144,28 +144,31 @@ class MultiStart:
         """
         if not (best := self.best):
             return 1.0
+        unseen = self.n_seen_once(best, within)
+        n_seen = sum(run.origin not in LOCAL_MOVES for run in self.reached(best))
+        return unseen / (unseen + max(n_seen, 1))
+
+    def n_seen_once(self, best: Run, within: float) -> float:
+        """Of the optima, each weighted as in `chance_of_better`."""
         scores = np.sort([self.score(run) for run in self.runs if run.points])
         apart = np.diff(scores, prepend=-np.inf, append=np.inf) > self._margin(best)
         gaps = (self.score(best) - scores[apart[1:] & apart[:-1]]) / self.objective.weight_scale
         if within < np.inf:
-            unseen = np.exp(-gaps[gaps >= 0] / within).sum()
-        else:
-            n_probabilities = self.objective.space.probabilities.sum()
-            labelled = bool(self.context.component_sets)
-            unseen = len(gaps) + labelled * UNSEEN_PER_PROBABILITY * n_probabilities
-        n_seen = sum(run.origin not in LOCAL_MOVES for run in self.reached(best))
-        return unseen / (unseen + max(n_seen, 1))
+            return np.exp(-gaps[gaps >= 0] / within).sum()
+        n_probabilities = self.objective.space.probabilities.sum()
+        labelled = bool(self.context.component_sets)
+        return len(gaps) + labelled * UNSEEN_PER_PROBABILITY * n_probabilities
 
     def rivals(self, lead: Run) -> list[Run]:
-        """A run at each of the other optima that are close to the lead's, highest first."""
-        bar = lead.objective - CLOSE * self.objective.weight_scale
-        close = (run for run in self.runs if bar < run.objective < lead.objective)
-        found, margin = [lead], self._margin(lead)
+        """A run at each other optimum that is close below the lead's, or spurious and above it."""
+        bar, margin = lead.objective - CLOSE * self.objective.weight_scale, self._margin(lead)
+        close = (run for run in self.runs if run.status == Status.CONVERGED and run.objective > bar)
+        found, last, top = [], np.inf, self.score(lead)
         for run in sorted(close, key=self.score, reverse=True):
-            is_new = self.score(run) < self.score(found[-1]) - margin
-            if is_new and run.status == Status.CONVERGED:
-                found.append(run)
-        return found[1:]
+            if (score := self.score(run)) < last - margin and abs(score - top) > margin:
+                last = score
+                found += [run] * (score < top or self.diagnosis(run).wastes_a_component)
+        return found
 
     def certify(self, every: bool = False) -> None:
         """Certify the best run, and while that gains, those behind it, or `every` other."""

@@ -33,12 +33,15 @@ STARTS_PER_MOVE, MOST_MOVES_BY_WIDTH = 0.32, 12
 among the close ones, the logarithm of the number of rows, and a component's parameters, counted as
 two to four. There is a move for each pair of components, or else for each parameter of one, up to
 the second number."""
+MANY_OPTIMA = 30
+"""Where more close optima than this were seen only once, those starts grow in proportion. Several
+components are then spare, and their places combine."""
 RIVALS_AFTER = 30
 """After so many starts, moves also use the close optima. Most searches have ended by then."""
 UNSEEN_PER_PROBABILITY = 0.125
 """Added to the count of optima that were seen once. Each probability may end on a bound or off it,
 so latent classes have close optima even where the first starts agree."""
-MOST_STARTS = 1000
+MOST_STARTS = 3000
 """Bounds the time on a model whose best keeps improving."""
 BUDGET = 3e9
 """In starts times components (at least ten) times parameters times rows. A model so wide has optima

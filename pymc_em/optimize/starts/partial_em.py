@@ -19,9 +19,10 @@ from pymc_em.optimize.thresholds import NARROW
 WIDEST = 0.6
 """For a candidate to begin with, as a share of the spread within components."""
 NARROWEST = 0.03 * NARROW
-MARGINAL = (0.6, 1.2)
-"""As shares of a narrow width. A candidate between these is held at the second, since it may well
-end there once the others move, and then it need not beat chance."""
+THIN, MARGINAL, WIDE = range(3)
+BOUNDS, LEAST_HELD = np.array([0.6, 1.0]), 1.2
+"""Between those kinds, as shares of a narrow width. A marginal candidate is held at the last number,
+since it may well end there once the others move, and then it need not beat chance."""
 STAGES = (1, 2, 2)
 """So many steps of EM. After each the better quarter goes on, and at last only distinct ones."""
 N_KEPT = 30
@@ -41,7 +42,7 @@ MOST_ENTRIES = 2**22
 
 
 class Candidates(NamedTuple):
-    """The greatest gain comes first."""
+    """The greatest gain comes first, but marginal ones take only one place in three."""
 
     gains: np.ndarray
     shares: np.ndarray
@@ -57,11 +58,11 @@ class _Normals(NamedTuple):
     """As a share of those within components; with correlations, that of the narrowest axis."""
     have_spread: np.ndarray
     """False on tied sites, where the variances are only their floor."""
-    are_narrow: np.ndarray
+    kind: np.ndarray
 
-    def kinds(self) -> tuple[np.ndarray, np.ndarray]:
-        """The wide ones, and the narrow ones, which are mostly spurious and must not oust them."""
-        return np.flatnonzero(~self.are_narrow), np.flatnonzero(self.are_narrow)
+    def kinds(self) -> list[np.ndarray]:
+        """Those of each kind. The narrower ones are mostly spurious, and must oust no others."""
+        return [np.flatnonzero(self.kind == kind) for kind in (THIN, MARGINAL, WIDE)]
 
     def take(self, numbers: np.ndarray) -> "_Normals":
         return _Normals(*(part[..., numbers] for part in self))
@@ -133,17 +134,16 @@ class PartialEM:
         """The M-step, with each component's weight in its density and `added` to its variances."""
         maps, covariances = self._regressions(sums)
         own = self._narrowest(maps, covariances)
-        are_narrow = own.min(0) < (MARGINAL[0] * self.narrow) ** 2
+        kind = np.searchsorted((BOUNDS * self.narrow) ** 2, own.min(0))
         if added is None:
-            least = (MARGINAL[1] * self.narrow) ** 2
-            added = np.maximum(least - own, 0) * ~are_narrow
+            added = np.maximum((LEAST_HELD * self.narrow) ** 2 - own, 0) * (kind == MARGINAL)
         maps, variances = self._whitened(maps, covariances, added)
         a, b = self.pairs
         coefficients = ((maps / variances)[a] * maps[b]).sum(1) / -(1.0 + (a == b))[:, None]
         weights = np.minimum(sums[0] / self.total, 1 - 1e-9)
         coefficients[0] += np.log(weights / np.sqrt(variances.prod(0)) + 1e-300)
         floored = np.maximum(own, self.floor)
-        return _Normals(weights, coefficients, floored, own.min(0) > self.rounding, are_narrow)
+        return _Normals(weights, coefficients, floored, own.min(0) > self.rounding, kind)
 
     def _whitened(
         self, maps: np.ndarray, covariances: np.ndarray, added: np.ndarray | float
@@ -192,7 +192,7 @@ class PartialEM:
         sums = self._step(normals, False)[1]
         for n_steps in STAGES[:-1]:
             _, normals, sums = self._climbed(sums, n_steps)
-            counts = len(normals.weights) // 4, len(normals.weights) // 16
+            counts = (len(normals.weights) // share for share in (16, 16, 4))
             kept = [own[: max(count, N_KEPT)] for own, count in zip(normals.kinds(), counts)]
             sums = sums[:, np.concatenate(kept)]
         _, normals, sums = self._climbed(sums, STAGES[-1])
@@ -213,10 +213,16 @@ class PartialEM:
         for n_steps in LAST_STEPS[: self.n_parameters - 1]:
             gains, normals, sums = self._climbed(sums, n_steps)
             is_real = (gains > self._chance(normals)) & self._have_rows(normals)
-            proper = np.flatnonzero(is_real | ~normals.are_narrow)
-            found.append((gains[proper], self._shares(normals.take(proper))))
-        gains, shares = map(np.concatenate, zip(*found))
-        return Candidates(gains[order := np.argsort(-gains)], shares[order])
+            kept = np.flatnonzero(is_real | (normals.kind != THIN))
+            is_doubtful = ~is_real & (normals.kind == MARGINAL)
+            found.append((gains[kept], self._shares(normals.take(kept)), is_doubtful[kept]))
+        gains, shares, are_doubtful = map(np.concatenate, zip(*found))
+        order, turns = np.argsort(-gains), np.full(len(gains), np.inf)
+        for own, pace in (order[~are_doubtful[order]], 1), (order[are_doubtful[order]], 2):
+            own = own[distinct(shares[own])]
+            turns[own] = pace * (np.arange(len(own)) + 0.6)
+        order = np.argsort(turns)[: np.isfinite(turns).sum()]
+        return Candidates(gains[order], shares[order])
 
     @property
     def _n_candidates(self) -> int:
@@ -230,7 +236,7 @@ class PartialEM:
         """The gains, the candidates and their sums after so many steps, best first by kind."""
         for left in reversed(range(n_steps)):
             gains, sums = self._step(normals := self._normals(sums), not left)
-        order = np.argsort(self._chance(normals) * normals.are_narrow - gains)
+        order = np.argsort(self._chance(normals) * (normals.kind == THIN) - gains)
         return gains[order], normals.take(order), sums[:, order]
 
     def _chance(self, normals: _Normals) -> np.ndarray:

@@ -35,13 +35,17 @@ class Rivals:
         self._used: list[float] = []
         """The objective that each move began at, since many runs end at one optimum."""
 
-    def in_turn(self, runs: Sequence[Run]) -> Iterator[list[SpareState]]:
-        """The moves from one of these after another, without end."""
+    def in_turn(self, runs: Sequence[Run], lead: float) -> Iterator[list[SpareState]]:
+        """The moves from one of these after another, without end.
+
+        Those above the objective `lead` are spurious, and count as a nat below it.
+        """
         scores = np.array([run.objective for run in runs]) / self.nat
+        merits = np.where(scores > lead / self.nat, lead / self.nat - 1, scores)
         n_used = (np.abs(scores[:, None] - self._used) < SAME_OPTIMUM).sum(1)
         while True:
             jitter = JITTER * self.rng.gumbel(size=len(runs))
-            number = (scores + jitter - DISCOUNT * np.log1p(n_used / FEW_MOVES)).argmax()
+            number = (merits + jitter - DISCOUNT * np.log1p(n_used / FEW_MOVES)).argmax()
             n_used[number] += 1
             self._used.append(scores[number])
             yield self._spares_of(runs[number])

@@ -10,16 +10,17 @@ from pymc_em.optimize.starts.clumps import CLUMP, Clumps
 from pymc_em.optimize.starts.dense_clusters import dense_clusters, may_have_dense_clusters
 from pymc_em.optimize.starts.features import group_means
 from pymc_em.optimize.starts.initializer import InitialAssignment
-from pymc_em.optimize.starts.split_merge import REDRAW, SPLIT, SplitMerge
+from pymc_em.optimize.starts.split_merge import REDRAW, RESIZE, SPLIT, SplitMerge
 from pymc_em.optimize.thresholds import SPARE
 
 LONE_SITE = "lone site"
-LOCAL_MOVES = (REDRAW, LONE_SITE, CLUMP)
+LOCAL_MOVES = (REDRAW, RESIZE, LONE_SITE, CLUMP)
 """These change the best fit so little that their return to it says nothing of other optima."""
 MOST_LONE_SITES, MOST_GROUPS = 8, 50
 SPELLS, SPELLS_OF_A_LENGTH = (4, 8, 16), 3
 FEW_SITES, FEW_PER_PARAMETER = 30, 8
 """A state with fewer sites than either has several optima of its own."""
+N_RESIZES = 3
 
 type Starts = list[InitialAssignment]
 
@@ -64,6 +65,8 @@ class SpareState:
             starts += self.clumps.starts(10, self.state)
         elif (moves.mass < few).any():
             starts += self.clumps.starts()
+        if moves.may_resize:
+            starts += map(moves.resized, np.flatnonzero(moves.mass < few).tolist() * N_RESIZES)
         starts += self._to_lone_sites()
         if (steps := self._steps()) is not None:
             starts += self._to_alternate_steps(steps[:, None]) + self._to_visits()

@@ -13,9 +13,9 @@ from pymc_em.optimize.starts.features import neg_logp
 from pymc_em.optimize.starts.initializer import InitialAssignment, Initializer
 from pymc_em.optimize.thresholds import CLOSE, SAME_OPTIMUM
 
-SPLIT, SWAP, REDRAW = "split and merge", "swap", "redraw"
+SPLIT, SWAP, REDRAW, RESIZE = "split and merge", "swap", "redraw", "resize"
 MOST_SWAPPED = 8
-KINDS = (SPLIT, "re-seed", SPLIT, "slab", SWAP, "re-seed", REDRAW)
+KINDS = (SPLIT, "re-seed", SPLIT, "slab", SWAP, RESIZE, REDRAW)
 RENEWED = 0.9
 """The change in a state's sites, as a share of them, that makes it a new state."""
 FEW_SITES = 10
@@ -124,6 +124,8 @@ class SplitMerge:
         states_differ = not self.initializer.labelling.interchangeable(self.component_set)
         if kind == SWAP and states_differ:
             r = self.swapped(*self.rng.choice(len(self.states), 2, replace=False))
+        elif kind in (RESIZE, REDRAW) and self.may_resize:
+            return self.resized(int(partitions.draw(self.rng, 1 / (self.mass + 1))))
         elif kind == REDRAW or (kind == SWAP and self.has_few_sites):
             kind, r = REDRAW, self._redrawn()
         elif (kind == SWAP or (kind == "slab" and not features.has_covariates)) and self._has_shape:
@@ -135,7 +137,7 @@ class SplitMerge:
                     self.rng, features.with_covariates, features.weights, len(self.states)
                 )
                 r[inside] = self.states[freed]
-            elif kind in ("slab", "re-seed"):
+            elif kind in ("slab", "re-seed", RESIZE):
                 kind, r[self._neighbourhood()] = "re-seed", self.states[freed]
             else:
                 kind = SPLIT
@@ -146,6 +148,27 @@ class SplitMerge:
         return self.start(kind, np.where(used, self.initializer.softened(r), 0))
 
     @property
+    def may_resize(self) -> bool:
+        """Whether a state has a spread of its own, and so optima that differ by a few sites."""
+        own = self.component_set
+        return self.initializer.has_own_scale(own) and not (own.sparse or self.has_few_sites)
+
+    def resized(self, state: int) -> InitialAssignment:
+        """Give a state from half to twice as many sites, mostly those that suit it best."""
+        own, others = self.r[:, state] + 1e-300, np.delete(self.r, state, 1).sum(1) + 1e-300
+        noise = self.rng.uniform(0, 2) * self.rng.logistic(size=len(own))
+        order, share = np.argsort(np.log(others / own) + noise), np.full(len(own), 1e-6)
+        mass = self.mass[state] * 2 ** self.rng.uniform(-1, 1)
+        count = self.features.weights[order].cumsum().searchsorted(mass)
+        share[order[: max(count, self._least_sites)]] = 1
+        return self.given(share, state, RESIZE)
+
+    @property
+    def _least_sites(self) -> int:
+        """Those that give a state a spread."""
+        return self.features.with_covariates.shape[1] + 2
+
+    @property
     def _has_shape(self) -> bool:
         """Whether a state has a spread of its own, and may be thin in one of several directions."""
         own, n_features = self.component_set, self.features.with_covariates.shape[1]
@@ -153,7 +176,7 @@ class SplitMerge:
 
     def _to_subsample(self) -> InitialAssignment:
         """Give a state a few random sites of another, which are seldom neighbours."""
-        freed, least = self._to_free(), self.features.with_covariates.shape[1] + 2
+        freed, least = self._to_free(), self._least_sites
         rest = self.without(freed)
         mass = self.features.weights @ rest
         parent = partitions.draw(self.rng, np.where(mass > least, mass, np.inf) ** -0.5)
