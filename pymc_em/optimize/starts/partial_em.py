@@ -21,8 +21,8 @@ WIDEST = 0.6
 NARROWEST = 0.03 * NARROW
 THIN, MARGINAL, WIDE = range(3)
 BOUNDS, LEAST_HELD = np.array([0.6, 1.0]), 1.2
-"""Between those kinds, as shares of a narrow width. A marginal candidate is held at the last number,
-since it may well end there once the others move, and then it need not beat chance."""
+"""Between those kinds, as shares of a narrow width. A marginal candidate is held at the last
+number, since it may well end there once the others move, and then it need not beat chance."""
 STAGES = (1, 2, 2)
 """So many steps of EM. After each the better quarter goes on, and at last only distinct ones."""
 N_KEPT = 30

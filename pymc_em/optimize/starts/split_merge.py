@@ -181,7 +181,7 @@ class SplitMerge:
         mass = self.features.weights @ rest
         parent = partitions.draw(self.rng, np.where(mass > least, mass, np.inf) ** -0.5)
         odds, share = rest[:, parent] * self.features.weights, np.full(len(rest), 1e-6)
-        share[partitions.draw(self.rng, odds, self.rng.integers(least, 2 * least + 1))] = 1
+        share[partitions.draw(self.rng, odds, int(self.rng.integers(least, 2 * least + 1)))] = 1
         return self.given(share, freed, "subsample")
 
     def close_swaps(self, logp: float) -> list[InitialAssignment]:
