@@ -241,6 +241,16 @@ def test_a_short_period_in_a_long_series():
     assert_beats_the_truth(model, {"P": 4.23, "a": 55, "b": 0})
 
 
+@pytest.mark.parametrize("seed", [1, 3])
+def test_the_slope_of_a_phase_that_wraps(seed):
+    rng = np.random.default_rng(1)
+    x = rng.uniform(0, 10, 150)
+    with pm.Model() as model:
+        mean = pm.Uniform("b", 0, 12) * x - 2 * np.pi * pm.DiscreteUniform("k", -1, 20, shape=150)
+        pm.Normal("y", mean, pm.HalfNormal("s"), observed=rng.normal(7.3 * x, 0.2) % (2 * np.pi))
+    assert_beats_the_truth(model, {"b": 7.3, "s": 0.2}, random_seed=seed)
+
+
 def test_the_period_of_a_sawtooth():
     rng = np.random.default_rng(1)
     t = np.sort(rng.uniform(0, 100, 150))

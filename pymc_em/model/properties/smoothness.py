@@ -34,6 +34,7 @@ KEEP_SIGNS = (
     *(DimShuffle, Alloc, Join, MakeVector, Reshape, SpecifyShape, CheckAndRaise, *READS),
 )
 """Their results cross zero only where an input does."""
+FEW_TURNS = 3
 GUARD = 1e-5
 """A limit this near to zero, or to a probability of one, is there against rounding."""
 
@@ -70,7 +71,23 @@ def find_smoothness(terms: Sequence[Term]) -> Smoothness:
                 hinges |= _set_against_data(graph, sides)
             elif argument := operands(variable, GammaLn):
                 shapes |= _parameters(graph, argument)
+            elif summands := operands(variable, (ps.Add, ps.Sub)):
+                periodic |= _wrapped(graph, summands)
     return Smoothness(*map(frozenset, (jumps, periodic, hinges, shapes)))
+
+
+def _wrapped(graph: TermGraph, summands: Sequence[Variable]) -> set[str]:
+    """The slopes beside whole turns, as in ``slope * x - 2 * pi * k`` for a label `k`."""
+
+    def counts_turns(v: Variable) -> bool:
+        if v.ndim < 2 or v.type.shape[-1] != 1 or (v.type.shape[-2] or 0) <= FEW_TURNS:
+            return False
+        return set(ancestors([v])).isdisjoint(graph.inputs)
+
+    if not any(map(counts_turns, summands)):
+        return set()
+    products = filter(None, (operands(v, (ps.Mul, ps.TrueDiv)) for v in ancestors(summands)))
+    return _parameters(graph, [v for own in products if _reads_data(graph, own) for v in own])
 
 
 def compared_data(terms: Sequence[Term], names: Iterable[str]) -> list[np.ndarray]:

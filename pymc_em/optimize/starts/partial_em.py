@@ -196,10 +196,13 @@ class PartialEM:
             kept = [own[: max(count, N_KEPT)] for own, count in zip(normals.kinds(), counts)]
             sums = sums[:, np.concatenate(kept)]
         _, normals, sums = self._climbed(sums, STAGES[-1])
-        shares = self._shares(normals)
-        kept = [own[distinct(shares[own], alike=CONVERGING)[:N_KEPT]] for own in normals.kinds()]
-        top = np.concatenate([own[:N_REDRAWN] for own in kept])
-        return sums[:, np.concatenate(kept)], shares[top]
+        kept, best = [], []
+        for own in normals.kinds():
+            shares = self._shares(normals.take(own[: 5 * N_KEPT]))
+            at = distinct(shares, alike=CONVERGING)
+            kept.append(own[at[:N_KEPT]])
+            best.append(shares[at[:N_REDRAWN]])
+        return sums[:, np.concatenate(kept)], np.concatenate(best)
 
     def search(self, rng: np.random.Generator, known: np.ndarray) -> Candidates:
         """The best among new candidates, and those with `known` shares."""
