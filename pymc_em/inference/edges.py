@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import scipy  # It loads `optimize`, which is slow to import, on first use.
 
-from pymc_em.inference.curvature import BOUNDARY, WEAK, ObservedInformation
+from pymc_em.inference.curvature import BOUNDARY, LEVEL, SHORT_OF_MAXIMUM, WEAK, ObservedInformation
 from pymc_em.optimize.information import measure_information
 from pymc_em.optimize.local import STEP, LocalObjective
 from pymc_em.optimize.objective import Objective
 from pymc_em.optimize.solvers import boundary
+from pymc_em.optimize.solvers.barrier import WEIGHTS, Barrier
 
 ON_EDGE = 1e-3
 """In standard errors."""
@@ -45,6 +46,32 @@ class Edges:
     def reached(self, z: np.ndarray) -> np.ndarray:
         """Whether the point is on each."""
         return self.margins(z) < ON_EDGE * np.linalg.norm(self.normals(z), axis=1)
+
+
+def at_likelihood_edge(objective: Objective, x: np.ndarray) -> EdgeInformation | None:
+    """If the likelihood's own checks hold the point back: the curvature under a light barrier.
+
+    Along the edge that is the Lagrangian's. Across it, nearly all is the barrier's own.
+    """
+    space, weight = objective.space, WEIGHTS[-2]
+    barrier = Barrier.at(objective, u := space.unconstrain(x))
+    if not (barrier and (run := barrier.climb(WEIGHTS[:-1]))) or run.axes is None:
+        return None
+    here, there = objective.logps(np.stack([u, run.u])) / objective.weight_scale
+    if there > here + SHORT_OF_MAXIMUM:
+        return None
+    logs = np.log(barrier.all_margins(run.u + STEP * weight**0.5 * np.vstack([0 * u, run.axes])))
+    slopes = (logs[1:] - logs[0]) / STEP
+    shares, turns = np.linalg.eigh(slopes @ slopes.T)
+    axes = turns.T @ run.axes / objective.weight_scale**0.5
+    root, across = axes[shares < 0.5], axes[shares >= 0.5] / weight**0.5
+    stuck = np.linalg.norm(root, axis=0) < ON_EDGE * np.linalg.norm(across, axis=0)
+    root[:, stuck], local = 0, LocalObjective(barrier.weighted(weight), run.u)
+    is_level = local.falls(root / 10)[1] < LEVEL / 100
+    held, spreads = np.where(stuck, BOUNDARY, "").astype(object), np.linalg.norm(root, axis=0)
+    inward = space.unconstrain(objective.model_graph.typical) - u
+    rest = root[is_level], False, held, spreads, 0.0, inward
+    return EdgeInformation(space, u, root[~is_level], *rest, across=across)
 
 
 def along_edge(objective: Objective, found: ObservedInformation) -> ObservedInformation:

@@ -13,7 +13,7 @@ from pymc_em.analysis import Analysis
 from pymc_em.em import EM, estimator_of
 from pymc_em.estimator import Estimator
 from pymc_em.inference.curvature import ObservedInformation, observed_information
-from pymc_em.inference.edges import along_edge
+from pymc_em.inference.edges import along_edge, at_likelihood_edge
 from pymc_em.optimize.degeneracy.diagnosis import diagnose
 from pymc_em.optimize.degeneracy.infinite import find_infinite
 from pymc_em.optimize.objective import Objective
@@ -81,6 +81,8 @@ class Fitted:
                 "`pymc_em.fit(initvals=idata)`."
             )
         objective: Objective = self.analysis.objective
+        if on_edge := at_likelihood_edge(objective, self.x):
+            return on_edge
         ordered = self.analysis.model_graph.ordered_space
         found = observed_information(objective, self.x, self.emptied)
         if ordered is not None and (found.saddle or found.gain > ORDER_BINDS):

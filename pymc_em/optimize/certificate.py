@@ -24,6 +24,7 @@ from pymc_em.optimize.local import LONGEST_LOG_STEP, LocalObjective
 from pymc_em.optimize.plateaus import Scan, scan_plateaus
 from pymc_em.optimize.signed_factors import through_zero
 from pymc_em.optimize.solvers import boundary, support
+from pymc_em.optimize.solvers.barrier import Barrier
 from pymc_em.optimize.solvers.em import ESCAPE_LEVELS, climb_from
 from pymc_em.optimize.solvers.quasi_newton import quasi_newton
 from pymc_em.optimize.solvers.run import Run, Status, run_at
@@ -49,9 +50,12 @@ def certify(
         return
     if objective.prior.support.factors and support.is_blocked(objective, run.u[None])[0]:
         return  # The conditions at that edge have been checked.
-    for _ in range(MOST_ROUNDS):
+    for turn in range(MOST_ROUNDS):
         if infinite_spreads(objective, run.points[-1]):
             return  # Any further gain would be the integral's own error.
+        if (turn or run.status == Status.STALLED) and not options.hard:
+            if _along_edge(objective, run):
+                return observe(run)
         n_iter = run.n_iter
         verdict = _Certificate(_with_labels(objective, run, options), run, options).check()
         if run.n_iter > n_iter:
@@ -63,6 +67,19 @@ def certify(
                     run.end_at(ridge.top)
             return
     run.status = Status.STALLED
+
+
+def _along_edge(objective: EMObjective, run: Run) -> bool:
+    """Whether the run had stalled on an edge of the likelihood, and has now converged there."""
+    if not ((barrier := Barrier.at(objective, run.u)) and (top := barrier.climb())):
+        return False
+    if (
+        end := run_at(objective, top.u)
+    ).objective < run.objective - ASCENT * objective.weight_scale:
+        return False
+    run.end_at(end)
+    run.n_weak = 0  # What was measured across the edge means nothing.
+    return True
 
 
 def solve(objective: EMObjective, u: np.ndarray, earlier: Run, options: SearchOptions) -> Run:

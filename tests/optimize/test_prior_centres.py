@@ -5,7 +5,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from scipy import signal, special, stats
+from scipy import optimize, signal, special, stats
 
 import pymc_em
 from tests.optimize.test_curves import maximum
@@ -198,6 +198,30 @@ def test_a_process_on_calendar_years_finds_the_waves_on_its_trend(seed):
     found = fit(model, random_seed=seed)
     assert scalar(found) > scalar(best) - 1e-3
     assert np.isfinite(found.optimizer_result["start_objective"]).all()
+
+
+@pytest.mark.parametrize("latent", [False, True])
+def test_a_process_takes_the_fast_wave_if_that_fits_better_than_the_slow_one(latent):
+    rng = np.random.default_rng(4115731733)
+    x = np.sort(rng.uniform(1990, 2020, 70))
+    y = 3 * np.sin(x / 5) + np.sin(2 * x) + rng.normal(0, 0.4, 70)
+    with pm.Model() as model:
+        kernel = pm.HalfCauchy("height", 5) ** 2 * pm.gp.cov.ExpQuad(1, pm.Gamma("length", 2, 0.2))
+        if latent:
+            f = pm.gp.Latent(cov_func=kernel).prior("f", x[:, None])
+            pm.Normal("y", f, pm.HalfCauchy("sigma", 5), observed=y)
+        else:
+            process = pm.gp.Marginal(cov_func=kernel)
+            process.marginal_likelihood("y", x[:, None], y, sigma=pm.HalfCauchy("sigma", 5))
+
+    def loss(logs):
+        height, length, sigma = np.exp(logs)
+        shape = np.exp(-(((x[:, None] - x) / length) ** 2) / 2)
+        return -stats.multivariate_normal(cov=height**2 * shape + sigma**2 * np.eye(70)).logpdf(y)
+
+    slow, fast = (-optimize.minimize(loss, np.log([2, size, 0.5])).fun for size in (9, 1))
+    assert fast > slow + 5
+    assert scalar(fit(model)) == pytest.approx(fast, abs=1e-3)
 
 
 def test_kinked_components_move_to_data_far_from_their_prior():

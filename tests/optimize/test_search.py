@@ -168,6 +168,9 @@ def test_starts_vary_the_scale_of_a_latent():
         pytest.param((100, 184), (10, 11), -4691.64, id="a class at infinity is moved"),
         pytest.param((101, 313), (0, 10), -19625.66, id="two parts of a class do not overlap"),
         pytest.param((107, 9), (0, 1), -1060.21, id="two states differ only over whole visits"),
+        pytest.param((107, 198), (0, 3), -585.03, id="a clump that only just is wide enough"),
+        pytest.param((108, 200), (3, 4), -744.76, id="the same in two dimensions"),
+        pytest.param((108, 79), (1,), -8597.57, id="a flat clump beside a better one"),
     ],
 )
 def test_optima_that_few_fresh_starts_lead_to(monkeypatch, drawn, seeds, best):

@@ -11,7 +11,7 @@ import xarray as xr
 from pymc_em.errors import UncertaintyWarning
 from pymc_em.inference.curvature import BOUNDARY, ObservedInformation, observed_information
 from pymc_em.inference.draws import draws_tree
-from pymc_em.inference.edges import EdgeInformation
+from pymc_em.inference.edges import EdgeInformation, at_likelihood_edge
 from pymc_em.inference.fitted import Fitted, ModelLike, resolve
 from pymc_em.inference.latent_draws import wanted_latents
 from pymc_em.inference.uncertainty.jacobian import find_modes, with_jacobian
@@ -104,6 +104,8 @@ def _gaussian(fitted: Fitted) -> ObservedInformation:
     if fitted.emptied.size:
         # The Jacobian would revive them, with log-weights that are nothing like Gaussian.
         return fitted.curvature()
+    if on_edge := at_likelihood_edge(analysis.objective, fitted.x):
+        return on_edge
     if analysis.objective.prior.support.factors:
         if isinstance(found := fitted.curvature(), EdgeInformation):
             return found

@@ -1,4 +1,4 @@
-"""Starts at other peaks. A frequency has one at every turn, and a knot may have several."""
+"""Starts at other peaks. A frequency has one at every turn, and others may have several."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,6 +9,7 @@ from pymc_em.mstep.penalized_q import PenalizedQ
 from pymc_em.mstep.step import MStep
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.multistart import MultiStart
+from pymc_em.optimize.scanning.lengths import at_lengths, length_grids
 from pymc_em.optimize.scanning.lines import GRID, along, at_data, on_grid, scanned
 
 KNOTS = 25
@@ -19,17 +20,19 @@ ROUGH = 0.45
 
 
 def scan_for_peaks(multistart: MultiStart) -> None:
-    """Add starts at the other peaks along each frequency and knot, for as long as one wins."""
+    """Add starts at the other peaks along each frequency, knot and length-scale, while one wins."""
     objective, smoothness = multistart.objective, multistart.objective.smoothness
     frequencies = scanned(objective.space, smoothness.periodic)
     knots = scanned(objective.space, smoothness.hinges | smoothness.jumps)
-    if not (frequencies.size or knots.size):
+    lengths = length_grids(objective)
+    if not (frequencies.size or knots.size or lengths):
         return
 
     def scan(u: np.ndarray, knots: np.ndarray) -> None:
         lines = [_at_knots(objective, u, at, knots) for at in knots]
         found = [*_at_frequencies(objective, u, frequencies)]
         found += [_peaks(points, objective.logps(points)) for points in lines]
+        found += at_lengths(objective, u, lengths, multistart.context.base_point)
         if starts := [start for peaks in found for start in peaks[:PEAKS]]:
             multistart.enter(np.array(starts), ["scan"] * len(starts))
 

@@ -5,18 +5,17 @@ could begin on its plateau near zero, and loadings of zero are a saddle that EM 
 """
 
 import numpy as np
-from pytensor.graph.traversal import truncated_graph_inputs
 
 from pymc_em.estep.contract import Responsibilities
 from pymc_em.model.properties.cholesky import below_diagonal
 from pymc_em.model.properties.coordinates import find_summands
 from pymc_em.model.properties.smoothness import coordinates_of
-from pymc_em.model.reading.magnitudes import find_magnitudes
 from pymc_em.model.types.space import ParameterSpace, TransformKind
 from pymc_em.mstep.newton import FD_STEP_IN_SE
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.information import whitening_axes
 from pymc_em.optimize.plateaus import rescaled, scan_plateaus
+from pymc_em.optimize.scanning.lengths import length_grids
 from pymc_em.optimize.solvers.em import climb_from
 from pymc_em.optimize.solvers.quasi_newton import quasi_newton
 from pymc_em.optimize.solvers.run import Run, run_at
@@ -31,9 +30,6 @@ LARGE_SITE = 1000
 """Effects with this many rows each soak up any offset, so EM's steps seem to have arrived."""
 PLAIN_STEPS = 2
 SCALE_SPREAD = 1.0
-LENGTHS = np.exp(np.arange(-3.0, 3))
-"""As multiples of the size that the distances in the data suggest."""
-MOST_FALLS = 6
 VAST = 18.0
 """In the logarithm of a scale."""
 LOADING = 0.4
@@ -49,7 +45,7 @@ def find_base_point(objective: EMObjective) -> np.ndarray:
     u = objective.pooled if graph.curves else space.unconstrain(graph.typical)
     if not np.isfinite(objective.evaluate(space.constrain(u[None]))[1]).all():
         return objective.pooled
-    grids = _length_grids(objective)
+    grids = {at: grid[1::2] for at, grid in length_grids(objective).items()}
     for _ in range(MOST_LOCATINGS):  # The smaller the scales, the finer the locations must be.
         located = _with_lengths(objective, _located(objective, u), grids)
         u = rescaled(objective, located)
@@ -68,20 +64,6 @@ def find_base_point(objective: EMObjective) -> np.ndarray:
         if np.isfinite(objective.evaluate(space.constrain(u[None]))[1]).all()
         else objective.pooled
     )
-
-
-def _length_grids(objective: EMObjective) -> dict[int, np.ndarray]:
-    """By coordinate, some rising values of each length-scale. A curve's have been fitted."""
-    space, graph = objective.space, objective.model_graph
-    if graph.curves:
-        return {}
-    logps, latents = [factor.logp for factor in graph.factors], [v.value for v in graph.latents]
-    found = find_magnitudes(truncated_graph_inputs(logps, latents), space.layout, centred=True)
-    x = np.multiply.outer(LENGTHS, found.sizes)
-    grid = space.unconstrain(np.where(found.log_bases > 0, np.log(x) / found.log_bases, x)).T
-    is_positive = (found.log_bases > 0)[space.places] | space.unitless & (space.origin == 0)
-    lengths = found.is_inner[space.places] & is_positive & np.isfinite(grid).any(1)
-    return {at: grid[at, np.isfinite(grid[at])] for at in np.flatnonzero(lengths)[:MOST_SOLVED]}
 
 
 def _with_lengths(
@@ -136,24 +118,11 @@ def scattered(
     slopes = find_summands(space, [term for term in objective.problem.terms if term.kind == "data"])
     size[np.setdiff1d(slopes, objective.shapes.at)] = 0
     u = _with_loadings(objective, u, rng)
-    grids = _length_grids(objective)
-    for at, grid in grids.items():  # Each feature of the data has an optimum.
-        turns = np.r_[2, rng.integers(len(grid), size=len(u))][: (spread > 0).sum()]
-        u[spread > 0, at], size[at] = grid.take(turns, mode="clip"), 0.5
     below, columns, rows = below_diagonal(objective.triangles)
     size[below] = np.exp(base_point[rows])
     moves = objective.random_moves(size, spread[:, None] * rng.normal(size=u.shape))
     u[:, below] *= np.exp(moves[:, columns])  # The columns of a Cholesky factor grow as a whole.
-    u = objective.off_boundary(u + moves)
-    others = objective.log_scales & ~np.isin(np.arange(space.size), list(grids))
-    for start in np.flatnonzero(spread > 0) if grids and others.any() else ():
-        # The height that suits the old length would at once draw it back there. It may also
-        # magnify a kernel's rounding until that has no Cholesky factor.
-        runs = (run_at(objective, u[start] - fall * others) for fall in range(MOST_FALLS))
-        if run := next((run for run in runs if run.objective > -np.inf), None):
-            quasi_newton(objective, run, whitening_axes(objective, run.u, others), 0.5, 8)
-            u[start] = run.u
-    return u
+    return objective.off_boundary(u + moves)
 
 
 def _unpooled(objective: EMObjective, u: np.ndarray) -> np.ndarray:
