@@ -21,6 +21,7 @@ from pymc_em.optimize.starts.initializer import InitialAssignment, Initializer
 from pymc_em.optimize.starts.rivals import Rivals, spares_of
 from pymc_em.optimize.starts.spare_state import LONE_SITE, SpareState
 from pymc_em.optimize.starts.split_merge import SplitMerge, moves_from
+from pymc_em.optimize.starts.subsets import from_subsets
 from pymc_em.optimize.thresholds import (
     BUDGET,
     CLOSE,
@@ -55,6 +56,8 @@ def explore(
     if n_starts is None and multistart.options.tol:
         if len(u := of_counts(multistart.objective, multistart.context.base_point, rng)):
             multistart.enter(u, ["consecutive states"] * len(u))
+        if len(u := from_subsets(multistart.objective, rng)):
+            multistart.enter(u, ["subsample"] * len(u))
         scan_for_peaks(multistart)
     _climb_relabelled(multistart)
 

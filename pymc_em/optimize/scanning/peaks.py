@@ -9,23 +9,25 @@ from pymc_em.mstep.penalized_q import PenalizedQ
 from pymc_em.mstep.step import MStep
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.multistart import MultiStart
+from pymc_em.optimize.scanning.bumps import at_misfits, find_bumps
 from pymc_em.optimize.scanning.lengths import at_lengths, length_grids
 from pymc_em.optimize.scanning.lines import GRID, along, at_data, on_grid, scanned
 
 KNOTS = 25
 PEAKS, MOST_TURNS = 3, 10
 N_PHASES, MOST_VALUES, SCAN_WORK = (4, 16), 20_000, 10**7
+HARMONICS = np.array([2, 0.5])
 ROUGH = 0.45
 """Unrelated heights turn at two points in three, and resolved ones at far fewer."""
 
 
 def scan_for_peaks(multistart: MultiStart) -> None:
-    """Add starts at the other peaks along each frequency, knot and length-scale, while one wins."""
+    """Add starts along each frequency, knot, length-scale and bump, for as long as one wins."""
     objective, smoothness = multistart.objective, multistart.objective.smoothness
     frequencies = scanned(objective.space, smoothness.periodic)
     knots = scanned(objective.space, smoothness.hinges | smoothness.jumps)
-    lengths = length_grids(objective)
-    if not (frequencies.size or knots.size or lengths):
+    lengths, bumps = length_grids(objective), find_bumps(objective)
+    if not (frequencies.size or knots.size or lengths or bumps):
         return
 
     def scan(u: np.ndarray, knots: np.ndarray) -> None:
@@ -33,6 +35,7 @@ def scan_for_peaks(multistart: MultiStart) -> None:
         found = [*_at_frequencies(objective, u, frequencies)]
         found += [_peaks(points, objective.logps(points)) for points in lines]
         found += at_lengths(objective, u, lengths, multistart.context.base_point)
+        found += [at_misfits(objective, u, bumps)] if bumps else []
         if starts := [start for peaks in found for start in peaks[:PEAKS]]:
             multistart.enter(np.array(starts), ["scan"] * len(starts))
 
@@ -66,7 +69,12 @@ def _at_frequencies(
     lines = {at: along(u, at, grid) for at, grid in grids.items()}
     yield from (_peaks(lines[at], own) for at, own in heights.items())
     phases = [at for at, own in heights.items() if _is_phase(own)]
-    rng = np.random.default_rng(0)
+    rng, space = np.random.default_rng(0), objective.space
+    for at in np.setdiff1d(coordinates, phases):  # A harmonic fits a part of any other shape.
+        multiples = along(
+            space.constrain(u), space.places[at], space.constrain(u)[space.places[at]] * HARMONICS
+        )
+        yield (points := space.unconstrain(multiples))[np.isfinite(points).all(1)]
     for at in np.setdiff1d(coordinates, phases) if phases else ():
         count = int(np.clip(SCAN_WORK // (objective.work * len(lines[at])), *N_PHASES))
         points = np.tile(lines[at], (count, 1, 1))

@@ -41,16 +41,16 @@ def clustering_features(
     data = [term for term in problem.terms if term.kind == "data"]
     responses = [(term, term.response) for term in data if term.response is not None]
     columns = [(term, c.reshape(-1, term.n_rows)) for term in problem.terms for c in term.columns]
-    response = _standardised(_by_site(problem, component_set, responses))
-    covariates = _standardised(_by_site(problem, component_set, columns))
+    response = standardised(_by_site(problem, component_set, responses))
+    covariates = standardised(_by_site(problem, component_set, columns))
     others = np.abs(covariates.T @ response).max(1) <= (1 - 1e-9) * len(response)
     everything = response
     if others.any():
-        everything = _standardised(np.hstack([response, covariates[:, others]]))
+        everything = standardised(np.hstack([response, covariates[:, others]]))
     return ClusteringFeatures(
         response if response.any() else everything,
         everything,
-        _standardised(neg_logp(problem, component_set, pooled)[:, None]),
+        standardised(neg_logp(problem, component_set, pooled)[:, None]),
         np.concatenate([problem.site_weights(label) for label in component_set.labels]),
     )
 
@@ -105,7 +105,7 @@ def group_means(groups: np.ndarray, n_groups: int, cells: np.ndarray) -> np.ndar
     return (totals / counts).reshape(len(cells), n_groups)
 
 
-def _standardised(features: np.ndarray) -> np.ndarray:
+def standardised(features: np.ndarray) -> np.ndarray:
     """Unit spread in each feature that varies, gaps at the mean, and few dimensions."""
     seen = np.isfinite(features)
     counts, filled = np.maximum(seen.sum(0), 1), np.where(seen, features, 0)
