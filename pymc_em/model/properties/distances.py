@@ -37,7 +37,7 @@ def has_heavy_tails(term: Term) -> bool:
     """Whether it takes a logarithm of a regression's squared residual, as Student's t does."""
     logs = (operands(v, (ps.Log, ps.Log1p)) for v in ancestors([term.graph.logp]))
     sides = (side for own in _differences([own[0] for own in logs if own]) for side in own)
-    return term.continuous and any(all(_read(term, side)) for side in sides)
+    return term.kind == "data" and any(all(_read(term, side)) for side in sides)
 
 
 def find_centres(term: Term) -> dict[str, np.ndarray]:

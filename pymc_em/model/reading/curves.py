@@ -84,7 +84,7 @@ def _has_curve(logp: Variable, response: np.ndarray | None, is_zero: dict[Variab
     """Whether a covariate meets a parameter in a nonlinear function.
 
     A link does not count if the coefficients of its linear predictor start at zero, unless it has
-    a coefficient itself.
+    a coefficient itself or is an angle.
     """
     found = {value: _Reads(parameters=True, zero=zero) for value, zero in is_zero.items()}
 
@@ -102,6 +102,7 @@ def _has_curve(logp: Variable, response: np.ndarray | None, is_zero: dict[Variab
         curve = any(found.get(v, _Reads()).curve for v in node.inputs) or (
             merged.scaled if isinstance(op, SATURATING) else any(found[v].parameters for v in bent)
         )
+        curve |= isinstance(op, ps.Sin | ps.Cos) and merged.linked and merged.parameters
         if isinstance(op, ps.Mul | Dot) and any(own.zero and not own.parameters for own in given):
             merged, curve = _Reads(zero=True), False  # As a process is, at the centre of its prior.
         elif isinstance(op, SATURATING):

@@ -91,7 +91,8 @@ def _collapses(
     weights *= counts / counts[counts > 0].min()
     mass = weights.sum(-1)
     log_spread = -np.vecdot(weights, np.where(weights > 0, elements, 0)) / mass
-    may_run_away = np.full(mass.shape, not _is_settled(objective, run))
+    is_series = term.n_rows == 1 < term.draw_size  # One draw has no spread to be compared with.
+    may_run_away = np.full(mass.shape, not (is_series or _is_settled(objective, run)))
     if term.draw_size == 1 and may_run_away.any():  # Then all of its rows are tied.
         held = np.where(weights > 1e-6, draws, np.nan)
         may_run_away = np.fmax.reduce(held, -1) == np.fmin.reduce(held, -1)

@@ -76,7 +76,7 @@ def _at_frequencies(
         )
         yield (points := space.unconstrain(multiples))[np.isfinite(points).all(1)]
     for at in np.setdiff1d(coordinates, phases) if phases else ():
-        count = int(np.clip(SCAN_WORK // (objective.work * len(lines[at])), *N_PHASES))
+        count = int(np.clip(_most_values(objective) // len(lines[at]), *N_PHASES))
         points = np.tile(lines[at], (count, 1, 1))
         for phase in phases:  # Those of other waves must stay, if those are to keep their fit.
             is_drawn = rng.random(count) < 2 / (1 + len(phases))
@@ -88,11 +88,19 @@ def _at_frequencies(
         yield _peaks(points[logps.argmax(0), np.arange(len(lines[at]))], logps.max(0))
 
 
+def _most_values(objective: EMObjective) -> float:
+    """Those that a scan can afford. A kernel has far more entries than its term has rows."""
+    n_entries = (
+        objective.cost - objective.work + sum(t.draw_size**2 for t in objective.problem.terms)
+    )
+    return SCAN_WORK / (objective.work + n_entries / 4)
+
+
 def _resolved(objective: EMObjective, u: np.ndarray, at: int) -> tuple[np.ndarray, np.ndarray]:
     """A grid, halved wherever it misses ripples, and its heights. Long series have narrow peaks."""
     grid = on_grid(objective, u, at, 3 * GRID)
     logps = objective.logps(along(u, at, grid))
-    while len(grid) < min(MOST_VALUES, SCAN_WORK / objective.work) and not _is_phase(logps):
+    while len(grid) < min(MOST_VALUES, _most_values(objective)) and not _is_phase(logps):
         slopes = np.diff(logps) * (np.abs(np.diff(logps)) > 1e-6 * objective.weight_scale)
         turns = np.convolve(slopes[1:] * slopes[:-1] < 0, np.ones(12) / 12)[5:-5]
         if not (new := ((grid[1:] + grid[:-1]) / 2)[turns > ROUGH]).size:
