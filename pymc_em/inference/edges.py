@@ -54,6 +54,8 @@ def at_likelihood_edge(objective: Objective, x: np.ndarray) -> EdgeInformation |
     Along the edge that is the Lagrangian's. Across it, nearly all is the barrier's own.
     """
     space, weight = objective.space, WEIGHTS[-2]
+    if x.tobytes() in objective.certified:  # It is an interior optimum.
+        return None
     barrier = Barrier.at(objective, u := space.unconstrain(x))
     if not (barrier and (run := barrier.climb(WEIGHTS[:-1]))) or run.axes is None:
         return None

@@ -1,6 +1,7 @@
 """A first fit of nonlinear curves, from many points of the sizes that the data call for."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,11 +13,11 @@ from pymc_em.compute.q import Q
 from pymc_em.compute.terms.rows import LastingRows, WeightedRows
 from pymc_em.graph.differenced import REPLACEMENTS
 from pymc_em.graph.stable import operands
-from pymc_em.model.lowering.factor import lower_factor
+from pymc_em.model.lowering.factor import lower_factor, lower_rows
 from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.reading.magnitudes import Magnitudes, find_magnitudes
 from pymc_em.model.types.space import ParameterSpace, TransformKind
-from pymc_em.model.types.term import CoupledError, Term
+from pymc_em.model.types.term import CoupledError, Factor, Term
 from pymc_em.mstep.penalized_q import PenalizedQ
 from pymc_em.mstep.step import MStep
 from pymc_em.optimize.objective import Objective
@@ -35,6 +36,7 @@ MOST_COORDINATES = 40
 LEVEL = 1e-3
 """In nats, as a parameter moves by its own size."""
 MOST_FITS = 3
+MOST_AS_ROWS = 20_000
 PULL = 0.1
 
 
@@ -44,7 +46,7 @@ def fitted_curves(objective: Objective, typical: np.ndarray) -> np.ndarray:
     Other fits that are as good follow it. Only the latents can tell which of two rates is the fast
     one, if both orders give the same curve.
     """
-    space, terms = objective.space, _pooled_terms(objective)
+    space, terms = objective.space, pooled_terms(objective)
     read = coordinates_of(space, {p.name for term in terms for p in term.graph.parameters})
     if not 0 < len(read) <= MOST_COORDINATES:
         return typical
@@ -78,7 +80,8 @@ def fitted_curves(objective: Objective, typical: np.ndarray) -> np.ndarray:
     return u[: MOST_FITS if objective.problem.latents else 1]
 
 
-def _pooled_terms(objective: Objective) -> list[Term]:
+def pooled_terms(objective: Objective) -> list[Term]:
+    """Those of the curves, with each effect at its prior's centre."""
     graph, problem = objective.model_graph, objective.problem
     if not problem.effects:
         return [term for term in problem.terms if term.name in {f.name for f in graph.curves}]
@@ -86,6 +89,16 @@ def _pooled_terms(objective: Objective) -> list[Term]:
     with suppress(CoupledError):  # Labels that have to be drawn.
         return [lower_factor(factor, parameters, graph.latents) for factor in graph.curves]
     return []
+
+
+def by_elements(objective: Objective, term: Term, factors: Sequence[Factor]) -> Term:
+    """The term with a row for each element of its factor, as a panel has far more than units."""
+    graph, own = objective.model_graph, [factor for factor in factors if factor.name == term.name]
+    shape = own[0].logp.type.shape if len(own) == 1 else ()
+    if len(shape) <= len(term.row_axes) or math.prod(shape) > MOST_AS_ROWS:
+        return term
+    parameters, axes = list(graph.layout.parameters.values()), tuple(range(len(shape)))
+    return lower_rows(own[0], parameters, graph.latents, axes, np.arange(math.prod(shape)))
 
 
 def _values(q: PenalizedQ, u: np.ndarray) -> np.ndarray:

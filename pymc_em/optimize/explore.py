@@ -56,7 +56,7 @@ def explore(
     if n_starts is None and multistart.options.tol:
         if len(u := of_counts(multistart.objective, multistart.context.base_point, rng)):
             multistart.enter(u, ["consecutive states"] * len(u))
-        if len(u := from_subsets(multistart.objective, rng)):
+        if len(u := from_subsets(multistart.objective, multistart.context.base_point, rng)):
             multistart.enter(u, ["subsample"] * len(u))
         scan_for_peaks(multistart)
     _climb_relabelled(multistart)
@@ -213,6 +213,9 @@ class Explorer:
         if self.is_rugged and not (is_costly or multistart.ranked_by_bic):
             # Fresh starts may all agree on where a spare component goes, though it has many places.
             least = FIRST_ROUND * n_components
+            if self.lead and not any(spare.clumps.are_possible for spare in self.spares):
+                # Only random moves can then try those places, if they are seen to differ.
+                least *= 2 if multistart.rivals(self.lead) else 1
             if needed < least and any(spare.is_spare() for spare in self.spares):
                 needed = least
         missing = round(needed) - self._n_fruitless

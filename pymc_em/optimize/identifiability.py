@@ -13,7 +13,7 @@ from pymc_em.optimize.labels.components import probe_point
 from pymc_em.optimize.local import LocalObjective
 from pymc_em.optimize.solvers import boundary
 from pymc_em.optimize.solvers.quasi_newton import quasi_newton
-from pymc_em.optimize.solvers.run import Run, run_at
+from pymc_em.optimize.solvers.run import Run, Status, run_at
 
 MOST_MEASURED = 500
 LEVEL = 1e-4
@@ -22,6 +22,9 @@ PULL = 0.1
 """In nats for each unit of a logit. One event gives several times as much."""
 FAR = 4.0
 """A logarithm that moves so far once its prior is dropped is on its way to a limit."""
+MOST_SPREADS = 15.0
+"""So is any coordinate that moves by so many standard errors of the complete data. Further on, as
+under an item's infinite slope, an integral may take very long."""
 INSIDE = 2.0
 """A scale that is zero is held this far below its logarithm at the start."""
 
@@ -108,7 +111,12 @@ def _flat_at_optimum(
     found, top = measure_information(local, free, spreads), run_at(likelihood, u)
     # Off the optimum, where a prior or a held value puts it, a curved ridge is not flat.
     axes = found.axes / np.maximum(found.lengths(found.axes) / 10, 1)[:, None]
-    quasi_newton(likelihood, top, axes, 1e-11, 100 + 5 * len(free))
+    for max_iter in range(5, 105 + 5 * len(free), 5):
+        axes = quasi_newton(likelihood, top, axes, 1e-11, max_iter)
+        if (np.abs(top.u - u)[free] > MOST_SPREADS * spreads).any():
+            return len(found.flat)
+        if top.status != Status.RUNNING:
+            break
     ran_off = (space.scale == TransformKind.LOG) & (np.abs(top.u - u) > FAR)
     ran_off |= np.isin(space.places, find_infinite(likelihood, top.points[-1]).positions)
     if ((ran_off | _on_boundary(likelihood, top.u)) & ~held).any():

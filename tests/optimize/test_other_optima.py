@@ -1,13 +1,15 @@
-"""Models without latents whose best optimum no start near the pooled fit leads to."""
+"""Models whose best optimum no start near the pooled fit leads to."""
+
+import zlib
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 from tests.optimize.test_rough import assert_beats_the_truth
-from tests.plain import fit, scalar
+from tests.plain import estimate, fit, scalar
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -31,6 +33,53 @@ def test_heavy_tails_ignore_a_cluster_of_outliers_with_remote_covariates(by_hand
 
     best = -optimize.minimize(loss, [30, 1, -0.5, 8, 0]).fun
     assert scalar(fit(model, random_seed=seed)) == pytest.approx(best, abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scale_mixture", [False, True])
+def test_so_do_heavy_tails_with_latents(scale_mixture):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(280, 300, (12, 10))
+    y = rng.normal(420 + 2 * x + rng.normal(size=(12, 1)), 0.5)
+    x[:, :2], y[:, :2] = rng.normal(330, 1, (12, 2)), rng.normal(970, 1, (12, 2))
+    with pm.Model() as model:
+        mean = pm.Normal("a", 0, 2000) + pm.Normal("b", 0, 10) * x
+        sigma, nu = pm.HalfNormal("sigma", 10), pm.Gamma("nu", 2, 0.1)
+        if scale_mixture:
+            precision = pm.Gamma("w", nu / 2, nu / 2, shape=120)
+            pm.Normal("y", mean.ravel(), sigma / pt.sqrt(precision), observed=y.ravel())
+        else:
+            own = pm.Normal("own", 0, pm.HalfNormal("tau", 10), shape=(12, 1))
+            pm.StudentT("y", nu, mu=mean + own, sigma=sigma, observed=y)
+    assert estimate(fit(model))["b"] == pytest.approx(2, abs=0.1)
+
+
+@pytest.mark.slow
+def test_an_item_with_a_reversed_key_gets_a_negative_slope():
+    rng = np.random.default_rng(zlib.crc32(b"irt_neg"))
+    slopes = np.r_[0.1, -0.5, rng.uniform(0.8, 2, 8)[2:]]
+    levels = rng.normal(size=8)
+    y = rng.binomial(1, special.expit(slopes * (rng.normal(size=(300, 1)) - levels)))
+    with pm.Model() as model:
+        gaps = pm.Normal("ability", shape=(300, 1)) - pm.Normal("b", 0, 3, shape=8)
+        pm.Bernoulli("y", logit_p=pm.Normal("a", 1, 2, shape=8) * gaps, observed=y)
+    found = fit(model, objective="map")
+    from_truth = fit(model, objective="map", initvals={"a": slopes, "b": levels})
+    assert scalar(found, "objective") > scalar(from_truth, "objective") - 1e-3
+    assert estimate(found)["a"][1] < -0.3 and scalar(found, "n_params") == 16
+
+
+def test_each_class_of_a_panel_finds_its_own_bump():
+    rng = np.random.default_rng(zlib.crc32(b"class_peak"))
+    x, z = np.linspace(400, 700, 25), rng.choice(2, 30, p=[0.65, 0.35])
+    truth = {"w": [0.65, 0.35], "a": np.array([50, 30]), "m": np.array([460, 640])}
+    y = rng.normal(truth["a"][z, None] * np.exp(-(((x - truth["m"][z, None]) / 12) ** 2) / 2))
+    with pm.Model() as model:
+        label = pm.Categorical("z", pm.Dirichlet("w", np.ones(2)), shape=30)
+        a, m = pm.HalfNormal("a", 100, shape=2), pm.Normal("m", 550, 100, shape=2)
+        mean = a[label, None] * pt.exp(-(((x - m[label, None]) / 12) ** 2) / 2)
+        pm.Normal("y", mean, pm.HalfNormal("sigma", 5), observed=y)
+    assert_beats_the_truth(model, truth | {"sigma": 1})
 
 
 @pytest.mark.parametrize("one_by_one", [False, True])

@@ -34,9 +34,16 @@ def _read(term: Term, side: Variable) -> tuple[list[str], list[np.ndarray]]:
 
 
 def has_heavy_tails(term: Term) -> bool:
-    """Whether it takes a logarithm of a regression's squared residual, as Student's t does."""
-    logs = (operands(v, (ps.Log, ps.Log1p)) for v in ancestors([term.graph.logp]))
-    sides = (side for own in _differences([own[0] for own in logs if own]) for side in own)
+    """Whether it takes the logarithm of a regression's squared residual, as Student's t does.
+
+    That of a scale which is each row's own latent comes to the same.
+    """
+    graphs = [term.graph.logp]
+    logs = [own[0] for v in ancestors(graphs) if (own := operands(v, (ps.Log, ps.Log1p)))]
+    is_own = any(slot.latent.size >= term.n_rows for slot in term.effects)
+    if not (is_own and term.continuous and term.graph.draws in ancestors(logs)):
+        graphs = logs
+    sides = (side for own in _differences(graphs) for side in own)
     return term.kind == "data" and any(all(_read(term, side)) for side in sides)
 
 

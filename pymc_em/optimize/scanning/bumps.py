@@ -13,6 +13,7 @@ from pymc_em.compute.terms.rows import Rows
 from pymc_em.model.properties.distances import find_centres
 from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.types.term import Term
+from pymc_em.optimize.curves import by_elements, pooled_terms
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.scanning.lines import MOST_COORDINATES
 
@@ -27,11 +28,13 @@ type Bumps = list[tuple[Term, str, np.ndarray]]
 
 
 def find_bumps(objective: EMObjective) -> Bumps:
-    """Those of a model without latents."""
-    problem, curves = objective.problem, {factor.name for factor in objective.model_graph.curves}
-    if problem.latents or objective.space.size > 3 * MOST_COORDINATES:
+    """Those of the model's curves."""
+    if objective.space.size > 3 * MOST_COORDINATES:
         return []
-    terms = (term for term in problem.terms if term.name in curves and term.n_rows > WINDOWS[-1])
+    terms = [
+        by_elements(objective, t, objective.model_graph.curves) for t in pooled_terms(objective)
+    ]
+    terms = [term for term in terms if term.n_rows > WINDOWS[-1]]
     return [(term, *own) for term in terms for own in find_centres(term).items()]
 
 
@@ -41,7 +44,7 @@ def at_misfits(objective: EMObjective, u: np.ndarray, bumps: Bumps) -> np.ndarra
     points = space.unconstrain(np.reshape([*_moved(objective, x, bumps)], (-1, len(x))))
     points = objective.off_boundary(points[np.isfinite(points).all(1)])
     centres = coordinates_of(space, [name for _, name, _ in bumps])
-    for at in objective.batches(np.arange(len(points))):
+    for at in objective.batches(np.arange(len(points) * objective.marginal.traits.has_quick_q)):
         q = replace(objective.evaluate(space.constrain(points[at])).q, pinned=centres)
         points[at] = objective.m_step.maximise(q, points[at], objective.weight_scale, MOST_SWEEPS)
     return points[np.argsort(-objective.logps(points))] if len(points) else points
@@ -51,7 +54,7 @@ def _moved(objective: EMObjective, x: np.ndarray, bumps: Bumps) -> Iterator[np.n
     """Its height and its width may be useless, so it also takes those of each vector's median."""
     layout = objective.space.layout
     for term, name, line in bumps:
-        logps = Rows(layout, term.graph, term.columns).table(x[None])[0, 0]
+        logps = Rows(layout, term.graph, term.columns).table(x[None])[0].max(0)
         centres = layout.places[name].ravel()
         alike = np.array(
             [own.ravel() for own in layout.places.values() if own.size == len(centres)]

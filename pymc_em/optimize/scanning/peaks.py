@@ -10,8 +10,10 @@ from pymc_em.mstep.step import MStep
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.multistart import MultiStart
 from pymc_em.optimize.scanning.bumps import at_misfits, find_bumps
-from pymc_em.optimize.scanning.lengths import at_lengths, length_grids
+from pymc_em.optimize.scanning.lengths import at_lengths
 from pymc_em.optimize.scanning.lines import GRID, along, at_data, on_grid, scanned
+from pymc_em.optimize.scanning.reflections import reflected
+from pymc_em.optimize.starts.lengths import length_grids
 
 KNOTS = 25
 PEAKS, MOST_TURNS = 3, 10
@@ -27,7 +29,8 @@ def scan_for_peaks(multistart: MultiStart) -> None:
     frequencies = scanned(objective.space, smoothness.periodic)
     knots = scanned(objective.space, smoothness.hinges | smoothness.jumps)
     lengths, bumps = length_grids(objective), find_bumps(objective)
-    if not (frequencies.size or knots.size or lengths or bumps):
+
+    if not (frequencies.size or knots.size or lengths or bumps or objective.problem.effects):
         return
 
     def scan(u: np.ndarray, knots: np.ndarray) -> None:
@@ -36,6 +39,7 @@ def scan_for_peaks(multistart: MultiStart) -> None:
         found += [_peaks(points, objective.logps(points)) for points in lines]
         found += at_lengths(objective, u, lengths, multistart.context.base_point)
         found += [at_misfits(objective, u, bumps)] if bumps else []
+        found.append(reflected(objective, u))
         if starts := [start for peaks in found for start in peaks[:PEAKS]]:
             multistart.enter(np.array(starts), ["scan"] * len(starts))
 

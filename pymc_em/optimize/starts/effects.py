@@ -15,10 +15,10 @@ from pymc_em.mstep.newton import FD_STEP_IN_SE
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.information import whitening_axes
 from pymc_em.optimize.plateaus import rescaled, scan_plateaus
-from pymc_em.optimize.scanning.lengths import length_grids
 from pymc_em.optimize.solvers.em import climb_from
 from pymc_em.optimize.solvers.quasi_newton import quasi_newton
 from pymc_em.optimize.solvers.run import Run, run_at
+from pymc_em.optimize.starts.lengths import length_grids
 from pymc_em.settings import SearchOptions
 
 MOST_LOCATINGS = 3

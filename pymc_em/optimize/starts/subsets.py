@@ -4,43 +4,61 @@ A cluster of outliers with remote covariates draws the pooled fit through itself
 well, so only a start without them shows the other optimum.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from pymc_em.compute.q import Q
 from pymc_em.compute.terms.rows import Rows
 from pymc_em.model.properties.distances import has_heavy_tails
+from pymc_em.model.properties.smoothness import coordinates_of
 from pymc_em.model.types.term import Term
+from pymc_em.mstep.step import MStep
+from pymc_em.optimize.curves import by_elements
 from pymc_em.optimize.em_objective import EMObjective
 from pymc_em.optimize.starts import partitions
 from pymc_em.optimize.starts.features import standardised
 
 N_PARTS, MOST_SWEEPS = 6, 10
-ROWS_PER_COORDINATE = 3
+WITH_EFFECTS = 2
+"""Climbs are then costly, so only the parts that fit best for their size get one."""
+ROWS_PER_COORDINATE = 6
 
 
-def from_subsets(objective: EMObjective, rng: np.random.Generator) -> np.ndarray:
-    """(start, coordinate); none for any other model."""
-    problem, u = objective.problem, np.tile(objective.pooled, (N_PARTS, 1))
-    least = 2 * ROWS_PER_COORDINATE * u.shape[1]
-    heavy = [
-        t.n_rows >= least and not problem.latents and has_heavy_tails(t) for t in problem.terms
-    ]
-    if not any(heavy):
+def from_subsets(objective: EMObjective, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """(start, coordinate), made from `u`; none for any other model."""
+    problem, space, u = objective.problem, objective.space, np.tile(u, (N_PARTS, 1))
+    shares, read = [], set[str]()
+    for number, whole in enumerate(() if problem.labels else problem.terms):
+        if not has_heavy_tails(whole):
+            continue
+        term = by_elements(objective, whole, objective.model_graph.factors)
+        if term.n_rows >= ROWS_PER_COORDINATE * space.size:
+            # Each effect is held at zero, or at one if it is positive.
+            held = [
+                np.full((1, term.n_rows), 1.0 * (np.min(s.latent.domain.low) >= 0))
+                for s in term.effects
+            ]
+            rows = Rows(problem.layout, term.graph, (*term.columns, *[np.array(held)] * bool(held)))
+            weights = problem.row_weights(number) if term is whole else np.ones(term.n_rows)
+            shares.append(rows.weighted((_parts(term, weights, rng) * weights)[:, None]))
+            read |= {parameter.name for parameter in term.graph.parameters}
+    if not shares:
         return u[:0]
-    shares = []
-    for number, term in enumerate(problem.terms):
-        weights = problem.row_weights(number)
-        kept = _parts(term, weights, rng) if heavy[number] else np.ones((N_PARTS, 1))
-        rows = Rows(problem.layout, term.graph, term.columns)
-        shares.append(rows.weighted((kept * weights)[:, None]))
     # A shape that the pooled fit took to its limit would have no gradient.
-    u[:, objective.shapes.at] = objective.space.unconstrain(objective.model_graph.typical)[
-        objective.shapes.at
+    shapes = objective.shapes.at
+    u[:, shapes] = space.unconstrain(objective.model_graph.typical)[shapes]
+    unread = np.setdiff1d(np.arange(space.size), coordinates_of(space, read))
+    q = replace(objective.penalized(Q(shares)), pinned=unread)
+    m_step = objective.m_step
+    if problem.effects:
+        m_step = MStep(q.take(np.zeros(1, int)), u[0], objective.triangles, objective.shapes)
+    u = objective.off_boundary(m_step.maximise(q, u, objective.weight_scale, MOST_SWEEPS))
+    if not problem.effects:
+        return u
+    return u[
+        np.argsort(q(u).value / -np.sum([s.weights.sum((1, 2)) for s in shares], 0))[:WITH_EFFECTS]
     ]
-    q = objective.penalized(Q(shares))
-    return objective.off_boundary(
-        objective.m_step.maximise(q, u, objective.weight_scale, MOST_SWEEPS)
-    )
 
 
 def _parts(term: Term, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
