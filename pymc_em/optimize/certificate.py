@@ -55,7 +55,8 @@ def certify(
             return  # Any further gain would be the integral's own error.
         if (turn or run.status == Status.STALLED) and not options.hard:
             if _along_edge(objective, run):
-                return observe(run)
+                observe(run)
+                return
         n_iter = run.n_iter
         verdict = _Certificate(_with_labels(objective, run, options), run, options).check()
         if run.n_iter > n_iter:
@@ -73,9 +74,8 @@ def _along_edge(objective: EMObjective, run: Run) -> bool:
     """Whether the run had stalled on an edge of the likelihood, and has now converged there."""
     if not ((barrier := Barrier.at(objective, run.u)) and (top := barrier.climb())):
         return False
-    if (
-        end := run_at(objective, top.u)
-    ).objective < run.objective - ASCENT * objective.weight_scale:
+    end = run_at(objective, top.u)
+    if end.objective < run.objective - ASCENT * objective.weight_scale:
         return False
     run.end_at(end)
     run.n_weak = 0  # What was measured across the edge means nothing.

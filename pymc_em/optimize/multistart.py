@@ -167,7 +167,8 @@ class MultiStart:
         for run in sorted(close, key=self.score, reverse=True):
             if (score := self.score(run)) < last - margin and abs(score - top) > margin:
                 last = score
-                found += [run] * (score < top or self.diagnosis(run).wastes_a_component)
+                if score < top or self.diagnosis(run).wastes_a_component:
+                    found.append(run)
         return found
 
     def certify(self, every: bool = False) -> None:

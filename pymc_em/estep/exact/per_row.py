@@ -36,7 +36,6 @@ MOST_WASTE = 4
 """If the joint states outnumber a term's nodes by more, summing one label at a time is quicker."""
 LEAST_TO_COUNT = 200
 """On fewer rows, a pass takes no less time once repeats are collapsed."""
-FEW_NODES = 4
 LEAST_FOR_LAZY_FITS = 10_000
 
 
@@ -112,9 +111,7 @@ def by_rows(general: Marginal, choose: MakeMarginal) -> Marginal | None:
     if len(problem.terms) == 1 and not problem.latents and suits_sigma_points(problem.terms[0]):
         return MomentMarginal(general)
     passes = []
-    n_nodes = max(bundle.n_nodes for bundle in bundles)
-    # The starts of a search grow as the square of the components.
-    for bundle in bundles if repays_emitting(n_rows, max(n_nodes / FEW_NODES, 1) ** 2) else ():
+    for bundle in bundles if repays_emitting(n_rows) else ():
         chosen = (choose_reading(problem.layout, term) for term in bundle.terms)
         readings = [reading for reading in chosen if isinstance(reading, Reading)]
         if len(readings) < len(bundle.terms):

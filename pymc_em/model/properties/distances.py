@@ -51,9 +51,8 @@ def find_centres(term: Term) -> dict[str, np.ndarray]:
     """Each parameter such as `m` in ``exp(-(x - m) ** 2)``, with the rows' values of its `x`."""
     found = {}
     for sides in _differences([term.graph.logp]):
-        (none, columns), (names, others) = sorted(
-            (_read(term, s) for s in sides), key=lambda r: r[0]
-        )
+        read = (_read(term, side) for side in sides)
+        (none, columns), (names, others) = sorted(read, key=lambda own: own[0])
         if len(names) == len(columns) == 1 and not (none or others):
             line = columns[0].reshape(-1, term.n_rows)[0].astype(float)
             if term.response is None or not np.array_equal(line, term.response[0]):

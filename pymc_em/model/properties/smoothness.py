@@ -35,6 +35,7 @@ KEEP_SIGNS = (
 )
 """Their results cross zero only where an input does."""
 FEW_TURNS = 3
+"""A label with no more values than this counts no turns."""
 GUARD = 1e-5
 """A limit this near to zero, or to a probability of one, is there against rounding."""
 

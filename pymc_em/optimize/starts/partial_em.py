@@ -24,9 +24,9 @@ BOUNDS, LEAST_HELD = np.array([0.6, 1.0]), 1.2
 """Between those kinds, as shares of a narrow width. A marginal candidate is held at the last
 number, since it may well end there once the others move, and then it need not beat chance."""
 STAGES = (1, 2, 2)
-"""So many steps of EM. After each the better quarter goes on, and at last only distinct ones."""
+"""So many steps of EM. After each the better part goes on, and at last only distinct ones."""
 N_KEPT = 30
-"""At least so many narrow and wide ones go on, and end beside those of earlier searches."""
+"""At least so many of each kind go on, and end beside those of earlier searches."""
 N_REDRAWN = 3
 """More candidates are drawn through the sites of so many of the best of each kind."""
 LAST_STEPS = (4, 10)

@@ -34,12 +34,7 @@ def from_subsets(objective: EMObjective, u: np.ndarray, rng: np.random.Generator
             continue
         term = by_elements(objective, whole, objective.model_graph.factors)
         if term.n_rows >= ROWS_PER_COORDINATE * space.size:
-            # Each effect is held at zero, or at one if it is positive.
-            held = [
-                np.full((1, term.n_rows), 1.0 * (np.min(s.latent.domain.low) >= 0))
-                for s in term.effects
-            ]
-            rows = Rows(problem.layout, term.graph, (*term.columns, *[np.array(held)] * bool(held)))
+            rows = Rows(problem.layout, term.graph, (*term.columns, *_held_effects(term)))
             weights = problem.row_weights(number) if term is whole else np.ones(term.n_rows)
             shares.append(rows.weighted((_parts(term, weights, rng) * weights)[:, None]))
             read |= {parameter.name for parameter in term.graph.parameters}
@@ -56,9 +51,14 @@ def from_subsets(objective: EMObjective, u: np.ndarray, rng: np.random.Generator
     u = objective.off_boundary(m_step.maximise(q, u, objective.weight_scale, MOST_SWEEPS))
     if not problem.effects:
         return u
-    return u[
-        np.argsort(q(u).value / -np.sum([s.weights.sum((1, 2)) for s in shares], 0))[:WITH_EFFECTS]
-    ]
+    sizes = np.sum([share.weights.sum((1, 2)) for share in shares], 0)
+    return u[np.argsort(-q(u).value / sizes)[:WITH_EFFECTS]]
+
+
+def _held_effects(term: Term) -> list[np.ndarray]:
+    """The graph's draws, if it has any: zero, or one for an effect that is positive."""
+    values = [float(np.min(slot.latent.domain.low) >= 0) for slot in term.effects]
+    return [np.multiply.outer(values, np.ones((1, term.n_rows)))] if values else []
 
 
 def _parts(term: Term, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
