@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from scipy.ndimage import uniform_filter1d
+import scipy  # It loads `ndimage` on first use.
 
 from pymc_em.compute.terms.rows import Rows
 from pymc_em.model.properties.distances import find_centres
@@ -44,7 +44,8 @@ def at_misfits(objective: EMObjective, u: np.ndarray, bumps: Bumps) -> np.ndarra
     points = space.unconstrain(np.reshape([*_moved(objective, x, bumps)], (-1, len(x))))
     points = objective.off_boundary(points[np.isfinite(points).all(1)])
     centres = coordinates_of(space, [name for _, name, _ in bumps])
-    for at in objective.batches(np.arange(len(points) * objective.marginal.traits.has_quick_q)):
+    has_quick_q = objective.marginal.traits.has_quick_q
+    for at in objective.batches(np.arange(len(points))) if has_quick_q else ():
         q = replace(objective.evaluate(space.constrain(points[at])).q, pinned=centres)
         points[at] = objective.m_step.maximise(q, points[at], objective.weight_scale, MOST_SWEEPS)
     return points[np.argsort(-objective.logps(points))] if len(points) else points
@@ -71,7 +72,7 @@ def _worst_places(line: np.ndarray, logps: np.ndarray) -> Iterator[float]:
     order = np.argsort(line)
     misfits = np.median(logps) - logps[order]
     misfits -= np.minimum(misfits, 3).mean()
-    sums = np.array([n * uniform_filter1d(misfits, n) - n**0.5 for n in WINDOWS])
+    sums = np.array([n * scipy.ndimage.uniform_filter1d(misfits, n) - n**0.5 for n in WINDOWS])
     for _ in range(MOST_PLACES):
         size, at = np.unravel_index(sums.argmax(), sums.shape)
         if not sums[size, at] > np.log(len(line)) + CHANCE:

@@ -26,14 +26,18 @@ def at_lengths(
     """
     heights = objective.log_scales & ~np.isin(np.arange(len(u)), list(grids))
     start = np.where(heights, np.maximum(u, base_point - SUNK), u)
+    least = TOL * objective.weight_scale
     for at, grid in grids.items():
         for sign, values in (-1, grid[grid < u[at] - 0.25][::-1]), (1, grid[grid > u[at] + 0.25]):
             runs = list(_profile(objective, start, at, values, heights))
-            logps = np.array([np.inf, *(run.objective for run in runs), -np.inf])
-            rises = np.array([sign * run.grad[at] > TOL * objective.weight_scale for run in runs])
-            is_up = (logps[1:-1] > logps[:-2] + TOL * objective.weight_scale) | rises.astype(bool)
-            if is_up.any():
-                yield runs[np.where(is_up, logps[1:-1], -np.inf).argmax()].u[None]
+            before = [np.inf, *(run.objective for run in runs)]
+            rising = [
+                run
+                for run, logp in zip(runs, before)
+                if run.objective > logp + least or sign * run.grad[at] > least
+            ]
+            if rising:
+                yield max(rising, key=lambda run: run.objective).u[None]
 
 
 def _profile(

@@ -75,10 +75,9 @@ def _at_frequencies(
     phases = [at for at, own in heights.items() if _is_phase(own)]
     rng, space = np.random.default_rng(0), objective.space
     for at in np.setdiff1d(coordinates, phases):  # A harmonic fits a part of any other shape.
-        multiples = along(
-            space.constrain(u), space.places[at], space.constrain(u)[space.places[at]] * HARMONICS
-        )
-        yield (points := space.unconstrain(multiples))[np.isfinite(points).all(1)]
+        x, place = space.constrain(u), space.places[at]
+        points = space.unconstrain(along(x, place, x[place] * HARMONICS))
+        yield points[np.isfinite(points).all(1)]
     for at in np.setdiff1d(coordinates, phases) if phases else ():
         count = int(np.clip(_most_values(objective) // len(lines[at]), *N_PHASES))
         points = np.tile(lines[at], (count, 1, 1))
@@ -94,9 +93,8 @@ def _at_frequencies(
 
 def _most_values(objective: EMObjective) -> float:
     """Those that a scan can afford. A kernel has far more entries than its term has rows."""
-    n_entries = (
-        objective.cost - objective.work + sum(t.draw_size**2 for t in objective.problem.terms)
-    )
+    n_entries = objective.marginal.traits.n_entries
+    n_entries += sum(term.draw_size**2 for term in objective.problem.terms)
     return SCAN_WORK / (objective.work + n_entries / 4)
 
 

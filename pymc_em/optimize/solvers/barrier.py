@@ -29,10 +29,10 @@ WEIGHTS = 1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6
 """In nats. The optimum under each is about that far below the true one, for each row on an edge."""
 ON_EDGE = 1e-4
 """A margin is this small beside the largest of its array."""
-FAR = 10.0
-"""A margin that is not negative at so many times the parameters' sizes is taken never to be."""
 INSIDE = 1e-3
 """How far inward the first climb begins at most, in the same terms."""
+FAR = 10.0
+"""A margin that is not negative at so many times the parameters' sizes is taken never to be."""
 MOST_ROUNDS, MOST_ITERATIONS, MOST_COORDINATES = 6, 30, 300
 
 

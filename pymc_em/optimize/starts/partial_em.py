@@ -137,7 +137,7 @@ class PartialEM:
         kind = np.searchsorted((BOUNDS * self.narrow) ** 2, own.min(0))
         if added is None:
             added = np.maximum((LEAST_HELD * self.narrow) ** 2 - own, 0) * (kind == MARGINAL)
-        maps, variances = self._whitened(maps, covariances, added)
+        maps, variances = self._decorrelated(maps, covariances, added)
         a, b = self.pairs
         coefficients = ((maps / variances)[a] * maps[b]).sum(1) / -(1.0 + (a == b))[:, None]
         weights = np.minimum(sums[0] / self.total, 1 - 1e-9)
@@ -145,7 +145,7 @@ class PartialEM:
         floored = np.maximum(own, self.floor)
         return _Normals(weights, coefficients, floored, own.min(0) > self.rounding, kind)
 
-    def _whitened(
+    def _decorrelated(
         self, maps: np.ndarray, covariances: np.ndarray, added: np.ndarray | float
     ) -> tuple[np.ndarray, np.ndarray]:
         """The maps to residuals that are independent, and their variances."""
@@ -159,7 +159,7 @@ class PartialEM:
         """`_Normals.variances`. The norm of a precision is about its largest eigenvalue."""
         if not self.correlated:
             return covariances.diagonal().T
-        maps, variances = self._whitened(maps[self.n_slopes :], covariances, 0)
+        maps, variances = self._decorrelated(maps[self.n_slopes :], covariances, 0)
         precisions = np.einsum("ikc,jkc->ijc", maps / variances, maps)
         return np.einsum("ijc,ijc->c", precisions, precisions)[None] ** -0.5
 
